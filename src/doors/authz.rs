@@ -1,0 +1,113 @@
+//! Envoy's external authorization service, v3.
+
+use std::sync::Arc;
+
+use tonic::{Code, Response, Status};
+
+use super::{
+    Doors, grpc,
+    proto::{
+        envoy::{
+            config::core::v3::{HeaderValueOption, address::Address, header_value_option::HeaderAppendAction},
+            service::auth::v3::{
+                AttributeContext, CheckRequest, CheckResponse, DeniedHttpResponse, OkHttpResponse,
+                attribute_context::HttpRequest, authorization_server::Authorization, check_response::HttpResponse,
+            },
+            r#type::v3::HttpStatus,
+        },
+        google::rpc,
+    },
+    reply,
+};
+use crate::{
+    engine::{Decision, Domain},
+    request::{Field, Fields, Request, split_joined_cookies},
+    throttle::Throttle,
+};
+
+#[tonic::async_trait]
+impl Authorization for Doors {
+    async fn check(&self, call: tonic::Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
+        let deadline = grpc::deadline(call.metadata());
+        let context = call.into_inner().attributes.unwrap_or_default();
+        let domain = self.domain_of(&context)?;
+        let request = Request { deadline, ..request_of(&context) };
+        let decision = self.engine.decide(&domain, &request).await?;
+        Ok(Response::new(response_of(&decision)))
+    }
+}
+
+impl Doors {
+    fn domain_of(&self, context: &AttributeContext) -> Result<Arc<Domain>, Status> {
+        const NO_DOMAIN: &str =
+            "ext_authz named no domain and several are loaded; set the context extension `domain`, or --default-domain";
+        static LOG: Throttle = Throttle::occasional();
+
+        let extension =
+            context.context_extensions.iter().find(|entry| entry.key == "domain" && !entry.value.is_empty());
+        match extension.map(|entry| &*entry.value).or(self.default_domain.as_deref().map(str::as_bytes)) {
+            Some(name) => Ok(self.domain(name, "ext_authz")?),
+            None => self.engine.domains.sole().ok_or_else(|| {
+                metrics::counter!("tidegate_unknown_domain_total", "door" => "ext_authz").increment(1);
+                if let Some(suppressed) = LOG.admit() {
+                    tracing::error!(suppressed, "{NO_DOMAIN}");
+                }
+                Status::failed_precondition(NO_DOMAIN)
+            }),
+        }
+    }
+}
+
+fn request_of(context: &AttributeContext) -> Request<'_> {
+    let peer = context.source.as_ref().and_then(|source| source.address.as_ref()?.address.as_ref());
+    let mut request = Request {
+        supplied: context.context_extensions.iter().map(|entry| Field::new(&entry.key, &entry.value)).collect(),
+        peer: match peer {
+            Some(Address::SocketAddress(socket)) => &socket.address,
+            Some(Address::Pipe(_)) => b"unix:",
+            None => b"",
+        },
+        metadata: Some(context),
+        ..Request::default()
+    };
+    if let Some(http) = context.request.as_ref().and_then(|request| request.http.as_ref()) {
+        (request.method, request.host, request.target) = (&http.method, &http.host, &http.path);
+        request.headers = headers_of(http);
+        request.id = request.header("x-request-id").unwrap_or_default();
+    }
+    request
+}
+
+fn headers_of(http: &HttpRequest) -> Fields<'_> {
+    let mut headers = Fields::with_capacity(http.headers.len());
+    for header in http.header_map.iter().flat_map(|map| &map.headers) {
+        headers
+            .push(Field::new(&header.key, if header.raw_value.is_empty() { &header.value } else { &header.raw_value }));
+    }
+    for header in &http.headers {
+        if header.key == "cookie" {
+            headers.extend(split_joined_cookies(&header.value).into_iter().map(|line| Field::new(&header.key, line)));
+        } else {
+            headers.push(Field::new(&header.key, &header.value));
+        }
+    }
+    headers
+}
+
+fn response_of(decision: &Decision<'_>) -> CheckResponse {
+    let overwriting = |header| HeaderValueOption {
+        header: Some(Into::into(header)),
+        append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into(),
+    };
+    let headers = reply::headers(decision).into_iter().map(overwriting).collect();
+    // Envoy goes by this code alone, whichever response stands beside it.
+    let (code, response) = match &decision.refusal {
+        None => (Code::Ok, HttpResponse::OkResponse(OkHttpResponse { response_headers_to_add: headers })),
+        Some(refusal) => {
+            let status = Some(HttpStatus { code: refusal.status.into() });
+            let denied = DeniedHttpResponse { status, headers, body: reply::body(refusal).into() };
+            (Code::PermissionDenied, HttpResponse::DeniedResponse(denied))
+        }
+    };
+    CheckResponse { status: Some(rpc::Status { code: code.into() }), http_response: Some(response) }
+}

@@ -1,0 +1,94 @@
+//! What the gRPC doors share.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use tonic::{Status, metadata::MetadataMap, service::Routes};
+
+use super::{
+    Doors, UnknownDomain,
+    proto::{
+        envoy::config::core::v3::HeaderValue,
+        envoy::service::{
+            auth::v3::authorization_server::{self, AuthorizationServer},
+            ratelimit::v3::rate_limit_service_server::{self, RateLimitServiceServer},
+        },
+        tidegate::v1::tidegate_server::{self, TidegateServer},
+    },
+};
+use crate::engine::StoreDown;
+
+pub const REFLECTION_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reflection.bin"));
+
+pub const SERVICE_NAMES: &[&str] =
+    &[rate_limit_service_server::SERVICE_NAME, authorization_server::SERVICE_NAME, tidegate_server::SERVICE_NAME];
+
+/// The most time kept back from a caller's deadline for the answer to reach it.
+const MAX_MARGIN: Duration = Duration::from_millis(50);
+
+pub fn grpc_routes(doors: &Arc<Doors>) -> Routes {
+    Routes::new(RateLimitServiceServer::from_arc(doors.clone()))
+        .add_service(AuthorizationServer::from_arc(doors.clone()))
+        .add_service(TidegateServer::from_arc(doors.clone()))
+}
+
+/// When a decision must be made, for the caller to get it before its own timeout.
+pub fn deadline(metadata: &MetadataMap) -> Option<Instant> {
+    let timeout = parse_timeout(metadata.get("grpc-timeout")?.to_str().ok()?)?;
+    Instant::now().checked_add(timeout.saturating_sub((timeout / 4).min(MAX_MARGIN)))
+}
+
+pub fn request_id(metadata: &MetadataMap) -> &[u8] {
+    metadata.get("x-request-id").map_or(&[], |id| id.as_encoded_bytes())
+}
+
+fn parse_timeout(text: &str) -> Option<Duration> {
+    let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_hours(1),
+        "M" => Duration::from_mins(1),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(digits.parse().ok()?)
+}
+
+impl From<(http::HeaderName, http::HeaderValue)> for HeaderValue {
+    fn from((name, value): (http::HeaderName, http::HeaderValue)) -> Self {
+        // Envoy's rate-limit filter does not read `raw_value`.
+        Self { key: Bytes::from_owner(name), value: Bytes::from_owner(value), raw_value: Bytes::new() }
+    }
+}
+
+impl From<StoreDown> for Status {
+    fn from(error: StoreDown) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+impl From<UnknownDomain> for Status {
+    fn from(error: UnknownDomain) -> Self {
+        Self::not_found(error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_are_read_in_every_unit() {
+        let micros = |text| parse_timeout(text).map(|timeout| timeout.as_micros());
+        assert_eq!(
+            ["20m", "250000u", "2S", "1M", "99999999n"].map(micros),
+            [20_000, 250_000, 2_000_000, 60_000_000, 99_999].map(Some)
+        );
+        assert_eq!(["", "m", "5", "-5m", "5é"].map(micros), [None; 5]);
+    }
+}

@@ -1,0 +1,50 @@
+//! Doors translate between a protocol and the engine. They decide nothing.
+
+mod authz;
+mod check;
+mod grpc;
+mod http;
+mod metadata;
+mod nginx;
+mod proto;
+mod quota_headers;
+mod reply;
+mod rls;
+
+use std::sync::Arc;
+
+pub use self::{
+    grpc::{REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes},
+    http::{HttpResponse, serve_http, text_response},
+};
+use crate::{
+    engine::{Domain, Engine},
+    request::Datum,
+    throttle::Throttle,
+};
+
+/// One worker's doors.
+pub struct Doors {
+    pub engine: Engine,
+    /// For ext_authz calls that name no domain.
+    pub default_domain: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("no policy has the domain `{0}`")]
+struct UnknownDomain(String);
+
+impl Doors {
+    /// An unknown domain is a mistake in the caller's configuration, so it is counted and logged.
+    fn domain(&self, name: &[u8], door: &'static str) -> Result<Arc<Domain>, UnknownDomain> {
+        static LOG: Throttle = Throttle::occasional();
+        self.engine.domains.get(name).ok_or_else(|| {
+            let domain = Datum::Text(name.into()).to_string();
+            metrics::counter!("tidegate_unknown_domain_total", "door" => door).increment(1);
+            if let Some(suppressed) = LOG.admit() {
+                tracing::warn!(domain, door, suppressed, "unknown domain: no policy limits these requests");
+            }
+            UnknownDomain(domain)
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! The headers that tell a client of its quota: IETF's `RateLimit`, or the older `X-RateLimit-*`.
+
+use std::{cmp::Reverse, time::Duration};
+
+use http::{HeaderName, HeaderValue};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::reply::Headers;
+use crate::{
+    engine::{Decision, Standing},
+    limit::{Wait, seconds_up},
+    policy::HeaderStyle,
+    store::Reading,
+};
+
+/// Keeps the headers within every proxy's buffers.
+const MAX_LISTED: usize = 8;
+/// The largest integer in a structured field.
+const MAX_INTEGER: u64 = 999_999_999_999_999;
+const IN_STRINGS: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
+
+/// A limit that the client may know of.
+#[derive(Clone, Copy)]
+pub struct Shown<'d> {
+    pub standing: &'d Standing<'d>,
+    reading: Reading,
+}
+
+impl<'d> Shown<'d> {
+    pub fn of(standing: &'d Standing<'d>) -> Option<Self> {
+        standing.reading.filter(|_| !standing.limit.shadow).map(|reading| Self { standing, reading })
+    }
+
+    pub fn remaining(&self) -> u64 {
+        self.reading.remaining
+    }
+
+    /// Seconds until there is more room; where the limit refused, until there is enough.
+    pub fn reset(&self) -> u64 {
+        seconds_up(self.until_room())
+    }
+
+    /// Least for the limit that the client most needs to know.
+    pub fn slack(&self) -> impl Ord + use<> {
+        (self.reading.fit, if self.reading.fit { self.reading.remaining } else { 0 }, Reverse(self.until_room()))
+    }
+
+    fn until_room(&self) -> Duration {
+        match self.reading.wait {
+            Wait::For(wait) if !self.reading.fit => wait,
+            _ => self.reading.reset,
+        }
+    }
+
+    /// The rule's name, with the limit's place in it where it has several.
+    fn name(&self) -> String {
+        let Standing { rule, limit, .. } = self.standing;
+        let name = utf8_percent_encode(&rule.name, IN_STRINGS);
+        let mut public = rule.limits.iter().filter(|limit| !limit.shadow);
+        match public.position(|other| std::ptr::eq(other, *limit)) {
+            Some(0) | None => format!("\"{name}\""),
+            Some(place) => format!("\"{name}.{}\"", place + 1),
+        }
+    }
+}
+
+pub fn of(decision: &Decision<'_>) -> Headers {
+    let shown = decision.standings.iter().filter_map(Shown::of);
+    match decision.policy.headers {
+        HeaderStyle::None => Headers::new(),
+        HeaderStyle::Legacy => shown.min_by_key(Shown::slack).map(legacy).unwrap_or_default(),
+        HeaderStyle::Ietf => ietf(shown.collect()),
+    }
+}
+
+fn legacy(shown: Shown<'_>) -> Headers {
+    let limit = shown.standing.limit;
+    let numbers = [
+        // A burst may be larger than the rate, and more cannot remain than the limit.
+        ("x-ratelimit-limit", limit.quota.amount.max(limit.algorithm.capacity())),
+        ("x-ratelimit-remaining", shown.remaining()),
+        ("x-ratelimit-reset", shown.reset()),
+    ];
+    numbers.into_iter().map(|(name, number)| (HeaderName::from_static(name), number.into())).collect()
+}
+
+/// Lists each limit once, the tightest first.
+fn ietf(mut shown: Vec<Shown<'_>>) -> Headers {
+    shown.sort_by_key(Shown::slack);
+    let (mut policies, mut states, mut names) = (Vec::new(), Vec::new(), Vec::new());
+    for shown in shown {
+        let name = shown.name();
+        if names.contains(&name) {
+            continue;
+        }
+        let quota = shown.standing.limit.quota;
+        policies.push(format!("{name};q={};w={}", quota.amount.min(MAX_INTEGER), quota.period.length().as_secs()));
+        states.push(format!("{name};r={};t={}", shown.remaining().min(MAX_INTEGER), shown.reset()));
+        names.push(name);
+        if names.len() == MAX_LISTED {
+            break;
+        }
+    }
+    [("ratelimit-policy", policies), ("ratelimit", states)]
+        .into_iter()
+        .filter(|(_, items)| !items.is_empty())
+        .filter_map(|(name, items)| {
+            Some((HeaderName::from_static(name), HeaderValue::try_from(items.join(", ")).ok()?))
+        })
+        .collect()
+}

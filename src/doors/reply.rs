@@ -1,0 +1,66 @@
+//! What an end user is told, the same through every proxy.
+
+use std::fmt::Write;
+
+use http::{HeaderName, HeaderValue, header};
+use serde::Serialize;
+use smallvec::SmallVec;
+
+use super::quota_headers;
+use crate::engine::{Decision, Refusal};
+
+pub type Headers = SmallVec<[(HeaderName, HeaderValue); 4]>;
+
+pub const NO_STORE: (HeaderName, HeaderValue) = (header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+
+/// The headers for the client's response, whether it is the application's or a refusal.
+pub fn headers(decision: &Decision<'_>) -> Headers {
+    let mut headers = quota_headers::of(decision);
+    if let Some(refusal) = &decision.refusal {
+        headers.extend([JSON, NO_STORE]);
+        headers.extend(refusal.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
+    }
+    headers
+}
+
+/// A refusal's JSON. It names no rule and no limit.
+pub fn body(refusal: &Refusal<'_>) -> String {
+    #[derive(Serialize)]
+    struct Body<'a> {
+        error: &'a str,
+        message: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        retry_after: Option<u64>,
+    }
+    let body = Body { error: refusal.verdict.name(), message: &refusal.message, retry_after: refusal.retry_after };
+    serde_json::to_string(&body).unwrap_or_default()
+}
+
+/// The same JSON in printable ASCII, so that it can travel in a header.
+pub fn ascii_json(json: &str) -> String {
+    let mut ascii = String::with_capacity(json.len());
+    for letter in json.chars() {
+        if matches!(letter, ' '..='~') {
+            ascii.push(letter);
+        } else {
+            for unit in letter.encode_utf16(&mut [0; 2]) {
+                write!(ascii, "\\u{unit:04x}").ok();
+            }
+        }
+    }
+    ascii
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ascii_json_means_the_same() {
+        let text = "请 \u{7f}\"🌊\"\n";
+        let ascii = ascii_json(&serde_json::to_string(text).unwrap());
+        assert!(HeaderValue::try_from(&ascii).unwrap().to_str().is_ok());
+        assert_eq!(serde_json::from_str::<String>(&ascii).unwrap(), text);
+    }
+}

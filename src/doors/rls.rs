@@ -1,0 +1,128 @@
+//! Envoy's rate-limit service, v3.
+
+use bytes::Bytes;
+use tonic::{Response, Status};
+
+use super::{
+    Doors, grpc,
+    proto::{
+        envoy::service::ratelimit::v3::{
+            RateLimitRequest, RateLimitResponse,
+            rate_limit_response::{Code, DescriptorStatus, RateLimit, rate_limit::Unit},
+            rate_limit_service_server::RateLimitService,
+        },
+        google::protobuf::Duration,
+    },
+    quota_headers::Shown,
+    reply,
+};
+use crate::{
+    engine::{Decision, Verdict},
+    limit::Period,
+    request::{Cost, Field, Repeats, Request},
+};
+
+/// An entry with a key such as `header.cookie` holds one of the client's headers.
+const HEADER_PREFIX: &[u8] = b"header.";
+
+#[tonic::async_trait]
+impl RateLimitService for Doors {
+    async fn should_rate_limit(
+        &self,
+        call: tonic::Request<RateLimitRequest>,
+    ) -> Result<Response<RateLimitResponse>, Status> {
+        let message = call.get_ref();
+        let mut response = RateLimitResponse {
+            overall_code: Code::Ok.into(),
+            statuses: vec![DescriptorStatus { code: Code::Ok.into(), ..Default::default() }; message.descriptors.len()],
+            ..Default::default()
+        };
+        if let Ok(domain) = self.domain(&message.domain, "rls") {
+            let decision = self.engine.decide(&domain, &request_of(&call)).await?;
+            report(&decision, &mut response);
+        }
+        Ok(Response::new(response))
+    }
+}
+
+fn request_of(call: &tonic::Request<RateLimitRequest>) -> Request<'_> {
+    let message = call.get_ref();
+    let mut request = Request {
+        repeats: Repeats::EachCounts,
+        deadline: grpc::deadline(call.metadata()),
+        id: grpc::request_id(call.metadata()),
+        ..Request::default()
+    };
+    let default_cost = u64::from(message.hits_addend.max(1));
+    for (part, descriptor) in message.descriptors.iter().enumerate() {
+        let amount = descriptor.hits_addend.map_or(default_cost, |hits| hits.value);
+        request.costs.push(Cost { amount, negative: descriptor.is_negative_hits });
+        for entry in &descriptor.entries {
+            let field = Field { name: &entry.key, value: &entry.value, part };
+            match field.name.strip_prefix(HEADER_PREFIX) {
+                Some(name) => request.headers.push(Field { name, ..field }),
+                None => request.supplied.push(field),
+            }
+        }
+    }
+    if message.descriptors.is_empty() {
+        request.costs.push(Cost::of(default_cost));
+    }
+    request.id = request.header("x-request-id").unwrap_or(request.id);
+    request
+}
+
+fn report(decision: &Decision<'_>, response: &mut RateLimitResponse) {
+    let mut shown: Vec<_> = decision.standings.iter().filter_map(Shown::of).collect();
+    shown.sort_by_key(|shown| (shown.standing.part, shown.slack()));
+    shown.dedup_by_key(|shown| shown.standing.part);
+    for tightest in shown {
+        if let Some(status) = response.statuses.get_mut(tightest.standing.part) {
+            *status = status_of(tightest);
+        }
+    }
+    response.response_headers_to_add = reply::headers(decision).into_iter().map(Into::into).collect();
+
+    let Some(refusal) = &decision.refusal else {
+        return;
+    };
+    response.overall_code = Code::OverLimit.into();
+    response.raw_body = reply::body(refusal).into();
+    // A refusal that no limit made is reported on the first descriptor.
+    let refusing = decision.standings.iter().filter(|s| !s.limit.shadow && s.verdict() != Verdict::Allow);
+    let by_policy = (refusal.verdict >= Verdict::Invalid).then_some(0);
+    for part in refusing.map(|standing| standing.part).chain(by_policy) {
+        if let Some(status) = response.statuses.get_mut(part) {
+            status.code = Code::OverLimit.into();
+        }
+    }
+}
+
+fn status_of(shown: Shown<'_>) -> DescriptorStatus {
+    let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
+    let quota = shown.standing.limit.quota;
+    DescriptorStatus {
+        code: Code::Ok.into(),
+        current_limit: Some(RateLimit {
+            name: Bytes::copy_from_slice(shown.standing.rule.name.as_bytes()),
+            requests_per_unit: narrow(quota.amount),
+            unit: unit_of(quota.period).into(),
+        }),
+        limit_remaining: narrow(shown.remaining()),
+        // Envoy drops fractions of a second, which would make a client come back too early.
+        duration_until_reset: Some(Duration { seconds: shown.reset().cast_signed(), nanos: 0 }),
+    }
+}
+
+fn unit_of(period: Period) -> Unit {
+    match period {
+        Period::Seconds(1) => Unit::Second,
+        Period::Seconds(Period::MINUTE) => Unit::Minute,
+        Period::Seconds(Period::HOUR) => Unit::Hour,
+        Period::Seconds(Period::DAY) => Unit::Day,
+        Period::Seconds(Period::WEEK) => Unit::Week,
+        Period::Months(1) => Unit::Month,
+        Period::Months(12) => Unit::Year,
+        _ => Unit::Unknown,
+    }
+}

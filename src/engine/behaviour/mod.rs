@@ -1,0 +1,158 @@
+//! What a policy means. Every test here runs on both stores, under a clock that it moves itself.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use super::{Decision, Domain, Engine, Observer};
+use crate::{
+    limit::{Clock, Time},
+    policy::{self, Policy},
+    request::{Cost, Digester, Field, Request},
+    store::{MemoryStore, RecentRefusals, Store},
+    testing::{ManualClock, Redis, redis_store},
+};
+
+/// Makes `NAME::memory` and `NAME::redis` of each function.
+macro_rules! on_both_stores {
+    ($(async fn $name:ident($rig:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            async fn run($rig: &mut Rig) $body
+
+            #[tokio::test]
+            async fn memory() {
+                run(&mut Rig::on_memory()).await;
+            }
+
+            #[tokio::test]
+            async fn redis() {
+                run(&mut Rig::on_redis()).await;
+            }
+        }
+    )*};
+}
+
+mod limits;
+mod matching;
+mod shared_store;
+
+struct Rig {
+    engine: Engine,
+    clock: Arc<ManualClock>,
+    redis: Option<Redis>,
+}
+
+/// A decision, as far as tests compare it.
+#[derive(Debug, PartialEq)]
+struct Answer {
+    /// The verdict, then the rule and `retry_after` where there are any: `reject api 60`.
+    summary: String,
+    status: u16,
+    message: String,
+    remaining: Vec<u64>,
+}
+
+impl PartialEq<&str> for Answer {
+    fn eq(&self, summary: &&str) -> bool {
+        self.summary == *summary
+    }
+}
+
+struct Unobserved;
+
+impl Observer for Unobserved {
+    fn decided(&self, _: &Policy, _: &Request<'_>, _: Option<&Decision<'_>>, _: Duration) {}
+
+    fn saw_address(&self, _: &Policy, _: IpAddr) {}
+}
+
+impl Rig {
+    fn on_memory() -> Self {
+        let clock = ManualClock::new();
+        Self::new(Box::new(MemoryStore::new(100_000.try_into().unwrap(), clock.clone())), clock, None)
+    }
+
+    fn on_redis() -> Self {
+        let (clock, redis) = (ManualClock::new(), Redis::start());
+        Self::new(Box::new(RecentRefusals::new(redis_store(&redis, "tg:", &clock), clock.clone())), clock, Some(redis))
+    }
+
+    fn new(store: Box<dyn Store>, clock: Arc<ManualClock>, redis: Option<Redis>) -> Self {
+        let store_timeout = Duration::from_secs(30);
+        Self {
+            engine: Engine { domains: Arc::default(), store, store_timeout, digester: Digester::new(b"") },
+            clock,
+            redis,
+        }
+    }
+
+    /// Loads a policy of the domain `d` that declares `user`, `plan` and `size`, unless it has
+    /// attributes of its own.
+    fn load(&mut self, yaml: &str) {
+        let indent = yaml.lines().nth(1).map_or(0, |line| line.len() - line.trim_start().len());
+        let mut lines: Vec<_> = yaml.lines().map(|line| line.get(indent..).unwrap_or_default()).collect();
+        lines.push("domain: d");
+        if !yaml.contains("attributes:") {
+            lines.push("attributes: { user: {}, plan: {}, size: {} }");
+        }
+        let (loaded, problems) = policy::parse(&lines.join("\n"));
+        let policy = loaded.unwrap_or_else(|| panic!("{problems:#?}")).policy;
+        self.engine.domains.replace([Arc::new(Domain::new(policy, Box::new(Unobserved)))]);
+    }
+
+    /// Loads one rule, `r`, keyed by user.
+    fn limit(&mut self, limits: &str) {
+        self.load(&format!("rules: [{{ name: r, key: [user], limits: [{limits}] }}]"));
+    }
+
+    fn advance(&self, seconds: f64) {
+        self.clock.set(self.clock.now() + Duration::from_secs_f64(seconds));
+    }
+
+    fn set_time(&self, now: Time) {
+        self.clock.set(now);
+    }
+
+    async fn ask(&self, attributes: &str) -> Answer {
+        self.send(request(attributes)).await
+    }
+
+    async fn spend(&self, attributes: &str, cost: Cost) -> Answer {
+        self.send(Request { costs: [cost].into_iter().collect(), ..request(attributes) }).await
+    }
+
+    /// How many of `tries` requests pass.
+    async fn passes(&self, attributes: &str, tries: usize) -> usize {
+        let answers = futures_util::future::join_all((0..tries).map(|_| self.ask(attributes))).await;
+        answers.iter().filter(|answer| **answer == "allow").count()
+    }
+
+    async fn send(&self, request: Request<'_>) -> Answer {
+        let domain = self.engine.domains.sole().unwrap();
+        let Ok(decision) = self.engine.decide(&domain, &request).await else {
+            return Answer { summary: "error".into(), status: 0, message: String::new(), remaining: Vec::new() };
+        };
+        let refusal = decision.refusal.as_ref();
+        let words = [
+            Some(decision.verdict().name().to_owned()),
+            refusal.and_then(|refusal| Some(refusal.rule?.1.name.clone())),
+            refusal.and_then(|refusal| Some(refusal.retry_after?.to_string())),
+        ];
+        Answer {
+            summary: words.into_iter().flatten().collect::<Vec<_>>().join(" "),
+            status: decision.status(),
+            message: refusal.map(|refusal| refusal.message.clone()).unwrap_or_default(),
+            remaining: decision.standings.iter().filter_map(|standing| Some(standing.reading?.remaining)).collect(),
+        }
+    }
+}
+
+/// A request whose caller supplies `name=value name=value …`.
+fn request(attributes: &str) -> Request<'_> {
+    Request { supplied: fields(attributes), ..Request::default() }
+}
+
+fn fields(pairs: &str) -> Vec<Field<'_>> {
+    let pairs = pairs.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+    pairs.map(|(name, value)| Field::new(name.as_bytes(), value.as_bytes())).collect()
+}

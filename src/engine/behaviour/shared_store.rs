@@ -1,0 +1,148 @@
+//! What only Redis can show: its keys, its calls and its failures.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Rig;
+use crate::{
+    request::Cost,
+    store::{Fallback, MemoryStore},
+    testing::{ManualClock, Redis, redis_store},
+};
+
+impl Rig {
+    fn with_fallback() -> Self {
+        let (clock, redis) = (ManualClock::new(), Redis::start());
+        let local = Arc::new(MemoryStore::new(1000.try_into().unwrap(), clock.clone()));
+        Self::new(Box::new(Fallback::new(redis_store(&redis, "tg:", &clock), local)), clock, Some(redis))
+    }
+
+    fn redis(&mut self) -> &mut Redis {
+        self.redis.as_mut().unwrap()
+    }
+
+    /// Script calls that carried decisions; heartbeats read no key.
+    fn calls(&mut self) -> u32 {
+        let stats: String = self.redis().query(&["INFO", "commandstats"]);
+        let calls = stats.split_once("cmdstat_mget:calls=").and_then(|(_, rest)| rest.split(',').next());
+        calls.map_or(0, |calls| calls.parse().unwrap())
+    }
+}
+
+/// Later releases must read what this one wrote.
+#[tokio::test]
+async fn the_stored_format_is_stable() {
+    let mut rig = Rig::on_redis();
+    rig.load(
+        "
+        rules:
+          - { name: a b, key: [user, ip], limits: [{ fixed: 5/60s, cost: 2 }] }
+          - { name: r, key: plan, limits: [{ rate: 5/hour, shadow: true }] }
+          - { name: s, limits: [{ sliding: 5/month, count: attempts, cost: { from: size } }] }",
+    );
+    rig.ask(&format!("user=x:é ip=2001:db8::1 plan={}", "p".repeat(65))).await;
+    let keys = rig.redis().keys();
+    let stored: Vec<_> = keys.iter().map(|key| (key.as_str(), rig.redis().query::<Vec<u8>>(&["GET", key]))).collect();
+    let now = [&[0xcf][..], &3_471_292_800_000_000_u64.to_be_bytes()].concat();
+    assert_eq!(
+        stored,
+        [
+            ("tg:1:{axl}:d:s:sliding.1mo.attempts.cost=size", [&[0x92][..], &now, &[1]].concat()),
+            ("tg:1:{cmk}:d:a%20b:fixed.1m.cost:ip=2001:db8::/64,user=x:%C3%A9@3471292800", b"2".to_vec()),
+            ("tg:1:{ddc}:d:r:rate.1h.shadow:plan=#db1cd9f356f30d352467b0b983000259", [&[0x93, 1, 0][..], &now].concat()),
+        ]
+    );
+}
+
+#[tokio::test]
+async fn concurrent_decisions_share_a_call() {
+    let mut rig = Rig::on_redis();
+    rig.limit("{ fixed: 500/day }, { sliding: 500/day }, { rate: 1/day, burst: 499 }");
+    assert_eq!(rig.passes("user=a", 100).await, 100);
+    assert_eq!(rig.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_refusal_is_repeated_for_a_second_and_never_past_its_wait() {
+    let mut rig = Rig::on_redis();
+    rig.limit("{ sliding: 1/2s }");
+    rig.ask("user=a").await;
+    rig.advance(0.5);
+    assert_eq!(rig.ask("user=a").await, "reject r 2");
+    rig.advance(0.9);
+    assert_eq!(rig.ask("user=a").await, "reject r 1");
+    assert_eq!(rig.calls(), 2);
+    rig.advance(0.2);
+    assert_eq!(rig.ask("user=a").await, "reject r 1");
+    assert_eq!(rig.calls(), 3);
+    rig.advance(0.4);
+    assert_eq!(rig.ask("user=a").await, "allow");
+}
+
+#[tokio::test]
+async fn a_refusal_is_not_repeated_for_another_cost_or_limit() {
+    let mut rig = Rig::on_redis();
+    rig.limit("{ fixed: 1/day }");
+    assert_eq!(rig.spend("user=a", Cost::of(2)).await, "reject r");
+    assert_eq!(rig.passes("user=a", 2).await, 1);
+    rig.limit("{ fixed: 2/day }");
+    assert_eq!(rig.ask("user=a").await, "allow");
+}
+
+#[tokio::test]
+async fn refusals_refunds_and_free_requests_create_no_key() {
+    let mut rig = Rig::on_redis();
+    rig.limit("{ fixed: 1/day }, { sliding: 9/day }, { rate: 1/day, burst: 9 }");
+    for cost in [Cost::of(2), Cost::of(0), Cost { amount: 1, negative: true }] {
+        rig.spend("user=a", cost).await;
+    }
+    assert_eq!(rig.redis().keys(), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_malformed_key_fails_only_its_own_decisions() {
+    for limit in ["{ fixed: 9/day }", "{ sliding: 9/day }", "{ rate: 1/day, burst: 8 }"] {
+        let mut rig = Rig::on_redis();
+        rig.limit(limit);
+        rig.ask("user=bad").await;
+        let key = rig.redis().keys().remove(0);
+        let junk: [&[u8]; 7] = [b"junk", b"", b"-1", b"99999999999999999999", b"\x92\x01", b"\x92\xff\xc0", b"\x80"];
+        for (round, value) in (0..).zip(junk) {
+            redis::cmd("SET").arg(&key).arg(value).exec(&mut rig.redis().connect()).unwrap();
+            let (bad, good) = tokio::join!(rig.ask("user=bad"), rig.ask("user=good"));
+            assert_eq!((&*bad.summary, good.remaining), ("error", vec![8 - round]), "{limit} {value:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn counting_goes_on_after_script_flush_and_a_restart() {
+    let mut rig = Rig::on_redis();
+    rig.limit("{ fixed: 9/day }");
+    assert_eq!(rig.ask("user=a").await.remaining, [8]);
+    rig.redis().query::<()>(&["SCRIPT", "FLUSH"]);
+    assert_eq!(rig.ask("user=a").await.remaining, [7]);
+    rig.redis().restart();
+    // A running worker would have seen the old connection close by now.
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    assert_eq!(rig.ask("user=a").await.remaining, [8]);
+}
+
+#[tokio::test]
+async fn each_limit_chooses_what_an_outage_means() {
+    let mut rig = Rig::with_fallback();
+    rig.redis().process.kill();
+    for (mode, passes, then) in
+        [("local", 2, "reject r 86400"), ("allow", 5, "allow"), ("deny", 0, "unavailable r 1"), ("error", 0, "error")]
+    {
+        rig.limit(&format!("{{ fixed: 2/day, on_store_error: {mode} }}"));
+        assert_eq!((rig.passes("user=a", 5).await, &*rig.ask("user=a").await.summary), (passes, then), "{mode}");
+    }
+
+    rig.limit("{ fixed: 2/week }, { fixed: 2/hour, on_store_error: deny, status: 402 }");
+    let denied = rig.ask("user=a").await;
+    assert_eq!((denied.status, denied.remaining), (503, vec![2]));
+    rig.limit("{ fixed: 0/week }, { fixed: 2/hour, on_store_error: error }");
+    assert_eq!(rig.ask("user=a").await, "reject r");
+    rig.limit("{ fixed: 2/hour, on_store_error: deny, shadow: true }");
+    assert_eq!(rig.ask("user=a").await, "allow");
+}

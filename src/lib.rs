@@ -1,0 +1,34 @@
+//! Tidegate: exact, shared rate limits for Envoy, NGINX and applications.
+//!
+//! ```text
+//! door ─▶ Request ─▶ Plan ─▶ Store ─▶ Readings ─▶ Decision ─▶ door
+//! ```
+//!
+//! Doors translate, the engine decides, stores make it atomic. The product's contract is its command
+//! line and its protocols, so the library exports only [`run`].
+
+// Each module imports only those above it.
+mod throttle;
+
+mod limit;
+
+mod request;
+
+mod store;
+
+mod policy;
+
+mod engine;
+
+mod outbound;
+
+mod doors;
+
+mod server;
+
+mod cli;
+
+#[cfg(test)]
+mod testing;
+
+pub use cli::run;

@@ -1,0 +1,156 @@
+//! What all algorithms share: a counter has a capacity, some of it used, and use falls with time.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::{Calendar, Time, Window, fixed::Fixed, rate::Rate, sliding::Sliding};
+
+/// A limit's kind and numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    Fixed { limit: u64, calendar: Calendar },
+    Sliding { limit: u64, period: Duration },
+    Rate { limit: u64, period: Duration, burst: u64 },
+}
+
+impl Algorithm {
+    /// The most that fits at once.
+    pub fn capacity(&self) -> u64 {
+        match *self {
+            Self::Fixed { limit, .. } | Self::Sliding { limit, .. } => limit,
+            Self::Rate { limit, burst, .. } => Rate::capacity(limit, burst),
+        }
+    }
+
+    /// The window at `now`, for an algorithm that keeps a separate count in each.
+    pub fn window(&self, now: Time) -> Option<Window> {
+        match self {
+            Self::Fixed { calendar, .. } => Some(calendar.window(now)),
+            Self::Sliding { .. } | Self::Rate { .. } => None,
+        }
+    }
+}
+
+/// What a store keeps of a counter. It is empty for a new one; each algorithm gives the layout.
+pub type State = SmallVec<[u64; 3]>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub state: State,
+    /// From then on the state means the same as an empty one.
+    pub expires: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a stored value is not a counter of its kind")]
+pub struct Malformed;
+
+/// How long until a cost fits, if nothing else is charged meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    For(Duration),
+    /// The cost is larger than the capacity.
+    Never,
+}
+
+impl Wait {
+    pub const NONE: Self = Self::For(Duration::ZERO);
+}
+
+/// One algorithm's state, brought up to the present.
+pub(super) trait Meter {
+    /// May exceed the capacity, where refused attempts count or the limit was lowered.
+    fn used(&self) -> u64;
+    /// Adds a cost above zero, whether or not it fits.
+    fn charge(&mut self, cost: u64);
+    /// Takes off at most what is used.
+    fn give_back(&mut self, amount: u64);
+    /// When the use will have fallen to `level`.
+    fn falls_to(&self, level: u64) -> Time;
+    fn state(&self) -> State;
+}
+
+#[derive(Debug)]
+enum Kind {
+    Fixed(Fixed),
+    Sliding(Sliding),
+    Rate(Rate),
+}
+
+/// A stored counter, opened at one moment.
+#[derive(Debug)]
+pub struct Counter {
+    kind: Kind,
+    capacity: u64,
+    now: Time,
+    changed: bool,
+}
+
+impl Counter {
+    pub fn open(algorithm: &Algorithm, state: &[u64], now: Time) -> Result<Self, Malformed> {
+        let kind = match *algorithm {
+            Algorithm::Fixed { ref calendar, .. } => Kind::Fixed(Fixed::open(calendar.window(now), state)?),
+            Algorithm::Sliding { limit, period } => Kind::Sliding(Sliding::open(limit, period, state, now)?),
+            Algorithm::Rate { limit, period, burst } => Kind::Rate(Rate::open(limit, period, burst, state, now)?),
+        };
+        Ok(Self { kind, capacity: algorithm.capacity(), now, changed: false })
+    }
+
+    pub fn fits(&self, cost: u64) -> bool {
+        self.meter().used().saturating_add(cost) <= self.capacity
+    }
+
+    pub fn remaining(&self) -> u64 {
+        self.capacity.saturating_sub(self.meter().used())
+    }
+
+    pub fn wait(&self, cost: u64) -> Wait {
+        match self.capacity.checked_sub(cost) {
+            None => Wait::Never,
+            Some(_) if self.fits(cost) => Wait::NONE,
+            Some(level) => Wait::For(self.meter().falls_to(level).since(self.now)),
+        }
+    }
+
+    /// How long until [`Self::remaining`] next grows.
+    pub fn reset(&self) -> Duration {
+        let level = self.meter().used().min(self.capacity).saturating_sub(1);
+        self.meter().falls_to(level).since(self.now)
+    }
+
+    pub fn charge(&mut self, cost: u64) {
+        if cost > 0 {
+            self.change().charge(cost);
+        }
+    }
+
+    pub fn give_back(&mut self, amount: u64) {
+        let amount = amount.min(self.meter().used());
+        if amount > 0 {
+            self.change().give_back(amount);
+        }
+    }
+
+    /// What to store, if anything changed.
+    pub fn record(&self) -> Option<Record> {
+        self.changed.then(|| Record { state: self.meter().state(), expires: self.meter().falls_to(0) })
+    }
+
+    fn meter(&self) -> &dyn Meter {
+        match &self.kind {
+            Kind::Fixed(meter) => meter,
+            Kind::Sliding(meter) => meter,
+            Kind::Rate(meter) => meter,
+        }
+    }
+
+    fn change(&mut self) -> &mut dyn Meter {
+        self.changed = true;
+        match &mut self.kind {
+            Kind::Fixed(meter) => meter,
+            Kind::Sliding(meter) => meter,
+            Kind::Rate(meter) => meter,
+        }
+    }
+}

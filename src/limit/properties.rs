@@ -1,0 +1,80 @@
+//! Holds each algorithm to its definition, worked out the slow way.
+
+use std::time::Duration;
+
+use proptest::{collection::vec, prelude::*};
+
+use super::{Algorithm, Counter, State, Time, Wait};
+use crate::testing::seeded;
+
+const SECOND: u64 = 1_000_000;
+const PERIOD: Duration = Duration::from_secs(1);
+
+/// Charges `cost` if it fits. If not, checks that the wait is neither too short nor too long.
+fn admit(algorithm: &Algorithm, state: &mut State, now: u64, cost: u64) -> bool {
+    let open = |at| Counter::open(algorithm, state, at).unwrap();
+    let mut counter = open(Time(now));
+    if !counter.fits(cost) {
+        if let Wait::For(wait) = counter.wait(cost) {
+            let due = Time(now) + wait;
+            assert!(open(due).fits(cost) && !open(Time(due.0 - 1)).fits(cost));
+        }
+        return false;
+    }
+    counter.charge(cost);
+    *state = counter.record().unwrap().state;
+    true
+}
+
+fn arrivals() -> impl Strategy<Value = Vec<(u64, u64)>> {
+    vec((prop_oneof![Just(0), 0..SECOND / 100, 0..SECOND / 4], 1..4_u64), 1..400)
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn sliding_never_exceeds_its_limit_and_is_at_most_a_64th_late(limit in 0..200_u64, arrivals in arrivals()) {
+        let algorithm = Algorithm::Sliding { limit, period: PERIOD };
+        let lateness = if limit <= 64 { 0 } else { SECOND / 64 };
+        let (mut state, mut now, mut admitted) = (State::new(), SECOND, Vec::new());
+        for (gap, cost) in arrivals {
+            now += gap;
+            let within = |span| admitted.iter().filter(|&&(at, _)| at + span > now).map(|&(_, cost)| cost).sum::<u64>();
+            if admit(&algorithm, &mut state, now, cost) {
+                prop_assert!(within(SECOND) + cost <= limit);
+                admitted.push((now, cost));
+            } else {
+                prop_assert!(within(SECOND + lateness) + cost > limit);
+            }
+            prop_assert!(state.len() <= 2 * 66);
+        }
+    }
+
+    #[test]
+    fn rate_is_the_exact_leaky_bucket(limit in 1..50_u64, burst in 0..20_u64, arrivals in arrivals()) {
+        let algorithm = Algorithm::Rate { limit, period: PERIOD, burst };
+        // In millionths of a request, of which `limit` drain in each microsecond.
+        let (mut state, mut now, mut level) = (State::new(), SECOND, 0_u64);
+        for (gap, cost) in arrivals {
+            now += gap;
+            level = level.saturating_sub(gap * limit);
+            let fits = level + cost * SECOND <= (burst + 1) * SECOND;
+            prop_assert_eq!(admit(&algorithm, &mut state, now, cost), fits);
+            level += u64::from(fits) * cost * SECOND;
+        }
+    }
+
+    #[test]
+    fn counted_attempts_keep_a_sliding_log_short(limit in 0..100_u64, gaps in vec(0..2_000_u64, 500)) {
+        let algorithm = Algorithm::Sliding { limit, period: PERIOD };
+        let (mut state, mut now) = (State::new(), Time(SECOND));
+        for gap in gaps {
+            now.0 += gap;
+            let mut counter = Counter::open(&algorithm, &state, now).unwrap();
+            counter.charge(1);
+            state = counter.record().unwrap().state;
+            prop_assert!(state.len() <= 2 * 66);
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! `rate`: a leaky bucket. `burst + 1` pass at once, then `limit` per period.
+//!
+//! State: `[debt, progress, since]`. `debt` is the whole units still to drain at the time `since`,
+//! and `progress / period` is how far the next of them has drained. Nothing is rounded, so no rate
+//! drifts, and a count in units keeps its meaning when the limit changes.
+
+use std::time::Duration;
+
+use smallvec::smallvec;
+
+use super::{Malformed, State, Time, counter::Meter, micros};
+
+#[derive(Debug)]
+pub struct Rate {
+    limit: u64,
+    period: u64,
+    /// Counted attempts add at most one period's worth of debt beyond the capacity.
+    ceiling: u64,
+    debt: u64,
+    progress: u64,
+    since: Time,
+}
+
+impl Rate {
+    /// A rate of zero admits nothing, whatever its burst.
+    pub fn capacity(limit: u64, burst: u64) -> u64 {
+        if limit == 0 { 0 } else { burst + 1 }
+    }
+
+    pub fn open(limit: u64, period: Duration, burst: u64, state: &[u64], now: Time) -> Result<Self, Malformed> {
+        let (debt, progress, since) = match *state {
+            [] => (0, 0, now),
+            [debt, progress, since] => (debt, progress, Time(since)),
+            _ => return Err(Malformed),
+        };
+        let ceiling = Self::capacity(limit, burst) + limit;
+        let mut rate = Self { limit, period: micros(period), ceiling, debt: debt.min(ceiling), progress, since };
+        rate.drain_until(now);
+        Ok(rate)
+    }
+
+    fn drain_until(&mut self, now: Time) {
+        let elapsed = now.since(self.since).as_micros();
+        let progress = elapsed * u128::from(self.limit) + u128::from(self.progress);
+        self.since = self.since.max(now);
+        self.progress = saturate(progress % u128::from(self.period));
+        self.pay(saturate(progress / u128::from(self.period)));
+    }
+
+    fn pay(&mut self, amount: u64) {
+        self.debt = self.debt.saturating_sub(amount);
+        if self.debt == 0 {
+            self.progress = 0;
+        }
+    }
+}
+
+impl Meter for Rate {
+    fn used(&self) -> u64 {
+        self.debt
+    }
+
+    fn charge(&mut self, cost: u64) {
+        self.debt = (self.debt + cost).min(self.ceiling);
+    }
+
+    fn give_back(&mut self, amount: u64) {
+        self.pay(amount);
+    }
+
+    fn falls_to(&self, level: u64) -> Time {
+        if self.debt <= level {
+            return self.since;
+        }
+        let to_drain = u128::from(self.debt - level) * u128::from(self.period) - u128::from(self.progress);
+        self.since + Duration::from_micros(saturate(to_drain.div_ceil(u128::from(self.limit))))
+    }
+
+    fn state(&self) -> State {
+        smallvec![self.debt, self.progress, self.since.0]
+    }
+}
+
+fn saturate(number: u128) -> u64 {
+    u64::try_from(number).unwrap_or(u64::MAX)
+}

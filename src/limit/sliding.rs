@@ -1,0 +1,100 @@
+//! `sliding`: never more than the limit in any span of one period.
+//!
+//! State: `[time, amount, time, amount, …]`, a log of charges, oldest first. Up to a limit of 64
+//! every charge keeps its own time. Above it, charges in the same 64th of a period share an entry
+//! with the latest one's time, so the log stays short and room can only come back late, never early.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::{Malformed, State, Time, counter::Meter, micros};
+
+const RESOLUTION: u64 = 64;
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    at: Time,
+    amount: u64,
+}
+
+#[derive(Debug)]
+pub struct Sliding {
+    limit: u64,
+    period: Duration,
+    now: Time,
+    log: SmallVec<[Entry; 2]>,
+    total: u64,
+}
+
+impl Sliding {
+    pub fn open(limit: u64, period: Duration, state: &[u64], now: Time) -> Result<Self, Malformed> {
+        let (pairs, []) = state.as_chunks() else {
+            return Err(Malformed);
+        };
+        let log: SmallVec<[Entry; 2]> = pairs
+            .iter()
+            .map(|&[at, amount]| Entry { at: Time(at), amount })
+            .skip_while(|entry| entry.at + period <= now)
+            .collect();
+        let total = log.iter().try_fold(0, |sum, entry| entry.amount.checked_add(sum)).ok_or(Malformed)?;
+        Ok(Self { limit, period, now, log, total })
+    }
+
+    /// Charges in the same slice of time share an entry.
+    fn slice(&self, at: Time) -> u64 {
+        if self.limit <= RESOLUTION { at.0 } else { at.0 / (micros(self.period) / RESOLUTION) }
+    }
+}
+
+impl Meter for Sliding {
+    fn used(&self) -> u64 {
+        self.total
+    }
+
+    fn charge(&mut self, cost: u64) {
+        let mut newest = Entry { at: self.now, amount: 0 };
+        if let Some(&last) = self.log.last() {
+            newest.at = newest.at.max(last.at);
+            if self.slice(last.at) == self.slice(newest.at) {
+                self.log.pop();
+                newest.amount = last.amount;
+                self.total -= last.amount;
+            }
+        }
+        // Counted attempts pass the limit. How far changes no answer, so keep only what shows that.
+        newest.amount = (newest.amount + cost).min(self.limit + 1);
+        self.total += newest.amount;
+        self.log.push(newest);
+        while self.total - self.log[0].amount > self.limit {
+            self.total -= self.log.remove(0).amount;
+        }
+    }
+
+    fn give_back(&mut self, mut amount: u64) {
+        self.total -= amount;
+        while amount > 0
+            && let Some(newest) = self.log.last_mut()
+        {
+            let taken = amount.min(newest.amount);
+            amount -= taken;
+            newest.amount -= taken;
+            if newest.amount == 0 {
+                self.log.pop();
+            }
+        }
+    }
+
+    fn falls_to(&self, level: u64) -> Time {
+        let mut left = self.total;
+        let last_to_leave = self.log.iter().find(|entry| {
+            left -= entry.amount;
+            left <= level
+        });
+        last_to_leave.map_or(self.now, |entry| entry.at + self.period)
+    }
+
+    fn state(&self) -> State {
+        self.log.iter().flat_map(|entry| [entry.at.0, entry.amount]).collect()
+    }
+}

@@ -1,0 +1,31 @@
+//! The Prometheus recorder, and what each metric means.
+
+use metrics::{describe_counter, describe_gauge, describe_histogram};
+pub use metrics_exporter_prometheus::BuildError as MetricsError;
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+
+const SECONDS: &[f64] =
+    &[0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0];
+const BATCH_SIZES: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
+
+/// The caller must run the handle's upkeep regularly, or samples pile up between scrapes.
+pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
+    let handle = PrometheusBuilder::new()
+        .set_buckets(SECONDS)?
+        .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), BATCH_SIZES)?
+        .install_recorder()?;
+
+    describe_counter!("tidegate_requests_total", "Requests by domain and final verdict.");
+    describe_counter!("tidegate_decisions_total", "What each rule that applied said of a request.");
+    describe_histogram!("tidegate_decision_duration_seconds", "Time to decide, the store included.");
+    describe_counter!("tidegate_unknown_domain_total", "Requests for a domain that is not loaded, by door.");
+    describe_histogram!("tidegate_store_duration_seconds", "Time for one call to Redis.");
+    describe_histogram!("tidegate_store_batch_size", "Decisions in one call to Redis.");
+    describe_gauge!("tidegate_store_up", "Whether the latest call to Redis succeeded.");
+    describe_counter!("tidegate_store_errors_total", "Decisions that fell back on on_store_error, by cause.");
+    describe_counter!("tidegate_refusals_from_memory_total", "Refusals repeated without asking Redis.");
+    describe_counter!("tidegate_memory_evictions_total", "Live counters that a full memory store forgot.");
+    describe_counter!("tidegate_reloads_total", "Policy reloads by result.");
+    describe_gauge!("tidegate_last_reload_successful", "Whether every policy file is in force as it stands.");
+    Ok(handle)
+}

@@ -1,0 +1,47 @@
+//! `when`, `unless`, `allow` and `block`: alternatives, each a set of tests that must all hold.
+
+use crate::request::{AddressSet, AttributeId, Attributes, Datum, Unusable, Wildcards};
+
+/// With no alternatives, it holds for no request.
+#[derive(Debug, Default)]
+pub struct Condition {
+    pub alternatives: Vec<Vec<(AttributeId, Patterns)>>,
+}
+
+#[derive(Debug)]
+pub enum Patterns {
+    Text(Wildcards),
+    Addresses(AddressSet),
+}
+
+impl Condition {
+    /// An error only where the answer depends on a value that cannot be used.
+    pub fn holds(&self, attributes: &Attributes<'_>) -> Result<bool, Unusable> {
+        let test = |(attribute, patterns): &(AttributeId, Patterns)| {
+            Ok(attributes.get(*attribute)?.iter().any(|value| patterns.matches(&value.datum)))
+        };
+        settle(true, self.alternatives.iter().map(|tests| settle(false, tests.iter().map(test))))
+    }
+}
+
+/// `any` for a `decisive` of true, `all` for false. One decisive answer outweighs every doubt.
+pub fn settle(decisive: bool, answers: impl Iterator<Item = Result<bool, Unusable>>) -> Result<bool, Unusable> {
+    let mut outcome = Ok(!decisive);
+    for answer in answers {
+        if answer == Ok(decisive) {
+            return answer;
+        }
+        outcome = outcome.and(answer);
+    }
+    outcome
+}
+
+impl Patterns {
+    fn matches(&self, datum: &Datum<'_>) -> bool {
+        match (self, datum) {
+            (Self::Text(wildcards), Datum::Text(text)) => wildcards.matches(text),
+            (Self::Addresses(networks), Datum::Address(address)) => networks.contains(*address),
+            _ => false,
+        }
+    }
+}

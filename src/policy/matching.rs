@@ -1,0 +1,112 @@
+//! Which rules apply to a request, and under which key values.
+
+use smallvec::SmallVec;
+
+use super::{IfMissing, Policy, Rule, condition::settle};
+use crate::request::{AttributeId, Attributes, Unusable, Value};
+
+pub enum Selection<'v, 'a> {
+    Blocked,
+    /// Whether the request is blocked depends on a value that cannot be used.
+    Doubtful(Unusable),
+    Exempt,
+    Rules(SmallVec<[Match<'v, 'a>; 4]>),
+}
+
+pub struct Match<'v, 'a> {
+    /// The rule's index.
+    pub rule: usize,
+    pub key: Result<KeyParts<'v, 'a>, Flaw>,
+}
+
+type KeyParts<'v, 'a> = SmallVec<[KeyPart<'v, 'a>; 2]>;
+
+#[derive(Clone, Copy)]
+pub struct KeyPart<'v, 'a> {
+    pub attribute: AttributeId,
+    /// At least one.
+    pub values: &'v [Value<'a>],
+}
+
+/// What makes a request invalid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    Unusable(Unusable),
+    Missing(AttributeId),
+    Cost,
+    TooManyCounters,
+}
+
+impl From<Unusable> for Flaw {
+    fn from(unusable: Unusable) -> Self {
+        Self::Unusable(unusable)
+    }
+}
+
+impl Policy {
+    pub fn select<'v, 'a>(&self, attributes: &'v Attributes<'a>) -> Selection<'v, 'a> {
+        match self.block.holds(attributes) {
+            Ok(true) => return Selection::Blocked,
+            Err(unusable) => return Selection::Doubtful(unusable),
+            Ok(false) => {}
+        }
+        // A doubtful value earns no exemption.
+        if self.allow.holds(attributes) == Ok(true) {
+            return Selection::Exempt;
+        }
+
+        let mut matches = SmallVec::<[Match; 4]>::new();
+        let mut replaced = Vec::new();
+        for (index, rule) in self.rules.iter().enumerate() {
+            let Some(key) = rule.key_for(attributes).transpose() else {
+                continue;
+            };
+            if key.is_ok() && !rule.is_shadow() {
+                replaced.extend_from_slice(&rule.replaces);
+            }
+            if key.is_ok() || !rule.is_shadow() {
+                matches.push(Match { rule: index, key });
+            }
+        }
+        replaced.sort_unstable();
+        matches.retain(|found| replaced.binary_search(&found.rule).is_err());
+        Selection::Rules(matches)
+    }
+}
+
+impl Rule {
+    /// `None` where the rule does not apply.
+    pub fn key_for<'v, 'a>(&self, attributes: &'v Attributes<'a>) -> Result<Option<KeyParts<'v, 'a>>, Flaw> {
+        let when = || self.when.as_ref().map_or(Ok(true), |when| when.holds(attributes));
+        let not_excepted = || self.unless.holds(attributes).map(|excepted| !excepted);
+        let matches = settle(false, std::iter::once_with(when).chain(std::iter::once_with(not_excepted)));
+        if matches == Ok(false) {
+            return Ok(None);
+        }
+
+        let mut doubt = matches.err();
+        let mut parts = KeyParts::new();
+        for choices in &self.key {
+            match first_present(choices, attributes) {
+                Ok(Some(part)) => parts.push(part),
+                Ok(None) if self.if_missing == IfMissing::Skip => return Ok(None),
+                Ok(None) => return Err(Flaw::Missing(choices[0])),
+                Err(unusable) => doubt = doubt.or(Some(unusable)),
+            }
+        }
+        doubt.map_or(Ok(Some(parts)), |unusable| Err(unusable.into()))
+    }
+}
+
+fn first_present<'v, 'a>(
+    choices: &[AttributeId],
+    attributes: &'v Attributes<'a>,
+) -> Result<Option<KeyPart<'v, 'a>>, Unusable> {
+    for &attribute in choices {
+        let values = attributes.get(attribute)?;
+        if !values.is_empty() {
+            return Ok(Some(KeyPart { attribute, values }));
+        }
+    }
+    Ok(None)
+}

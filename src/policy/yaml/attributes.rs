@@ -1,0 +1,144 @@
+//! `attributes`, `routes` and `client_ip`.
+
+use http::HeaderName;
+
+use super::{
+    Report, conditions,
+    node::{Fields, Node, suggest},
+    quantities,
+};
+use crate::{
+    policy::Problem,
+    request::{Attribute, AttributeId, ClientIp, Kind, Routes, Schema, Source},
+};
+
+/// Each decision sets aside a little room for every attribute.
+const MAX_ATTRIBUTES: usize = 256;
+
+const KEYS: &[&str] = &["header", "query", "cookie", "metadata", "descriptor", "type"];
+
+pub fn read_schema(policy: &Fields<'_>, report: &mut Report) -> Schema {
+    let mut schema = Schema::default();
+    let declared = report.keep(policy.read("attributes", |node| node.entries("a map of attributes")));
+    for (index, (key, value)) in declared.flatten().unwrap_or_default().iter().enumerate() {
+        if index == MAX_ATTRIBUTES {
+            report.add(key.problem(format!("more than {MAX_ATTRIBUTES} attributes"), "split the policy by domain"));
+            break;
+        }
+        if let Some(name) = report.keep(attribute_name(key)) {
+            // Declared even if it is wrong, so that its uses raise no further errors.
+            let mut attribute = Attribute { name: name.into(), alias: None, kind: Kind::Text, sources: Vec::new() };
+            report.keep(read_attribute(value, &mut attribute));
+            schema.declare(attribute);
+        }
+    }
+
+    let client_ip = policy.read("client_ip", |node| read_client_ip(node, report));
+    schema.client_ip = report.keep(client_ip).flatten().unwrap_or_default();
+    schema.routes = report.keep(policy.read("routes", read_routes)).flatten().unwrap_or_default();
+
+    if let Some((key, _)) = policy.entry("routes")
+        && !schema[AttributeId::ROUTE].sources.contains(&Source::Routes)
+    {
+        report.add(
+            key.problem("`routes` has no effect, since `route` is declared as an attribute", "remove one of them"),
+        );
+    }
+    if let Some((key, _)) = policy.entry("client_ip")
+        && !schema.client_ip.trusted_proxies.is_empty()
+        && !schema[AttributeId::IP].sources.contains(&Source::Peer)
+    {
+        let cause = "`trusted_proxies` has no effect, since `ip` is declared as an attribute";
+        report.add(key.problem(cause, "remove one of them"));
+    }
+    schema
+}
+
+/// The attribute that `name` refers to; `node` is where it was written.
+pub fn resolve(node: &Node, name: &str, schema: &Schema) -> Result<AttributeId, Problem> {
+    let name = name.trim();
+    let named = |same: fn(&str, &str) -> bool| schema.iter().find(|(_, attribute)| same(&attribute.name, name));
+    named(str::eq).or_else(|| named(str::eq_ignore_ascii_case)).map(|(id, _)| id).ok_or_else(|| {
+        let declare = format!("declare it under `attributes`, such as `{name}: {{ header: x-{name} }}`");
+        let by_alias = schema.iter().find(|(_, attribute)| attribute.alias.as_deref() == Some(name));
+        let meant = by_alias.map_or(name, |(_, attribute)| &attribute.name);
+        let mend = match suggest(meant, schema.iter().map(|(_, attribute)| attribute.name.as_str())) {
+            Some(suggestion) => format!("{suggestion} If not, {declare}"),
+            None => declare,
+        };
+        node.problem(format!("the attribute `{name}` is not declared"), mend)
+    })
+}
+
+fn attribute_name(key: &Node) -> Result<&str, Problem> {
+    let name = key.name("an attribute's name")?;
+    if name.contains(['|', ',']) {
+        return Err(key.problem("an attribute's name cannot hold `|` or `,`", "rename it"));
+    }
+    Ok(name)
+}
+
+fn read_attribute(node: &Node, attribute: &mut Attribute) -> Result<(), Problem> {
+    let fields = node.fields("an attribute such as `{ header: x-user-id }`", KEYS)?;
+    let word = |key, what| fields.read(key, |node| node.word(what).map(String::from));
+    attribute.alias = word("descriptor", "a descriptor's key")?;
+    attribute.kind = fields.read("type", |node| node.choice(&[("text", Kind::Text)]))?.unwrap_or(Kind::Text);
+    attribute.sources.extend(fields.read("header", header_name)?.map(Source::Header));
+    attribute.sources.extend(word("query", "a parameter's name")?.map(Source::Query));
+    attribute.sources.extend(word("cookie", "a cookie's name")?.map(Source::Cookie));
+    attribute.sources.extend(fields.read("metadata", metadata_source)?);
+    Ok(())
+}
+
+fn header_name(node: &Node) -> Result<String, Problem> {
+    let name = node.word("a header's name")?;
+    let header = HeaderName::try_from(name)
+        .map_err(|_| node.problem(format!("`{name}` is not a header's name"), "write it like `x-user-id`"))?;
+    Ok(header.as_str().into())
+}
+
+fn metadata_source(node: &Node) -> Result<Source, Problem> {
+    let text = node.word("a metadata path")?;
+    match text.split_once('/') {
+        Some((namespace, path)) if !namespace.is_empty() && !path.is_empty() => {
+            Ok(Source::Metadata { namespace: namespace.into(), path: path.into() })
+        }
+        _ => Err(node.problem(
+            format!("`{text}` is not NAMESPACE/PATH"),
+            "write it like `envoy.filters.http.jwt_authn/claims/sub`",
+        )),
+    }
+}
+
+fn read_routes(node: &Node) -> Result<Routes, Problem> {
+    let route = |(name, paths): &(Node, Node)| {
+        Ok((name.name("a route's name")?.into(), conditions::wildcards(conditions::patterns_of(paths)?, Kind::Path)?))
+    };
+    node.entries("a map of routes")?.iter().map(route).collect()
+}
+
+fn read_client_ip(node: &Node, report: &mut Report) -> Result<ClientIp, Problem> {
+    let fields = node.fields("`client_ip`", &["trusted_proxies", "header", "ipv6_prefix"])?;
+    let proxy = |node: &Node| match conditions::network(node)? {
+        network if network.prefix_len() > 0 => Ok(network),
+        _ => Err(node.problem("trusting every address lets any client choose its own", "list your proxies' networks")),
+    };
+    let prefix = |node: &Node| match u8::try_from(quantities::count(node)?) {
+        Ok(bits @ 1..=128) => Ok(bits),
+        _ => Err(node.problem("an IPv6 prefix has 1 to 128 bits", "most subscribers hold a 64, some a 56 or a 48")),
+    };
+
+    let default = ClientIp::default();
+    let proxies = fields.list("trusted_proxies");
+    if let Some((key, _)) = fields.entry("header")
+        && proxies.is_empty()
+    {
+        let problem = key.problem("`header` has no effect, since no proxy is trusted", "add `trusted_proxies`");
+        report.add(problem.into_warning());
+    }
+    Ok(ClientIp {
+        trusted_proxies: proxies.iter().map(proxy).collect::<Result<_, _>>()?,
+        header: fields.read("header", header_name)?.unwrap_or(default.header),
+        ipv6_prefix: fields.read("ipv6_prefix", prefix)?.unwrap_or(default.ipv6_prefix),
+    })
+}

@@ -1,0 +1,130 @@
+//! `when`, `unless`, `allow`, `block`, and the patterns in them.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+
+use super::{
+    Report, attributes,
+    node::{self, Node, Value},
+};
+use crate::{
+    policy::{Condition, Patterns, Problem},
+    request::{AttributeId, Datum, Kind, Schema, Wildcards, canonical_network},
+};
+
+/// A map of attributes to patterns, or a list of such maps.
+pub fn read_list(node: &Node, schema: &Schema, report: &mut Report) -> Result<Condition, Problem> {
+    let mut alternatives = Vec::new();
+    // Entries that test one attribute become one test, so that a long list is one look-up.
+    let mut single_tests = BTreeMap::<AttributeId, Vec<&Node>>::new();
+    for entry in node.items() {
+        match entry.entries("a map such as `{ path: /api/* }` or `{ ip: 192.0.2.0/24 }`")? {
+            [] => {
+                return Err(entry.problem("an empty map would match every request", "name an attribute, or remove it"));
+            }
+            [(name, patterns)] => {
+                single_tests.entry(attribute(name, schema)?).or_default().extend(patterns_of(patterns)?);
+            }
+            tests => {
+                let test = |(name, patterns): &(Node, Node)| {
+                    read_test(attribute(name, schema)?, patterns_of(patterns)?.iter().collect(), schema, report)
+                };
+                alternatives.push(tests.iter().map(test).collect::<Result<_, _>>()?);
+            }
+        }
+    }
+    for (id, patterns) in single_tests {
+        alternatives.push(vec![read_test(id, patterns, schema, report)?]);
+    }
+    Ok(Condition { alternatives })
+}
+
+/// A pattern or a list of them.
+pub fn patterns_of(node: &Node) -> Result<&[Node], Problem> {
+    match &node.value {
+        Value::List(items) if items.is_empty() => Err(node.problem("an empty list matches nothing", "add a pattern")),
+        Value::List(items) => Ok(items),
+        _ => Ok(std::slice::from_ref(node)),
+    }
+}
+
+fn attribute(name: &Node, schema: &Schema) -> Result<AttributeId, Problem> {
+    attributes::resolve(name, name.word("an attribute")?, schema)
+}
+
+fn read_test(
+    id: AttributeId,
+    patterns: Vec<&Node>,
+    schema: &Schema,
+    report: &mut Report,
+) -> Result<(AttributeId, Patterns), Problem> {
+    if id == AttributeId::ROUTE && !schema.routes.is_empty() {
+        patterns.iter().filter_map(|pattern| unknown_route(pattern, schema)).for_each(|warning| report.add(warning));
+    }
+    let patterns = match schema[id].kind {
+        Kind::Address => Patterns::Addresses(patterns.into_iter().map(network).collect::<Result<_, _>>()?),
+        kind => Patterns::Text(wildcards(patterns, kind)?),
+    };
+    Ok((id, patterns))
+}
+
+/// Only a warning, since a caller may supply routes of its own.
+fn unknown_route(pattern: &Node, schema: &Schema) -> Option<Problem> {
+    let name = pattern.text("a route").ok().filter(|name| !name.contains('*'))?;
+    let routes = schema.routes.iter().map(|(route, _)| route.as_str());
+    if routes.clone().any(|route| route == name) {
+        return None;
+    }
+    let mend = node::suggest(name, routes).unwrap_or_else(|| "add it there, unless callers supply it".into());
+    Some(pattern.problem(format!("`routes` has no `{name}`"), mend).into_warning())
+}
+
+/// Patterns get the spelling that values of their kind get.
+pub fn wildcards<'n>(patterns: impl IntoIterator<Item = &'n Node>, kind: Kind) -> Result<Wildcards, Problem> {
+    let mut wildcards = Wildcards::default();
+    for node in patterns {
+        let text = if kind == Kind::Text { node.text("a pattern")? } else { node.word("a pattern")? };
+        check_pattern(node, text, kind)?;
+        let Some(Datum::Text(pattern)) = kind.normalise(text.as_bytes().into()) else {
+            return Err(node.problem(format!("`{text}` can match nothing"), "correct or remove it"));
+        };
+        if kind == Kind::Path {
+            insert_path(&mut wildcards, &pattern, text.starts_with('*'));
+        } else {
+            wildcards.insert(&pattern);
+        }
+    }
+    Ok(wildcards)
+}
+
+fn insert_path(wildcards: &mut Wildcards, pattern: &[u8], open_start: bool) {
+    // Normalising has put a slash in front.
+    let pattern = if open_start { pattern.strip_prefix(b"/").unwrap_or(pattern) } else { pattern };
+    wildcards.insert(pattern);
+    // `/api/*` matches `/api/`, which is the same path as `/api`.
+    if let Some(folder) = pattern.strip_suffix(b"/*") {
+        wildcards.insert(folder);
+    }
+}
+
+/// Refuses what is written in another tool's language, and would silently match nothing.
+fn check_pattern(node: &Node, text: &str, kind: Kind) -> Result<(), Problem> {
+    let (cause, mend) = match kind {
+        Kind::Path if text.contains('?') => ("a path has no query", "declare an attribute with a `query` source"),
+        Kind::Path if text.starts_with(['^', '~']) => ("patterns are not regular expressions", "use `*` for any text"),
+        Kind::Path if text.contains("/{") => ("patterns have no named parameters", "use `*` for any text"),
+        Kind::Host if text.contains('/') => ("a host has no scheme or path", "write it like `api.example.com`"),
+        Kind::Method if text.contains([',', '|', ' ']) => ("this is not one method", "write a list: `[GET, POST]`"),
+        _ => return Ok(()),
+    };
+    Err(node.problem(format!("`{text}`: {cause}"), mend))
+}
+
+pub fn network(node: &Node) -> Result<IpNet, Problem> {
+    let text = node.word("an address or network")?;
+    let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    network.map(canonical_network).ok_or_else(|| {
+        node.problem(format!("`{text}` is not an address or network"), "write it like `192.0.2.10` or `10.0.0.0/8`")
+    })
+}

@@ -1,0 +1,105 @@
+//! The policy file format: reads YAML into a located tree, and checks that into a [`Policy`].
+
+mod attributes;
+mod conditions;
+mod limits;
+mod node;
+mod quantities;
+mod rules;
+mod syntax;
+
+use jiff::tz::TimeZone;
+
+use self::node::{Node, suggest};
+use super::{Condition, HeaderStyle, Loaded, Policy, Problem, Severity};
+use crate::request::Schema;
+
+/// More than this many errors are rarely different errors.
+const MAX_ERRORS: usize = 20;
+
+const KEYS: &[&str] =
+    &["domain", "timezone", "headers", "client_ip", "attributes", "routes", "block", "allow", "rules"];
+
+/// The policy unless it has errors, and its errors and warnings in the order of the file.
+pub fn parse(text: &str) -> (Option<Loaded>, Vec<Problem>) {
+    let mut report = Report::default();
+    let loaded = syntax::parse(text).and_then(|root| read_policy(&root, &mut report));
+    let loaded = report.keep(loaded).filter(|_| report.errors == 0);
+    report.problems.sort_by_key(|problem| problem.at);
+    report.problems.dedup();
+    (loaded, report.problems)
+}
+
+/// Collects problems, so that one run shows them all.
+#[derive(Default)]
+struct Report {
+    problems: Vec<Problem>,
+    errors: usize,
+}
+
+impl Report {
+    fn keep<T>(&mut self, result: Result<T, Problem>) -> Option<T> {
+        result.map_err(|problem| self.add(problem)).ok()
+    }
+
+    fn add(&mut self, problem: Problem) {
+        if !self.is_full() {
+            self.errors += usize::from(problem.severity == Severity::Error);
+            self.problems.push(problem);
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.errors >= MAX_ERRORS
+    }
+}
+
+/// What a rule needs to know of its policy.
+struct Context<'a> {
+    domain: &'a str,
+    zone: &'a TimeZone,
+    schema: &'a Schema,
+}
+
+fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
+    let fields = root.fields("a policy", KEYS)?;
+    let domain_node = fields.require("domain", "add a line such as `domain: shop`")?;
+    let domain = domain_node.name("a domain")?;
+    let zone = report.keep(fields.read("timezone", time_zone)).flatten().unwrap_or(TimeZone::UTC);
+    let styles = [("none", HeaderStyle::None), ("ietf", HeaderStyle::Ietf), ("legacy", HeaderStyle::Legacy)];
+    let headers = report.keep(fields.read("headers", |node| node.choice(&styles))).flatten().unwrap_or_default();
+
+    let schema = attributes::read_schema(&fields, report);
+    let mut list = |key| -> Condition {
+        let condition = fields.read(key, |node| conditions::read_list(node, &schema, report));
+        report.keep(condition).flatten().unwrap_or_default()
+    };
+    let (block, allow) = (list("block"), list("allow"));
+
+    let context = Context { domain, zone: &zone, schema: &schema };
+    let rule_nodes = fields.list("rules");
+    if rule_nodes.is_empty() && block.alternatives.is_empty() {
+        let problem = domain_node.problem("this policy lets every request pass", "add `rules` or a `block` list");
+        report.add(problem.into_warning());
+    }
+    let rules = rules::read_all(rule_nodes, &context, report)?;
+
+    let policy = Policy { domain: domain.into(), headers, schema, block, allow, rules };
+    Ok(Loaded { policy, domain_at: domain_node.at })
+}
+
+fn time_zone(node: &Node) -> Result<TimeZone, Problem> {
+    let name = node.word("a time zone")?;
+    TimeZone::get(name).map_err(|_| {
+        let zones: Vec<_> = jiff::tz::db().available().map(|zone| zone.to_string()).collect();
+        let by_city = zones.iter().find(|zone| zone.rsplit('/').next().is_some_and(|c| c.eq_ignore_ascii_case(name)));
+        let mend = suggest(by_city.map_or(name, String::as_str), zones.iter().map(String::as_str));
+        node.problem(
+            format!("unknown time zone `{name}`"),
+            mend.unwrap_or_else(|| "use an IANA name such as `Asia/Shanghai`".into()),
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,108 @@
+//! Counts, periods and quotas, in the spellings that people use.
+
+use super::node::{Node, suggest};
+use crate::{
+    limit::{MAX_COUNT, Period},
+    policy::{Problem, Quota},
+};
+
+/// Each unit's period, then its symbol, its name and its other spellings.
+const UNITS: &[(Period, &[&str])] = &[
+    (Period::Seconds(1), &["s", "second", "seconds", "sec", "secs"]),
+    (Period::Seconds(Period::MINUTE), &["m", "minute", "minutes", "min", "mins"]),
+    (Period::Seconds(Period::HOUR), &["h", "hour", "hours", "hr", "hrs"]),
+    (Period::Seconds(Period::DAY), &["d", "day", "days"]),
+    (Period::Seconds(Period::WEEK), &["w", "week", "weeks", "wk"]),
+    (Period::Months(1), &["mo", "month", "months"]),
+    (Period::Months(12), &["y", "year", "years", "yr"]),
+];
+
+/// Words that may follow a count, as in NGINX's `10r/s`.
+const COUNTED_THINGS: &[&str] = &["requests", "request", "reqs", "req", "r"];
+
+/// `N/PERIOD`, and its tidy spelling.
+pub fn quota(node: &Node) -> Result<(Quota, String), Problem> {
+    let text = node.word("a quota such as `100/minute`")?;
+    let per = text.to_ascii_lowercase().find(" per ").map(|at| (&text[..at], &text[at + " per ".len()..]));
+    let Some((amount_text, period_text)) = text.split_once('/').or(per) else {
+        return Err(
+            node.problem(format!("`{text}` is not a quota"), "write a count and a period, such as `100/minute`")
+        );
+    };
+    let amount_text = amount_text.trim().to_ascii_lowercase();
+    let bare = COUNTED_THINGS.iter().find_map(|thing| amount_text.strip_suffix(thing));
+    let amount = parse_count(node, bare.unwrap_or(&amount_text))?;
+    let (period, spelling) = parse_period(node, period_text)?;
+    Ok((Quota { amount, period }, format!("{amount}/{spelling}")))
+}
+
+pub fn count(node: &Node) -> Result<u64, Problem> {
+    parse_count(node, node.word("a number")?)
+}
+
+fn parse_count(node: &Node, text: &str) -> Result<u64, Problem> {
+    let text = text.trim();
+    let (digits, zeros) = match text.as_bytes().last().map(u8::to_ascii_lowercase) {
+        Some(b'k') => (&text[..text.len() - 1], 3),
+        Some(b'm') => (&text[..text.len() - 1], 6),
+        Some(b'g') => (&text[..text.len() - 1], 9),
+        _ => (text, 0),
+    };
+    // With no suffix a point is refused, since `1.000` is a thousand to some and one to others.
+    match scaled(digits.trim_end(), zeros) {
+        Some(count) if count <= u128::from(MAX_COUNT) => Ok(u64::try_from(count).unwrap_or(MAX_COUNT)),
+        Some(_) => Err(node.problem(format!("`{text}` is more than can be counted exactly"), "stay at or below 10^15")),
+        None => Err(node.problem(
+            format!("`{text}` is not a whole number of 0 or more"),
+            "write it as `1500`, `1_500` or `1.5k`; for less than one in a period, lengthen the period",
+        )),
+    }
+}
+
+/// A decimal number times 10^`zeros`, if it has no more decimals than that. It saturates.
+fn scaled(number: &str, zeros: usize) -> Option<u128> {
+    let (whole, decimals) = number.split_once('.').unwrap_or((number, ""));
+    let mut groups = whole.split([',', ' ', '\'', '\u{a0}', '\u{202f}']);
+    let first_group = groups.next()?;
+    if !first_group.starts_with(|digit: char| digit.is_ascii_digit()) || groups.clone().any(|group| group.len() != 3) {
+        return None;
+    }
+    let padding = std::iter::repeat_n('0', zeros.checked_sub(decimals.len())?);
+    let digits = first_group.chars().chain(groups.flat_map(str::chars)).chain(decimals.chars()).chain(padding);
+    digits
+        .filter(|&digit| digit != '_')
+        .try_fold(0_u128, |sum, digit| Some(sum.saturating_mul(10).saturating_add(digit.to_digit(10)?.into())))
+}
+
+fn parse_period(node: &Node, text: &str) -> Result<(Period, String), Problem> {
+    let text = text.trim();
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '_').unwrap_or(text.len()));
+    let unit = unit.trim_start();
+    if unit == "M" {
+        return Err(node.problem("`M` could mean minutes or months", "write `minute` or `month`"));
+    }
+    let Some(&(one, spellings)) = UNITS.iter().find(|(_, names)| names.iter().any(|n| n.eq_ignore_ascii_case(unit)))
+    else {
+        let mend = suggest(unit, UNITS.iter().map(|(_, spellings)| spellings[1]));
+        let general = "use `second`, `minute`, `hour`, `day`, `week`, `month`, `year`, or a whole count such as `90s`";
+        return Err(node.problem(format!("`{text}` is not a period"), mend.unwrap_or_else(|| general.into())));
+    };
+
+    let times = if digits.is_empty() { Some(1) } else { scaled(digits, 0).and_then(|times| u32::try_from(times).ok()) };
+    let times = u64::from(times.unwrap_or(u32::MAX));
+    let period = match one {
+        Period::Seconds(seconds) => Period::Seconds(seconds * times),
+        Period::Months(months) => Period::Months(months * times),
+    };
+    if times == 0 || period.length() > Period::MAX.length() {
+        return Err(
+            node.problem(format!("the period `{text}` is out of range"), "choose one from a second to ten years")
+        );
+    }
+    let spelling = match (digits, spellings[0]) {
+        ("", "s") if unit.len() < "second".len() => "s".into(),
+        ("", _) => spellings[1].into(),
+        (_, symbol) => format!("{times}{symbol}"),
+    };
+    Ok((period, spelling))
+}

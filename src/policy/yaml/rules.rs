@@ -1,0 +1,189 @@
+//! `rules`: their names, conditions, keys and `replaces`.
+
+use foldhash::{HashMap, HashSet};
+
+use super::{
+    Context, Report, attributes, conditions,
+    limits::{self, Options},
+    node::{Fields, Node, suggest},
+};
+use crate::{
+    policy::{Condition, IfMissing, Problem, Rule},
+    request::{AttributeId, Schema},
+};
+
+const MAX_RULES: usize = 100_000;
+
+const KEYS: &[&str] = &["name", "when", "unless", "key", "if_missing", "replaces", "limits"];
+
+/// Where each name is first used: the rule's index, and the name's node.
+type Names<'n> = HashMap<&'n str, (usize, &'n Node)>;
+
+pub fn read_all(nodes: &[Node], context: &Context<'_>, report: &mut Report) -> Result<Vec<Rule>, Problem> {
+    if let Some(excess) = nodes.get(MAX_RULES) {
+        return Err(excess.problem("more than 100,000 rules", "split the policy by domain"));
+    }
+    let known_keys = [KEYS, limits::OPTIONS].concat();
+    let mut names = Names::default();
+    let mut named = Vec::new();
+    for (index, node) in nodes.iter().enumerate() {
+        let fields = rule_fields(node, &known_keys);
+        named.extend(report.keep(fields.and_then(|fields| Ok((claim_name(&fields, index, &mut names)?, fields)))));
+        if report.is_full() {
+            break;
+        }
+    }
+    // A rule that could not be read may be the one that another replaces.
+    let names = (named.len() == nodes.len()).then_some(&names);
+
+    let mut rules = Vec::with_capacity(nodes.len());
+    for (name, fields) in &named {
+        if report.is_full() {
+            break;
+        }
+        let rule = read_rule(name, fields, names, context, report);
+        rules.extend(report.keep(rule));
+    }
+    if rules.len() == nodes.len()
+        && let Some(index) = rule_on_cycle(&rules)
+    {
+        let cause = format!("the rule `{}` replaces itself, directly or through others", rules[index].name);
+        let replaces = named[index].1.get("replaces").unwrap_or(&nodes[index]);
+        return Err(replaces.problem(cause, "let only the more specific rule replace the other"));
+    }
+    Ok(rules)
+}
+
+/// Tells a limit's key in the wrong place from a misspelt one.
+fn rule_fields<'n>(node: &'n Node, known: &[&'static str]) -> Result<Fields<'n>, Problem> {
+    for (key, _) in node.entries("a rule")? {
+        let word = key.word("a key")?;
+        if limits::OWN_KEYS.contains(&word) {
+            let mend = "move it into an entry of `limits`, such as `- { rate: 10/s, burst: 20 }`";
+            return Err(key.problem(format!("`{word}` belongs to a limit, not to a rule"), mend));
+        }
+    }
+    node.fields("a rule", known)
+}
+
+fn claim_name<'n>(fields: &Fields<'n>, index: usize, names: &mut Names<'n>) -> Result<&'n str, Problem> {
+    let node = fields.require("name", "add one, such as `name: api`")?;
+    let name = node.name("a rule's name")?;
+    match *names.entry(name).or_insert((index, node)) {
+        (first, _) if first == index => Ok(name),
+        (_, first) => Err(node.problem(
+            format!("duplicate rule name `{name}`, first used on line {}", first.at.line),
+            "rename one of them, or put their limits in one rule",
+        )),
+    }
+}
+
+fn read_rule(
+    name: &str,
+    fields: &Fields<'_>,
+    names: Option<&Names<'_>>,
+    context: &Context<'_>,
+    report: &mut Report,
+) -> Result<Rule, Problem> {
+    let schema = context.schema;
+    let mut condition = |key| -> Option<Condition> {
+        let condition = fields.read(key, |node| read_condition(node, schema, report));
+        report.keep(condition).flatten()
+    };
+    let (when, unless) = (condition("when"), condition("unless").unwrap_or_default());
+    let key = report.keep(read_key(fields.list("key"), schema)).unwrap_or_default();
+    let choices = [("skip", IfMissing::Skip), ("refuse", IfMissing::Refuse)];
+    let if_missing = fields.read("if_missing", |node| node.choice(&choices))?.unwrap_or_default();
+    let replaces = match names {
+        Some(names) => fields.list("replaces").iter().map(|node| rule_index(node, names)).collect::<Result<_, _>>()?,
+        None => Vec::new(),
+    };
+
+    let defaults = Options::default().overridden_by(fields, schema)?;
+    let limits = limits::read_all(fields.list("limits"), name, &defaults, context, report);
+    let rule = Rule { name: name.into(), when, unless, key, if_missing, replaces, limits };
+    check_effect(&rule, fields, report)?;
+    Ok(rule)
+}
+
+/// A setting that has no effect is reported.
+fn check_effect(rule: &Rule, fields: &Fields<'_>, report: &mut Report) -> Result<(), Problem> {
+    let has = |key| !fields.list(key).is_empty();
+    if !has("limits") && !has("replaces") && rule.if_missing == IfMissing::Skip {
+        let cause = format!("the rule `{}` has no limits", rule.name);
+        return Err(fields.require("name", "")?.problem(cause, "add `limits`, such as `[{ fixed: 100/minute }]`"));
+    }
+    if let Some((key, _)) = fields.entry("if_missing")
+        && !has("key")
+        && !rule.limits.iter().any(|limit| limit.needs_attribute())
+    {
+        report.add(key.problem("`if_missing` has no effect on a rule without a `key`", "add one").into_warning());
+    }
+    if let Some((key, _)) = fields.entry("replaces")
+        && rule.is_shadow()
+    {
+        let problem = key.problem("a shadow rule replaces nothing", "the other rules apply until `shadow` is removed");
+        report.add(problem.into_warning());
+    }
+    Ok(())
+}
+
+fn read_condition(node: &Node, schema: &Schema, report: &mut Report) -> Result<Condition, Problem> {
+    if node.items().is_empty() {
+        return Err(
+            node.problem("this condition is empty", "name an attribute, such as `{ path: /api/* }`, or remove it")
+        );
+    }
+    conditions::read_list(node, schema, report)
+}
+
+fn read_key(nodes: &[Node], schema: &Schema) -> Result<Vec<Vec<AttributeId>>, Problem> {
+    let mut seen = HashSet::default();
+    let mut parts = Vec::new();
+    for node in nodes {
+        for part in node.word("an attribute")?.split(',') {
+            let choice = |name| match attributes::resolve(node, name, schema)? {
+                id if seen.insert(id) => Ok(id),
+                id => Err(node.problem(format!("`{}` stands twice in this key", schema[id].name), "remove one")),
+            };
+            parts.push(part.split('|').map(choice).collect::<Result<Vec<_>, _>>()?);
+        }
+    }
+    // The order of the parts is no part of a counter's name.
+    parts.sort_by_key(|choices| choices.first().map(|&id| &schema[id].name));
+    Ok(parts)
+}
+
+fn rule_index(node: &Node, names: &Names<'_>) -> Result<usize, Problem> {
+    let name = node.word("a rule's name")?;
+    names.get(name).map(|&(index, _)| index).ok_or_else(|| {
+        let mend = suggest(name, names.keys().copied()).unwrap_or_else(|| "name a rule of this file".into());
+        node.problem(format!("there is no rule `{name}` to replace"), mend)
+    })
+}
+
+/// Rules that replace each other would all be skipped.
+fn rule_on_cycle(rules: &[Rule]) -> Option<usize> {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Visit {
+        NotYet,
+        UnderWay,
+        Done,
+    }
+    let mut visits = vec![Visit::NotYet; rules.len()];
+    for start in 0..rules.len() {
+        let mut path = vec![(start, rules[start].replaces.iter())];
+        while let Some((current, replaced)) = path.last_mut() {
+            visits[*current] = Visit::UnderWay;
+            match replaced.find(|&&next| visits[next] != Visit::Done) {
+                Some(&next) if visits[next] == Visit::UnderWay => return Some(next),
+                Some(&next) => path.push((next, rules[next].replaces.iter())),
+                None => {
+                    visits[*current] = Visit::Done;
+                    path.pop();
+                }
+            }
+        }
+    }
+    None
+}

@@ -1,0 +1,139 @@
+//! Parses YAML into [`Node`]s, with anchors and merges resolved.
+
+use std::fmt;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{MapAccess, SeqAccess, Visitor},
+};
+use serde_saphyr::{Error, Location, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
+
+use super::node::{Node, Value};
+use crate::policy::{Position, Problem};
+
+/// Room for what 16 MiB of rules can hold. Aliases that expand past it are refused.
+const MAX_NODES: usize = 6_000_000;
+
+pub fn parse(text: &str) -> Result<Node, Problem> {
+    let text = text.trim_start_matches('\u{feff}');
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_events: 2 * MAX_NODES,
+            max_nodes: MAX_NODES,
+            max_aliases: MAX_NODES,
+            max_anchors: MAX_NODES,
+            max_merge_keys: MAX_NODES,
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_NODES },
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        strict_booleans: true,
+        with_snippet: false,
+    };
+    let mut root: Node = serde_saphyr::from_str_with_options(text, options).map_err(|error| explain(&error))?;
+    restore_spelling(&mut root, text);
+    Ok(root)
+}
+
+/// YAML's guesses at types are dropped: `404`, `1.10` and `true` are the text that was typed.
+fn restore_spelling(node: &mut Node, source: &str) {
+    match &mut node.value {
+        Value::Typed { span, null } => {
+            let text = source.get(span.clone()).unwrap_or_default().into();
+            node.value = if *null { Value::Null(text) } else { Value::Text(text) };
+        }
+        Value::List(items) => items.iter_mut().for_each(|item| restore_spelling(item, source)),
+        Value::Map(entries) => {
+            for (key, value) in entries {
+                restore_spelling(key, source);
+                restore_spelling(value, source);
+            }
+        }
+        Value::Null(_) | Value::Text(_) => {}
+    }
+}
+
+fn explain(error: &Error) -> Problem {
+    let at = error.location().map_or(Position::START, position);
+    let error = error.original_error();
+    let (cause, mend) = match error {
+        Error::DuplicateMappingKey { key, .. } => {
+            let key = key.as_ref().map_or_else(|| "this key".into(), |key| format!("`{key}`"));
+            (format!("{key} stands twice in one map"), "merge the two, or remove one")
+        }
+        Error::MultipleDocuments { .. } => ("the file holds several documents".into(), "give each domain its own file"),
+        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
+            ("the policy is too large or too deeply nested".into(), "split it, or use fewer aliases")
+        }
+        Error::UnknownAnchor { .. } => {
+            ("this alias has no anchor".into(), "put a pattern that starts with `*` in quotes")
+        }
+        _ => {
+            let message = serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, error);
+            (
+                format!("not valid YAML: {message}"),
+                "indent with spaces, close every bracket, and quote text that starts with `*` or `{` or holds `: `",
+            )
+        }
+    };
+    Problem::error(at, cause, mend)
+}
+
+fn position(location: Location) -> Position {
+    let narrow = |number: u64| u32::try_from(number).unwrap_or(u32::MAX).max(1);
+    Position { line: narrow(location.line()), column: narrow(location.column()) }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Spanned { mut value, defined, .. } = Spanned::<Value>::deserialize(deserializer)?;
+        if let Value::Typed { span, .. } = &mut value {
+            let size = |bytes: Option<u64>| bytes.and_then(|bytes| usize::try_from(bytes).ok()).unwrap_or(0);
+            let start = size(defined.span().byte_offset());
+            *span = start..start + size(defined.span().byte_len());
+        }
+        Ok(Self { at: position(defined), value })
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AnyValue)
+    }
+}
+
+struct AnyValue;
+
+macro_rules! visit_typed {
+    ($($method:ident: $type:ty),*) => {$(
+        fn $method<E>(self, _: $type) -> Result<Value, E> {
+            Ok(Value::Typed { span: 0..0, null: false })
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for AnyValue {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("text, a list or a map")
+    }
+
+    visit_typed!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64);
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Typed { span: 0..0, null: true })
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(Value::Text(text.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| list.next_element().transpose()).collect::<Result<_, _>>().map(Value::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Value::Map)
+    }
+}

@@ -1,0 +1,153 @@
+//! Policies as people write them, and what they are told of mistakes.
+
+use super::parse;
+use crate::policy::{Policy, Severity};
+
+fn load(text: &str) -> Policy {
+    let (loaded, problems) = parse(text);
+    assert_eq!(problems, []);
+    loaded.unwrap().policy
+}
+
+fn problems(text: &str) -> Vec<String> {
+    parse(text).1.iter().map(ToString::to_string).collect()
+}
+
+fn with_limit(limit: &str) -> String {
+    format!("domain: d\nrules:\n  - name: r\n    limits:\n      - {limit}\n")
+}
+
+fn with_rule(lines: &str) -> String {
+    format!(
+        "domain: d\nattributes: {{ user: {{}} }}\nrules:\n  - name: r\n    limits: [{{ fixed: 1/s }}]\n    {lines}\n"
+    )
+}
+
+#[test]
+fn quotas_are_read_in_every_usual_spelling() {
+    for (written, label) in [
+        ("100 / Minute", "100/minute"),
+        ("10/minutes", "10/minute"),
+        ("10r/s", "10/s"),
+        ("30R/m", "30/minute"),
+        ("1_000/day", "1000/day"),
+        ("1,000 requests per Hour", "1000/hour"),
+        ("1.5k/SECOND", "1500/second"),
+        ("2M/month", "2000000/month"),
+        ("1/60s", "1/60s"),
+        ("5 / 15 min", "5/15m"),
+        ("0/7d", "0/7d"),
+        ("1000000G/10y", "1000000000000000/10y"),
+    ] {
+        assert_eq!(load(&with_limit(&format!("fixed: {written}"))).rules[0].limits[0].label, format!("fixed {label}"));
+    }
+}
+
+#[test]
+fn a_file_as_people_save_it_is_the_same_policy() {
+    let clean = "domain: d\nheaders: ietf\nrules:\n  - name: r\n    when: { method: POST }\n    key: [ip]\n    \
+                 on_store_error: deny\n    limits:\n      - { rate: 10/s, burst: 1000, shadow: true }\n";
+    let anchored = "domain: d\nheaders: ietf\nx-base: &base { burst: 1k, shadow: &on true }\nrules:\n  - name: r\n    \
+                    when: [{ method: [post] }]\n    key: IP\n    on-store-error: Deny\n    \
+                    limits: { <<: *base, rate: 10/s }\n";
+    let expected = format!("{:?}", load(clean));
+    for variant in [
+        format!("\u{feff}{}", clean.replace('\n', "\r\n")),
+        format!("# 限流 🌊 приём\n---\n\n{}\n\n", clean.replace('\n', "  # é\n\n")),
+        clean.replace("domain", "Domain").replace("ietf", "IETF").replace("true", "Yes").replace("rate", "RATE"),
+        clean.trim_end().into(),
+        anchored.into(),
+    ] {
+        assert_eq!(format!("{:?}", load(&variant)), expected, "{variant}");
+    }
+}
+
+#[test]
+fn scalars_that_look_like_other_types_stay_as_typed() {
+    for typed in ["404", "true", "True", "NO", "007", "1.10", "0x1F", "1e3", "1_000", ".inf", "null", "2026-01-01"] {
+        let text = format!(
+            "\u{feff}# 注释\r\nx-a: &a {typed}\r\ndomain: *a\r\nrules: [{{ name: {typed}, limits: [{{ fixed: 1/s }}] }}]"
+        );
+        let policy = load(&text);
+        assert_eq!([&policy.domain, &policy.rules[0].name], [typed; 2]);
+    }
+}
+
+#[test]
+fn a_mistake_is_located_and_explained() {
+    let twice =
+        "domain: d\nrules:\n  - { name: a, limits: [{ fixed: 1/s }] }\n  - { name: a, limits: [{ fixed: 1/s }] }";
+    #[rustfmt::skip]
+    let cases = [
+        (with_limit("{ fixd: 1/s }"), "5:11", "did you mean `fixed`?"),
+        (with_limit("{ fixed:1/s }"), "5:11", "a space after the key"),
+        (with_limit("{ fixed: 1/s, burst: 2 }"), "5:23", "a `fixed` limit cannot use `burst`"),
+        (with_limit("{ fixed: 1/s, rate: 1/s }"), "5:23", "its own `-` entry"),
+        (with_limit("{ status: 429 }"), "5:9", "no kind"),
+        (with_limit("{ fixed: 100 }"), "5:18", "`100/minute`"),
+        (with_limit("{ fixed: 1/minite }"), "5:18", "did you mean `minute`?"),
+        (with_limit("{ fixed: 1/M }"), "5:18", "minutes or months"),
+        (with_limit("{ fixed: 1/0s }"), "5:18", "out of range"),
+        (with_limit("{ fixed: 1/11y }"), "5:18", "out of range"),
+        (with_limit("{ fixed: -1/s }"), "5:18", "not a whole number"),
+        (with_limit("{ fixed: 1.000/s }"), "5:18", "not a whole number"),
+        (with_limit("{ fixed: 1000000000000001/s }"), "5:18", "10^15"),
+        (with_limit("{ rate: 1/year, burst: 100 }"), "5:32", "100 years"),
+        (with_limit("{ fixed: 1/s, status: 200 }"), "5:31", "400 to 599"),
+        (with_limit("{ fixed: 1/s, count: atempts }"), "5:30", "did you mean `attempts`?"),
+        (with_limit("{ fixed: 1/s, message: 'in {retry-after}' }"), "5:32", "`{retry_after}`"),
+        (with_limit("{ fixed: 1/60s }\n      - { fixed: 9/minute }"), "6:9", "share its counter with the one on line 5"),
+        (with_rule("key: [usr]"), "6:11", "`usr` is not declared; did you mean `user`?"),
+        (with_rule("key: [remote_address]"), "6:11", "did you mean `ip`?"),
+        (with_rule("when: { tenant: a }"), "6:13", "declare it under `attributes`"),
+        (with_rule("when: { ip: 10.* }"), "6:17", "`10.0.0.0/8`"),
+        (with_rule("when: { host: *.example }"), "6:19", "quotes"),
+        (with_rule("when: { path: '/a?b=1' }"), "6:19", "`query` source"),
+        (with_rule("unless: {}"), "6:13", "every request"),
+        (with_rule("burst: 5"), "6:5", "belongs to a limit"),
+        (with_rule("name: again"), "6:5", "`name` stands twice"),
+        (with_rule("replaces: [x]"), "6:16", "no rule `x`"),
+        (with_rule("replaces: [r]"), "6:15", "replaces itself"),
+        (twice.into(), "4:13", "duplicate rule name `a`, first used on line 3"),
+        ("domain: d\nrules: [{ name: r }]".into(), "2:17", "has no limits"),
+        (with_limit("fixed: 1/s\ntimezone: Shanghai"), "6:11", "did you mean `Asia/Shanghai`?"),
+        (with_limit("fixed: 1/s\nclient_ip: { trusted_proxies: ['::/0'] }"), "6:32", "any client"),
+        (with_limit("fixed: 1/s\n---\ndomain: e"), "7:1", "its own file"),
+        ("domain: d\nrules:\n\t- name: r".into(), "3:2", "indent with spaces"),
+        ("# nothing\n".into(), "2:1", "needs `domain`"),
+    ];
+    let wrong: Vec<_> = cases
+        .iter()
+        .map(|(text, at, words)| (problems(text), at, words))
+        .filter(|(found, at, words)| !matches!(&found[..], [one] if one.starts_with(&format!("{at}: error")) && one.contains(**words)))
+        .collect();
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn all_mistakes_are_reported_at_once_in_order() {
+    let text = "domain: d\nrules:\n  - { name: a, key: x, limits: [{ fixed: 1 }] }\n  - { nam: b }\nheaders: all";
+    let places: Vec<_> = parse(text).1.iter().map(|problem| (problem.at.line, problem.at.column)).collect();
+    assert_eq!(places, [(3, 21), (3, 42), (4, 7), (5, 10)]);
+}
+
+#[test]
+fn settings_without_effect_are_warned_of() {
+    for text in [
+        with_rule("if_missing: refuse"),
+        with_rule("cost: 2"),
+        with_rule("when: { route: ordr }\nroutes: { order: /orders }"),
+        with_rule("key: ip\nclient_ip: { header: x-real-ip }"),
+        "domain: d".into(),
+    ] {
+        let (loaded, problems) = parse(&text);
+        assert!(loaded.is_some() && matches!(&problems[..], [one] if one.severity == Severity::Warning), "{text}");
+    }
+}
+
+#[test]
+fn aliases_that_expand_without_bound_are_refused() {
+    let levels = (1..12).map(|level| format!("x-{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(9)));
+    let found = problems(&format!("domain: d\nx-0: &a0 x\n{}", levels.collect::<String>()));
+    assert!(found[0].contains("too large"), "{found:?}");
+}

@@ -1,0 +1,106 @@
+//! IP addresses: their many spellings, and sets of them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::{IpNet, Ipv4Net};
+
+/// Reads an address with or without quotes, brackets, zone and port. An IPv4-mapped address is its
+/// IPv4 address, and a Unix socket's peer is on this host.
+pub fn parse(spelling: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(spelling.trim_ascii()).ok()?.trim_matches('"');
+    if text.starts_with("unix:") {
+        return Some(Ipv4Addr::LOCALHOST.into());
+    }
+    let host = match text.strip_prefix('[') {
+        Some(bracketed) => bracketed.split_once(']')?.0,
+        None => text.split_once(':').filter(|(_, port)| !port.contains(':')).map_or(text, |(host, _)| host),
+    };
+    let address: IpAddr = host.split('%').next()?.parse().ok()?;
+    Some(address.to_canonical())
+}
+
+/// The network without its host bits; an IPv4-mapped one as IPv4.
+pub fn canonical_network(network: IpNet) -> IpNet {
+    if let IpNet::V6(v6) = network
+        && let Some(v4) = v6.addr().to_ipv4_mapped()
+        && let Some(prefix) = v6.prefix_len().checked_sub(96)
+        && let Ok(mapped) = Ipv4Net::new(v4, prefix)
+    {
+        return mapped.trunc().into();
+    }
+    network.trunc()
+}
+
+/// Whether no client on the internet has this address.
+pub fn is_internal(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => {
+            let carrier_grade = matches!(v4.octets(), [100, 64..128, ..]);
+            v4.is_private() || v4.is_loopback() || v4.is_link_local() || carrier_grade
+        }
+        IpAddr::V6(v6) => v6 == Ipv6Addr::LOCALHOST || v6.is_unique_local() || v6.is_unicast_link_local(),
+    }
+}
+
+/// Any number of networks, searched in logarithmic time.
+#[derive(Debug, Default)]
+pub struct AddressSet {
+    /// First and last addresses: sorted, and not overlapping.
+    ranges: Vec<(IpAddr, IpAddr)>,
+}
+
+impl AddressSet {
+    pub fn is_empty(&self) -> bool {
+        self.ranges.is_empty()
+    }
+
+    pub fn contains(&self, address: IpAddr) -> bool {
+        let candidate = self.ranges.partition_point(|&(_, last)| last < address);
+        self.ranges.get(candidate).is_some_and(|&(first, _)| first <= address)
+    }
+}
+
+impl FromIterator<IpNet> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = IpNet>>(networks: I) -> Self {
+        let mut ranges: Vec<_> = networks.into_iter().map(|net| (net.network(), net.broadcast())).collect();
+        ranges.sort_unstable();
+        ranges.dedup_by(|next, kept| {
+            let overlaps = next.0 <= kept.1;
+            if overlaps {
+                kept.1 = kept.1.max(next.1);
+            }
+            overlaps
+        });
+        Self { ranges }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_name_one_address() {
+        for spelling in ["192.0.2.1", " 192.0.2.1:443", "::ffff:192.0.2.1", "[::FFFF:c000:201]:80", "\"192.0.2.1\""] {
+            assert_eq!(parse(spelling.as_bytes()), "192.0.2.1".parse().ok(), "{spelling}");
+        }
+        for spelling in ["fe80::1", "[fe80::1]", "[FE80:0::1]:443", "fe80::1%eth0", "\"[fe80::1]:_port\""] {
+            assert_eq!(parse(spelling.as_bytes()), "fe80::1".parse().ok(), "{spelling}");
+        }
+        for junk in ["", "unknown", "192.0.2", "192.0.2.01", "[::1", "\u{e9}"] {
+            assert_eq!(parse(junk.as_bytes()), None, "{junk}");
+        }
+    }
+
+    #[test]
+    fn a_set_holds_nested_and_mapped_networks() {
+        let networks = ["10.1.0.0/16", "10.0.0.0/8", "10.0.0.0/24", "::ffff:192.0.2.9/120", "2001:db8::/32"];
+        let set: AddressSet = networks.iter().map(|text| canonical_network(text.parse().unwrap())).collect();
+        for inside in ["10.0.0.0", "10.2.0.0", "10.255.255.255", "192.0.2.1", "2001:db8::1"] {
+            assert!(set.contains(inside.parse().unwrap()), "{inside}");
+        }
+        for outside in ["9.255.255.255", "11.0.0.0", "192.0.3.0", "::1", "2001:db9::"] {
+            assert!(!set.contains(outside.parse().unwrap()), "{outside}");
+        }
+    }
+}

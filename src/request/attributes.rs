@@ -1,0 +1,211 @@
+//! Reads a request's attributes, each at most once and only when a rule asks for it.
+
+use std::{borrow::Cow, cell::OnceCell, fmt, net::IpAddr};
+
+use smallvec::SmallVec;
+
+use super::{Attribute, AttributeId, Field, Repeats, Request, Schema, Source, location, pairs};
+
+/// An attribute's value in its one spelling.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Datum<'a> {
+    Text(Cow<'a, [u8]>),
+    Address(IpAddr),
+}
+
+/// For logs: printable ASCII, and short.
+impl fmt::Display for Datum<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN_BYTES: usize = 64;
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Text(text) if text.len() > SHOWN_BYTES => write!(f, "{}...", text[..SHOWN_BYTES].escape_ascii()),
+            Self::Text(text) => text.escape_ascii().fmt(f),
+        }
+    }
+}
+
+/// The parts of the request that gave a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    first: usize,
+    /// A bit for each of the first 64 parts.
+    among: u64,
+}
+
+impl Origin {
+    fn of(part: usize) -> Self {
+        Self { first: part, among: if part < 64 { 1 << part } else { 0 } }
+    }
+
+    /// The first part that gave all of the values, else the one that gave the first of them.
+    pub fn common(origins: impl IntoIterator<Item = Self>) -> usize {
+        let all = origins.into_iter().reduce(|all, next| Self { among: all.among & next.among, ..all });
+        match all {
+            None => 0,
+            Some(Self { first, among: 0 }) => first,
+            Some(Self { among, .. }) => among.trailing_zeros() as usize,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Value<'a> {
+    pub datum: Datum<'a>,
+    pub origin: Origin,
+}
+
+/// Why an attribute that is present has no value that can be relied on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unusable {
+    Unreadable(AttributeId),
+    Ambiguous(AttributeId),
+}
+
+type Values<'a> = SmallVec<[Value<'a>; 1]>;
+
+pub struct Attributes<'a> {
+    schema: &'a Schema,
+    request: &'a Request<'a>,
+    read: Box<[OnceCell<Result<Values<'a>, Unusable>>]>,
+}
+
+impl<'a> Attributes<'a> {
+    pub fn new(schema: &'a Schema, request: &'a Request<'a>) -> Self {
+        Self { schema, request, read: schema.iter().map(|_| OnceCell::new()).collect() }
+    }
+
+    /// The attribute's different values: none if it is missing, and several only where the
+    /// request may have several.
+    pub fn get(&self, id: AttributeId) -> Result<&[Value<'a>], Unusable> {
+        self.read[id.0].get_or_init(|| self.read(id)).as_deref().map_err(|&unusable| unusable)
+    }
+
+    /// The client's address, if any rule has asked for it.
+    pub fn address_in_use(&self) -> Option<IpAddr> {
+        match self.read[AttributeId::IP.0].get()?.as_deref() {
+            Ok([Value { datum: Datum::Address(address), .. }]) => Some(*address),
+            _ => None,
+        }
+    }
+
+    fn read(&self, id: AttributeId) -> Result<Values<'a>, Unusable> {
+        let attribute = &self.schema[id];
+        let mut found = Found { id, attribute, values: Values::new() };
+        for field in self.supplied(attribute) {
+            found.add(field.value.into(), field.part)?;
+        }
+        let supplied = !found.values.is_empty();
+        if !supplied {
+            attribute.sources.iter().try_for_each(|source| self.read_source(source, &mut found))?;
+        }
+        let mut values = found.values;
+        if attribute.sources.contains(&Source::Peer) {
+            for value in &mut values {
+                if let Datum::Address(address) = &mut value.datum {
+                    *address = self.schema.client_ip.resolve(*address, &self.request.headers);
+                }
+            }
+        }
+
+        merge_equal(&mut values);
+        // The client's own repeats must agree, since nobody knows which one the application reads.
+        let several_allowed = (supplied && self.request.repeats == Repeats::EachCounts)
+            || (!supplied && matches!(attribute.sources[..], [Source::Routes | Source::Metadata { .. }]));
+        if values.len() > 1 && !several_allowed {
+            return Err(Unusable::Ambiguous(id));
+        }
+        Ok(values)
+    }
+
+    fn read_source(&self, source: &Source, found: &mut Found<'a>) -> Result<(), Unusable> {
+        let request = self.request;
+        match source {
+            Source::Peer => found.add(request.peer.into(), 0),
+            Source::Method => found.add(request.method.into(), 0),
+            Source::Host => found.add(request.host.into(), 0),
+            Source::Target => found.add(request.target.into(), 0),
+            Source::Routes => {
+                let routes = self.get(AttributeId::PATH)?.iter().filter_map(|path| self.route_of(path));
+                found.values.extend(routes);
+                Ok(())
+            }
+            Source::Header(name) => {
+                self.headers(name).try_for_each(|header| found.add(header.value.trim_ascii().into(), header.part))
+            }
+            Source::Query(name) => self.targets().try_for_each(|target| {
+                found.add_named(name, pairs::query_pairs(location::query(target.value)), target.part)
+            }),
+            Source::Cookie(name) => self
+                .headers("cookie")
+                .try_for_each(|header| found.add_named(name, pairs::cookies(header.value), header.part)),
+            Source::Metadata { namespace, path } => {
+                let values = request.metadata.map(|metadata| metadata.lookup(namespace, path));
+                values.into_iter().flatten().try_for_each(|value| found.add(value.into(), 0))
+            }
+        }
+    }
+
+    fn supplied(&self, attribute: &'a Attribute) -> impl Iterator<Item = Field<'a>> + use<'a> {
+        let (name, alias) = (attribute.name.as_bytes(), attribute.alias.as_deref().map(str::as_bytes));
+        self.request.supplied.iter().copied().filter(move |field| field.name == name || Some(field.name) == alias)
+    }
+
+    fn headers<'n>(&self, name: &'n str) -> impl Iterator<Item = Field<'a>> + use<'a, 'n> {
+        self.request.headers.iter().copied().filter(|header| header.name.eq_ignore_ascii_case(name.as_bytes()))
+    }
+
+    /// Where a query may stand: in the request's own target, and after a supplied `path`.
+    fn targets(&self) -> impl Iterator<Item = Field<'a>> + use<'a> {
+        self.supplied(&self.schema[AttributeId::PATH]).chain([Field::new(b"", self.request.target)])
+    }
+
+    fn route_of(&self, path: &Value<'a>) -> Option<Value<'a>> {
+        let Datum::Text(text) = &path.datum else {
+            return None;
+        };
+        let (name, _) = self.schema.routes.iter().find(|(_, patterns)| patterns.matches(text))?;
+        Some(Value { datum: Datum::Text(name.as_bytes().into()), origin: path.origin })
+    }
+}
+
+/// The values found so far for one attribute.
+struct Found<'a> {
+    id: AttributeId,
+    attribute: &'a Attribute,
+    values: Values<'a>,
+}
+
+impl<'a> Found<'a> {
+    /// Empty is missing.
+    fn add(&mut self, raw: Cow<'a, [u8]>, part: usize) -> Result<(), Unusable> {
+        if raw.is_empty() {
+            return Ok(());
+        }
+        match self.attribute.kind.normalise(raw).ok_or(Unusable::Unreadable(self.id))? {
+            Datum::Text(text) if text.is_empty() => {}
+            datum => self.values.push(Value { datum, origin: Origin::of(part) }),
+        }
+        Ok(())
+    }
+
+    fn add_named(
+        &mut self,
+        wanted: &str,
+        pairs: impl Iterator<Item = (Cow<'a, [u8]>, Cow<'a, [u8]>)>,
+        part: usize,
+    ) -> Result<(), Unusable> {
+        pairs.filter(|(name, _)| **name == *wanted.as_bytes()).try_for_each(|(_, value)| self.add(value, part))
+    }
+}
+
+fn merge_equal(values: &mut Values<'_>) {
+    values.sort_unstable();
+    values.dedup_by(|next, kept| {
+        let equal = next.datum == kept.datum;
+        if equal {
+            kept.origin.among |= next.origin.among;
+        }
+        equal
+    });
+}

@@ -1,0 +1,31 @@
+//! Stands in for values that must not, or cannot, appear in a key.
+
+use std::fmt;
+
+/// Digests are part of stored keys, so neither this nor their length may change.
+const CONTEXT: &str = "tidegate key digest 1";
+const HEX_DIGITS: usize = 32;
+
+/// A keyed hash. Instances that share a store need the same secret to name the same counters.
+#[derive(Clone)]
+pub struct Digester {
+    key: [u8; blake3::KEY_LEN],
+}
+
+impl Digester {
+    pub fn new(secret: &[u8]) -> Self {
+        Self { key: blake3::derive_key(CONTEXT, secret) }
+    }
+
+    pub fn digest(&self, value: &[u8]) -> impl AsRef<str> + use<> {
+        let mut hex = blake3::keyed_hash(&self.key, value).to_hex();
+        hex.truncate(HEX_DIGITS);
+        hex
+    }
+}
+
+impl fmt::Debug for Digester {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Digester").finish_non_exhaustive()
+    }
+}

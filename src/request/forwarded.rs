@@ -1,0 +1,79 @@
+//! Finds the client's address behind trusted proxies.
+
+use std::net::IpAddr;
+
+use super::{AddressSet, Field, address};
+
+#[derive(Debug)]
+pub struct ClientIp {
+    pub trusted_proxies: AddressSet,
+    /// In lower case.
+    pub header: String,
+    /// One subscriber holds a whole IPv6 network, so keys keep only this many bits.
+    pub ipv6_prefix: u8,
+}
+
+impl Default for ClientIp {
+    fn default() -> Self {
+        Self { trusted_proxies: AddressSet::default(), header: "x-forwarded-for".into(), ipv6_prefix: 64 }
+    }
+}
+
+impl ClientIp {
+    /// Walks left from `peer` for as long as a trusted proxy vouches for the next address. What
+    /// stands further left is the client's own claim, and is never read.
+    pub fn resolve(&self, peer: IpAddr, headers: &[Field<'_>]) -> IpAddr {
+        let mut hops = headers
+            .iter()
+            .rev()
+            .filter(|header| header.name.eq_ignore_ascii_case(self.header.as_bytes()))
+            .flat_map(|header| header.value.rsplit(|&byte| byte == b','));
+        let mut client = peer;
+        while self.trusted_proxies.contains(client)
+            && let Some(previous) = hops.next().and_then(|hop| self.address_of(hop))
+        {
+            client = previous;
+        }
+        client
+    }
+
+    fn address_of(&self, hop: &[u8]) -> Option<IpAddr> {
+        if self.header != "forwarded" {
+            return address::parse(hop);
+        }
+        hop.split(|&byte| byte == b';').find_map(|parameter| {
+            let (name, value) = parameter.trim_ascii().split_at_checked("for=".len())?;
+            name.eq_ignore_ascii_case(b"for=").then(|| address::parse(value))?
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn client(header: &str, peer: &str, lines: &[&str]) -> String {
+        let trusted_proxies = ["10.0.0.0/8".parse().unwrap()].into_iter().collect();
+        let client_ip = ClientIp { trusted_proxies, header: header.into(), ..ClientIp::default() };
+        let headers: Vec<_> = lines.iter().map(|line| Field::new(header.as_bytes(), line.as_bytes())).collect();
+        client_ip.resolve(peer.parse().unwrap(), &headers).to_string()
+    }
+
+    #[test]
+    fn only_trusted_proxies_are_believed() {
+        let walk = |peer, lines| client("x-forwarded-for", peer, lines);
+        assert_eq!(walk("192.0.2.1", &["198.51.100.7"]), "192.0.2.1");
+        assert_eq!(walk("10.0.0.1", &["203.0.113.9, 198.51.100.7:5000 , 10.0.0.2"]), "198.51.100.7");
+        assert_eq!(walk("10.0.0.1", &["203.0.113.9", "198.51.100.7", "10.0.0.2"]), "198.51.100.7");
+        assert_eq!(walk("10.0.0.1", &["203.0.113.9, unknown, 10.0.0.2"]), "10.0.0.2");
+        assert_eq!(walk("10.0.0.1", &[]), "10.0.0.1");
+    }
+
+    #[test]
+    fn the_forwarded_header_names_its_addresses() {
+        let walk = |line| client("forwarded", "10.0.0.1", &[line]);
+        assert_eq!(walk("for=\"x, for=192.0.2.1, proto=https;For=\"[2001:db8::7]:4711\""), "2001:db8::7");
+        assert_eq!(walk("for=192.0.2.1, by=10.0.0.3;for=10.0.0.2"), "192.0.2.1");
+        assert_eq!(walk("for=192.0.2.1, for=_hidden"), "10.0.0.1");
+    }
+}

@@ -1,0 +1,80 @@
+//! Names and values in query strings and cookies.
+
+use std::borrow::Cow;
+
+use memchr::memchr;
+use percent_encoding::percent_decode;
+
+type Pair<'a> = (Cow<'a, [u8]>, Cow<'a, [u8]>);
+
+/// The decoded pairs of a query string. They stay bytes: values that differ only outside UTF-8
+/// are different values.
+pub fn query_pairs(query: &[u8]) -> impl Iterator<Item = Pair<'_>> {
+    query
+        .split(|&byte| byte == b'&')
+        .filter_map(split_pair)
+        .map(|(name, value)| (form_decode(name), form_decode(value)))
+}
+
+/// The cookies of one `Cookie` header, unquoted and decoded as web frameworks do.
+pub fn cookies(header: &[u8]) -> impl Iterator<Item = Pair<'_>> {
+    header.split(|&byte| byte == b';').filter_map(split_pair).map(|(name, value)| {
+        let value = match value.trim_ascii() {
+            [b'"', inner @ .., b'"'] => inner,
+            bare => bare,
+        };
+        (percent_decode(name.trim_ascii()).into(), percent_decode(value).into())
+    })
+}
+
+/// Parts `Cookie` headers that a proxy has joined with commas. A comma that no `name=` follows
+/// belongs to a value.
+pub fn split_joined_cookies(joined: &[u8]) -> Vec<&[u8]> {
+    let mut headers = Vec::new();
+    let mut start = 0;
+    for comma in memchr::memchr_iter(b',', joined) {
+        let after_name = joined[comma + 1..].iter().find(|byte| b",;=\"".contains(byte));
+        if after_name == Some(&b'=') {
+            headers.push(&joined[start..comma]);
+            start = comma + 1;
+        }
+    }
+    headers.push(&joined[start..]);
+    headers
+}
+
+fn split_pair(pair: &[u8]) -> Option<(&[u8], &[u8])> {
+    memchr(b'=', pair).map(|equals| (&pair[..equals], &pair[equals + 1..]))
+}
+
+fn form_decode(text: &[u8]) -> Cow<'_, [u8]> {
+    if !text.contains(&b'+') {
+        return percent_decode(text).into();
+    }
+    let spaced: Vec<u8> = text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
+    percent_decode(&spaced).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> Vec<String> {
+        pairs.map(|(name, value)| format!("{}:{}", name.escape_ascii(), value.escape_ascii())).collect()
+    }
+
+    #[test]
+    fn queries_are_decoded() {
+        assert_eq!(shown(query_pairs(b"%75ser=a+b%2B&&flag&x=%ff=")), ["user:a b+", r"x:\xff="]);
+    }
+
+    #[test]
+    fn cookies_are_unquoted_and_decoded() {
+        assert_eq!(shown(cookies(b"a=1;  sid = \"%41+b\" ;junk")), ["a:1", "sid:A+b"]);
+    }
+
+    #[test]
+    fn joined_cookie_headers_come_apart() {
+        assert_eq!(split_joined_cookies(b"a=1,2; b=3,sid=x"), [&b"a=1,2; b=3"[..], b"sid=x"]);
+    }
+}

@@ -1,0 +1,120 @@
+//! Which attributes a policy knows, where each comes from and how it is spelled.
+
+use std::borrow::Cow;
+
+use super::{ClientIp, Datum, Wildcards, address, location};
+
+/// An attribute's place in its [`Schema`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AttributeId(pub(super) usize);
+
+impl AttributeId {
+    pub const IP: Self = Self(0);
+    pub const PATH: Self = Self(3);
+    pub const ROUTE: Self = Self(4);
+}
+
+#[derive(Debug)]
+pub struct Attribute {
+    pub name: String,
+    /// A second name by which callers may supply it.
+    pub alias: Option<String>,
+    pub kind: Kind,
+    pub sources: Vec<Source>,
+}
+
+/// Decides which spellings are one value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Text,
+    Address,
+    Method,
+    Host,
+    Path,
+}
+
+impl Kind {
+    /// The one spelling of a value, or `None` if it is no value of this kind.
+    pub fn normalise(self, raw: Cow<'_, [u8]>) -> Option<Datum<'_>> {
+        Some(Datum::Text(match self {
+            Self::Address => return address::parse(&raw).map(Datum::Address),
+            Self::Method if raw.iter().all(u8::is_ascii_uppercase) => raw,
+            Self::Method => raw.trim_ascii().to_ascii_uppercase().into(),
+            Self::Host => location::host(&raw).into_owned().into(),
+            Self::Path => location::path(&raw).into(),
+            Self::Text => raw,
+        }))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Source {
+    Peer,
+    Method,
+    Host,
+    Target,
+    Routes,
+    Header(String),
+    Query(String),
+    Cookie(String),
+    Metadata { namespace: String, path: String },
+}
+
+/// Route names with their path patterns. The first match wins.
+pub type Routes = Vec<(String, Wildcards)>;
+
+#[derive(Debug)]
+pub struct Schema {
+    attributes: Vec<Attribute>,
+    pub client_ip: ClientIp,
+    pub routes: Routes,
+}
+
+/// Only the built-in attributes.
+impl Default for Schema {
+    fn default() -> Self {
+        let built_in = |name: &str, alias: Option<&str>, kind, source| Attribute {
+            name: name.into(),
+            alias: alias.map(String::from),
+            kind,
+            sources: vec![source],
+        };
+        let attributes = vec![
+            built_in("ip", Some("remote_address"), Kind::Address, Source::Peer),
+            built_in("method", None, Kind::Method, Source::Method),
+            built_in("host", None, Kind::Host, Source::Host),
+            built_in("path", None, Kind::Path, Source::Target),
+            built_in("route", None, Kind::Text, Source::Routes),
+        ];
+        Self { attributes, client_ip: ClientIp::default(), routes: Routes::new() }
+    }
+}
+
+impl Schema {
+    /// Adds an attribute. One with a built-in's name takes its place, and keeps its spelling rules
+    /// unless it has a kind of its own.
+    pub fn declare(&mut self, mut attribute: Attribute) {
+        match self.attributes.iter_mut().find(|known| known.name == attribute.name) {
+            Some(built_in) => {
+                if attribute.kind == Kind::Text {
+                    attribute.kind = built_in.kind;
+                }
+                attribute.alias = attribute.alias.or(built_in.alias.take());
+                *built_in = attribute;
+            }
+            None => self.attributes.push(attribute),
+        }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (AttributeId, &Attribute)> + Clone {
+        self.attributes.iter().enumerate().map(|(index, attribute)| (AttributeId(index), attribute))
+    }
+}
+
+impl std::ops::Index<AttributeId> for Schema {
+    type Output = Attribute;
+
+    fn index(&self, id: AttributeId) -> &Attribute {
+        &self.attributes[id.0]
+    }
+}

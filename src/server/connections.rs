@@ -1,0 +1,69 @@
+//! Sockets, and the HTTP settings that every port shares.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use hyper::server::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use crate::throttle::Throttle;
+
+const BACKLOG: u32 = 4096;
+/// Accepting fails while the process is out of descriptors, and would fail again at once.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Proxies pass a client's headers on. Refusing them is an error, which a proxy may fail open on,
+/// so these limits lie above the proxies' own.
+const MAX_HEADERS: usize = 1100;
+const MAX_HEADER_BYTES: u32 = 1 << 20;
+/// Longer than NGINX keeps an idle connection, so that it never writes to one being closed.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+pub async fn accept(listener: &TcpListener) -> TcpStream {
+    static LOG: Throttle = Throttle::occasional();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                // This fails only if the peer has gone, which the first read shows too.
+                stream.set_nodelay(true).ok();
+                return stream;
+            }
+            Err(error) => {
+                if let Some(suppressed) = LOG.admit() {
+                    tracing::warn!(%error, suppressed, "cannot accept a connection");
+                }
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+pub fn http1() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_headers(MAX_HEADERS)
+        .max_buf_size(MAX_HEADER_BYTES as usize);
+    builder
+}
+
+pub fn http2() -> http2::Builder<TokioExecutor> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
+        .auto_date_header(false)
+        .max_header_list_size(MAX_HEADER_BYTES)
+        // Envoy sends all of a thread's calls down one connection.
+        .max_concurrent_streams(4096)
+        // It resets a stream whenever a client hangs up. Closing the connection for that would
+        // fail every other call on it.
+        .max_pending_accept_reset_streams(4096);
+    builder
+}

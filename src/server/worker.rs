@@ -1,0 +1,112 @@
+//! The threads that serve requests.
+
+use std::{convert::Infallible, num::NonZeroUsize, sync::Arc, thread, time::Duration};
+
+use hyper::service::service_fn;
+use hyper_util::{rt::TokioIo, server::graceful::GracefulShutdown, service::TowerToHyperService};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::mpsc,
+};
+use tonic::service::Routes;
+
+use super::{ServeError, Settings, admin::Admin, connections, stores::Stores};
+use crate::{
+    doors::{Doors, grpc_routes, serve_http},
+    engine::{Domains, Engine},
+};
+
+/// How long calls in flight may take at shutdown.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// Connections that a worker has yet to pick up. More wait in the listener's backlog.
+const INBOX_SIZE: usize = 256;
+
+#[derive(Clone, Copy)]
+pub enum Port {
+    Grpc,
+    Http,
+}
+
+type Arrival = (Port, std::net::TcpStream);
+
+pub struct Workers {
+    inboxes: Vec<mpsc::Sender<Arrival>>,
+    threads: Vec<thread::JoinHandle<()>>,
+}
+
+impl Workers {
+    pub fn start(
+        settings: &Settings,
+        domains: &Arc<Domains>,
+        stores: &Stores,
+        admin: &Admin,
+    ) -> Result<Self, ServeError> {
+        let count = settings.workers.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+        let mut workers = Self { inboxes: Vec::new(), threads: Vec::new() };
+        for index in 0..count {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let engine = Engine {
+                domains: domains.clone(),
+                store: stores.for_worker(&runtime),
+                store_timeout: settings.store_timeout,
+                digester: Settings::digester(),
+            };
+            let doors = Arc::new(Doors { engine, default_domain: settings.default_domain.clone() });
+            let routes = admin.add_grpc_introspection(grpc_routes(&doors))?.prepare();
+
+            let (inbox, arrivals) = mpsc::channel(INBOX_SIZE);
+            let thread = thread::Builder::new().name(format!("worker-{index}"));
+            workers.threads.push(thread.spawn(move || runtime.block_on(work(arrivals, doors, routes)))?);
+            workers.inboxes.push(inbox);
+        }
+        Ok(workers)
+    }
+
+    pub fn len(&self) -> usize {
+        self.threads.len()
+    }
+
+    /// Hands connections to the workers in turn. Proxies keep few and use them alike, so this
+    /// spreads them more evenly than the kernel's hash would.
+    pub async fn deal(&self, listener: TcpListener, port: Port) {
+        for inbox in self.inboxes.iter().cycle() {
+            if let Ok(stream) = connections::accept(&listener).await.into_std()
+                && inbox.send((port, stream)).await.is_err()
+            {
+                return tracing::error!("a worker has stopped");
+            }
+        }
+    }
+
+    pub async fn finish(self) {
+        drop(self.inboxes);
+        let joined = tokio::task::spawn_blocking(|| self.threads.into_iter().map(thread::JoinHandle::join).count());
+        joined.await.ok();
+    }
+}
+
+async fn work(mut arrivals: mpsc::Receiver<Arrival>, doors: Arc<Doors>, routes: Routes) {
+    let (http1, http2) = (connections::http1(), connections::http2());
+    let open = GracefulShutdown::new();
+    while let Some((port, stream)) = arrivals.recv().await {
+        let Ok(stream) = TcpStream::from_std(stream).map(TokioIo::new) else {
+            continue;
+        };
+        // A connection's failure is its peer's to report.
+        match port {
+            Port::Grpc => {
+                let service = TowerToHyperService::new(routes.clone());
+                tokio::spawn(open.watch(http2.serve_connection(stream, service)));
+            }
+            Port::Http => {
+                let doors = doors.clone();
+                let service = service_fn(move |request| {
+                    let doors = doors.clone();
+                    async move { Ok::<_, Infallible>(serve_http(&doors, request).await) }
+                });
+                tokio::spawn(open.watch(http1.serve_connection(stream, service)));
+            }
+        }
+    }
+    tokio::time::timeout(DRAIN_TIMEOUT, open.shutdown()).await.ok();
+}

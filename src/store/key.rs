@@ -1,0 +1,111 @@
+//! Counter names: `DOMAIN:RULE:LIMIT:ATTRIBUTE=VALUE,…`, and `@START` for a fixed window.
+//!
+//! This is a stored format. Every part is escaped, so two different keys never share a name.
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::limit::Window;
+
+/// `#` introduces a digest, and braces would change a Redis Cluster slot.
+const IN_VALUES: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b',').add(b'@').add(b'#').add(b'{').add(b'}').add(b'"');
+const IN_NAMES: &AsciiSet = &IN_VALUES.add(b':').add(b'=');
+
+/// A domain's, rule's or attribute's name as it stands in a key.
+pub fn escape_name(name: &str) -> impl std::fmt::Display {
+    percent_encode(name.as_bytes(), IN_NAMES)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    name: String,
+    shard: u8,
+}
+
+impl Key {
+    pub const SHARDS: usize = 64;
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Below [`Self::SHARDS`]. It depends on the values alone, so that all counters of one client
+    /// lie together.
+    pub fn shard(&self) -> usize {
+        self.shard.into()
+    }
+
+    /// Appends the name under which the count for `window` is kept.
+    pub fn write_to(&self, out: &mut Vec<u8>, window: Option<Window>) {
+        out.extend_from_slice(self.name.as_bytes());
+        if let Some(window) = window {
+            out.push(b'@');
+            out.extend_from_slice(itoa::Buffer::new().format(window.start.unix_seconds()).as_bytes());
+        }
+    }
+}
+
+pub struct KeyBuilder {
+    name: String,
+    separator: char,
+    values_hash: u64,
+}
+
+impl KeyBuilder {
+    /// `stem` is `DOMAIN:RULE:LIMIT`, with its names escaped.
+    pub fn new(stem: &str) -> Self {
+        let mut name = String::with_capacity(stem.len() + 48);
+        name.push_str(stem);
+        Self { name, separator: ':', values_hash: 0 }
+    }
+
+    pub fn value(&mut self, attribute: &str, value: &[u8]) {
+        self.part(attribute, "=", value);
+    }
+
+    pub fn digest(&mut self, attribute: &str, digest: &str) {
+        self.part(attribute, "=#", digest.as_bytes());
+    }
+
+    fn part(&mut self, attribute: &str, joint: &str, value: &[u8]) {
+        self.name.push(std::mem::replace(&mut self.separator, ','));
+        self.name.extend(percent_encode(attribute.as_bytes(), IN_NAMES));
+        self.name.push_str(joint);
+        self.name.extend(percent_encode(value, IN_VALUES));
+        self.values_hash = xxh3_64_with_seed(value, self.values_hash);
+    }
+
+    pub fn finish(self) -> Key {
+        let [top_byte, ..] = self.values_hash.to_be_bytes();
+        Key { name: self.name, shard: top_byte >> 2 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(parts: &[(&str, &[u8])]) -> Key {
+        let mut builder = KeyBuilder::new("d:r:fixed.1m");
+        for (attribute, value) in parts {
+            builder.value(attribute, value);
+        }
+        builder.finish()
+    }
+
+    #[test]
+    fn values_cannot_pose_as_structure() {
+        assert_eq!(key(&[("a", b"1"), ("b", b"2")]).name(), "d:r:fixed.1m:a=1,b=2");
+        assert_eq!(key(&[("a", b"1,b=2")]).name(), "d:r:fixed.1m:a=1%2Cb=2");
+        assert_eq!(key(&[("a", b"#{x}@1%\xff\n")]).name(), "d:r:fixed.1m:a=%23%7Bx%7D%401%25%FF%0A");
+    }
+
+    #[test]
+    fn values_spread_over_all_shards() {
+        let mut counts = [0; Key::SHARDS];
+        for user in 0..6400 {
+            counts[key(&[("user", user.to_string().as_bytes())]).shard()] += 1;
+        }
+        assert!(counts.iter().all(|count| (60..140).contains(count)), "{counts:?}");
+    }
+}

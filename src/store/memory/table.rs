@@ -1,0 +1,123 @@
+//! A bounded map of expiring records.
+//!
+//! A hand circles the entries and moves a few steps for each new key, so expired records go as fast
+//! as new ones come, with no timer and no pause.
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+
+use crate::{
+    limit::{Record, Time},
+    throttle::Throttle,
+};
+
+/// Looking at more than one entry for each new key lets the table shrink again.
+const SWEEP_STEPS: usize = 3;
+const EVICTION_CANDIDATES: usize = 8;
+
+struct Entry {
+    record: Record,
+    exhausted: bool,
+    last_used: Time,
+}
+
+pub struct Table {
+    entries: IndexMap<Box<[u8]>, Entry, RandomState>,
+    capacity: usize,
+    hand: usize,
+}
+
+impl Table {
+    pub fn new(capacity: usize) -> Self {
+        Self { entries: IndexMap::default(), capacity, hand: 0 }
+    }
+
+    /// The state under `name`; empty if there is none.
+    pub fn read(&mut self, name: &[u8], now: Time) -> &[u64] {
+        match self.entries.get_mut(name) {
+            Some(entry) if now < entry.record.expires => {
+                entry.last_used = now;
+                &entry.record.state
+            }
+            _ => &[],
+        }
+    }
+
+    pub fn write(&mut self, name: Vec<u8>, record: Record, exhausted: bool, now: Time) {
+        let entry = Entry { record, exhausted, last_used: now };
+        if let Some(known) = self.entries.get_mut(name.as_slice()) {
+            *known = entry;
+            return;
+        }
+        self.sweep(now);
+        if self.entries.len() >= self.capacity {
+            self.evict(now);
+        }
+        self.entries.insert(name.into(), entry);
+    }
+
+    fn sweep(&mut self, now: Time) {
+        for _ in 0..SWEEP_STEPS {
+            if self.hand >= self.entries.len() {
+                self.hand = 0;
+            }
+            if self.entries.get_index(self.hand).is_some_and(|(_, entry)| entry.record.expires <= now) {
+                self.entries.swap_remove_index(self.hand);
+            } else {
+                self.hand += 1;
+            }
+        }
+    }
+
+    /// Counters that refuse go last: a client must not shed its own by inventing others.
+    fn evict(&mut self, now: Time) {
+        let candidates = (self.hand..self.hand + EVICTION_CANDIDATES).map(|index| index % self.entries.len());
+        let victim = candidates.min_by_key(|&index| {
+            let entry = &self.entries[index];
+            (now < entry.record.expires, entry.exhausted, entry.last_used)
+        });
+        self.hand = (self.hand + EVICTION_CANDIDATES) % self.entries.len();
+        let evicted = victim.and_then(|index| self.entries.swap_remove_index(index));
+        if evicted.is_some_and(|(_, entry)| now < entry.record.expires) {
+            report_eviction();
+        }
+    }
+}
+
+fn report_eviction() {
+    static LOG: Throttle = Throttle::occasional();
+    metrics::counter!("tidegate_memory_evictions_total").increment(1);
+    if let Some(suppressed) = LOG.admit() {
+        tracing::warn!(suppressed, "the memory store is full and forgot a live counter; raise --max-keys");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write(table: &mut Table, name: &str, expires: u64, exhausted: bool, now: u64) {
+        let record = Record { state: [1].into_iter().collect(), expires: Time(expires) };
+        table.write(name.into(), record, exhausted, Time(now));
+    }
+
+    #[test]
+    fn a_flood_of_new_keys_stays_bounded_and_spares_an_exhausted_counter() {
+        let mut table = Table::new(100);
+        write(&mut table, "exhausted", u64::MAX, true, 0);
+        for now in 1..10_000 {
+            write(&mut table, &now.to_string(), u64::MAX, false, now);
+        }
+        assert_eq!(table.entries.len(), 100);
+        assert_eq!(table.read(b"exhausted", Time(10_000)), [1]);
+    }
+
+    #[test]
+    fn memory_follows_the_live_keys() {
+        let mut table = Table::new(1_000_000);
+        for now in 0..10_000 {
+            write(&mut table, &now.to_string(), now + 100, false, now);
+        }
+        assert!(table.entries.len() < 300, "{} entries", table.entries.len());
+    }
+}

@@ -1,0 +1,64 @@
+//! Stores apply a plan atomically. They know counters and charges, and nothing of rules or requests.
+//!
+//! [`MemoryStore`] and [`RedisStore`] behave alike. The others are layers over a store.
+
+mod fallback;
+mod key;
+mod memory;
+mod plan;
+mod redis;
+mod refusals;
+mod transaction;
+
+use std::{pin::Pin, sync::Arc, time::Instant};
+
+pub use self::redis::{RedisSettings, RedisStore};
+pub use fallback::Fallback;
+pub use key::{Key, KeyBuilder, escape_name};
+pub use memory::MemoryStore;
+pub use plan::{Charge, Effect, Mode, OnStoreError, Plan, Reading, Readings};
+pub use refusals::RecentRefusals;
+
+pub type Applying<'a> = Pin<Box<dyn Future<Output = Result<Readings, StoreError>> + Send + 'a>>;
+
+pub trait Store: Send + Sync {
+    /// Checks every charge and makes those that are due, as one step. It answers by `deadline`, and
+    /// charges nothing after it.
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a>;
+}
+
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a> {
+        (**self).apply(plan, deadline)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    #[error("the store is unreachable: {0}")]
+    Unreachable(Arc<str>),
+    #[error("the store refused the call: {0}")]
+    Refused(Arc<str>),
+    #[error("the store did not answer in time")]
+    TimedOut,
+    #[error("too many decisions are waiting for the store")]
+    Overloaded,
+    #[error("the key {0} holds something other than a counter of its kind; delete it")]
+    Malformed(Arc<str>),
+    #[error("the store's answer makes no sense")]
+    Protocol,
+}
+
+impl StoreError {
+    /// The `cause` label in metrics.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Unreachable(_) => "unreachable",
+            Self::Refused(_) => "refused",
+            Self::TimedOut => "timeout",
+            Self::Overloaded => "overloaded",
+            Self::Malformed(_) => "malformed",
+            Self::Protocol => "protocol",
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Where keys live in Redis: `PREFIX` `VERSION:{TAG}:NAME`.
+
+use crate::{limit::Window, store::Key};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// A script may touch only one Redis Cluster slot, so keys carry one of these hash tags. Each
+/// falls in the middle of its own 64th of the slots.
+#[rustfmt::skip]
+const TAGS: [&str; Key::SHARDS] = [
+    "axl", "jwb", "hcu", "kec", "hpt", "kvb", "akm", "jdc", "eta", "frw", "lox", "oin", "dua", "gsw", "mnx", "fav",
+    "ain", "box", "hrw", "kta", "hav", "cnx", "azo", "jua", "eec", "fcu", "dwb", "gqt", "ddc", "gbu", "evb", "fpt",
+    "jvr", "ipd", "cmk", "hbe", "kwr", "hqd", "blk", "ice", "fsg", "euq", "gaf", "dgp", "grg", "dtq", "wbv", "efp",
+    "bnh", "iaf", "kuq", "hsg", "coh", "qkn", "jtq", "irg", "fbe", "eds", "gpd", "dvr", "gce", "des", "fqd", "ewr",
+];
+
+pub struct Keyspace {
+    prefixes: [String; Key::SHARDS],
+}
+
+impl Keyspace {
+    pub fn new(prefix: &str) -> Self {
+        Self { prefixes: TAGS.map(|tag| format!("{prefix}{FORMAT_VERSION}:{{{tag}}}:")) }
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>, key: &Key, window: Option<Window>) {
+        out.extend_from_slice(self.prefixes[key.shard()].as_bytes());
+        key.write_to(out, window);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Redis;
+
+    #[test]
+    fn tags_lie_evenly_over_the_cluster_slots() {
+        let redis = Redis::start_with(&["--cluster-enabled", "yes"]);
+        for (index, prefix) in Keyspace::new("tg:").prefixes.iter().enumerate() {
+            let slot: usize = redis.query(&["CLUSTER", "KEYSLOT", prefix]);
+            assert!(slot.abs_diff(index * 256 + 128) <= 1, "{prefix} is in slot {slot}");
+        }
+    }
+}

@@ -1,0 +1,80 @@
+-- Exact arithmetic and stored state. The files of this folder are joined into one script.
+--
+-- Lua's numbers are doubles, exact for whole numbers below 2^53. `tostring` and `..` keep only
+-- 14 digits, so numbers become text through `%d` alone.
+
+---@class Limit Its algorithm's number, its capacity, then that algorithm's own numbers.
+---@field [integer] number
+---@field expiry string?
+
+---@class Counter A key's state, brought up to the present.
+---@field limit Limit
+---@field used number
+---@field changed boolean
+
+---@class Algorithm<C>
+---@field open fun(limit: Limit, value: string|false, now: number): C? Nil if the value is malformed.
+---@field charge fun(counter: C, cost: number, now: number)
+---@field give_back fun(counter: C, amount: number)
+---@field record fun(counter: C, now: number): string, string The value to store, and its PXAT.
+
+local floor, format = math.floor, string.format
+local EXACT = 2 ^ 53
+local EMPTY_LIST = '\144'
+
+-- The quotient and remainder of (a * b + c) / d, where the product may be too large to hold.
+-- A quotient past 2^53 is approximate, but no smaller than that.
+---@param a number
+---@param b number
+---@param c number
+---@param d number
+---@return number, number
+local function mul_div(a, b, c, d)
+  local sum = a * b + c
+  if sum < EXACT / 2 then
+    local quotient = floor(sum / d)
+    return quotient, sum - quotient * d
+  end
+  -- Long multiplication, bit by bit, on pairs of quotient and remainder.
+  local remainder, step_remainder = math.fmod(c, d), math.fmod(b, d)
+  local quotient, step_quotient = (c - remainder) / d, (b - step_remainder) / d
+  while a > 0 do
+    if a % 2 == 1 then
+      quotient, remainder = quotient + step_quotient, remainder + step_remainder
+      if remainder >= d then
+        quotient, remainder = quotient + 1, remainder - d
+      end
+    end
+    a, step_quotient, step_remainder = floor(a / 2), step_quotient * 2, step_remainder * 2
+    if step_remainder >= d then
+      step_quotient, step_remainder = step_quotient + 1, step_remainder - d
+    end
+  end
+  return quotient, remainder
+end
+
+-- A stored MessagePack list of whole numbers; nil if the value is anything else.
+---@param value string
+---@return number[]?
+local function read_list(value)
+  local readable, list, more = pcall(cmsgpack.unpack, value)
+  if not readable or type(list) ~= 'table' or more ~= nil or (#list == 0 and value ~= EMPTY_LIST) then
+    return nil
+  end
+  for i = 1, #list do
+    local number = list[i]
+    if type(number) ~= 'number' or number < 0 or number >= EXACT or number % 1 ~= 0 then
+      return nil
+    end
+  end
+  return list
+end
+
+-- The PXAT for state that matters until `time`. The second to spare lets a clock that is set
+-- back a little still find it.
+---@param time number
+---@return string
+local function expiry(time)
+  return format('%d', floor(time / 1000) + 1000)
+end
+

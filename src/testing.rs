@@ -1,0 +1,53 @@
+//! What the unit tests share.
+
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use proptest::test_runner::{Config, RngSeed};
+use redis::IntoConnectionInfo;
+pub use support::redis::Redis;
+
+use crate::{
+    limit::{Clock, Time},
+    store::{RedisSettings, RedisStore},
+};
+
+pub fn time(text: &str) -> Time {
+    Time(text.parse::<jiff::Timestamp>().unwrap().as_microsecond().cast_unsigned())
+}
+
+/// The same cases on every run.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(0x71de), failure_persistence: None, ..Config::default() }
+}
+
+/// Moves only when told to.
+#[derive(Debug)]
+pub struct ManualClock(AtomicU64);
+
+impl ManualClock {
+    /// Starts at midnight on a Monday, so far ahead that a real Redis expires nothing meanwhile.
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self(AtomicU64::new(time("2080-01-01T00:00Z").0)))
+    }
+
+    pub fn set(&self, now: Time) {
+        self.0.store(now.0, Ordering::Relaxed);
+    }
+}
+
+impl Clock for ManualClock {
+    fn now(&self) -> Time {
+        Time(self.0.load(Ordering::Relaxed))
+    }
+}
+
+pub fn redis_store(redis: &Redis, key_prefix: &str, clock: &Arc<ManualClock>) -> RedisStore {
+    let server = redis.url().into_connection_info().unwrap();
+    RedisStore::start(RedisSettings { server, key_prefix: key_prefix.into(), clock: Some(clock.clone()) })
+}
