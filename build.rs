@@ -34,6 +34,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_transport(false)
         .compile_well_known_types(true)
         .bytes(".")
+        .codec_path("crate::doors::codec::SmallMessageCodec")
         .include_file("proto.rs")
         .compile_fds(descriptors)?;
     Ok(())

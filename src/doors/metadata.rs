@@ -12,9 +12,8 @@ use crate::request::Metadata;
 /// What filters found out about the request wins over what the route's configuration says.
 impl Metadata for AttributeContext {
     fn lookup(&self, namespace: &str, path: &str) -> Vec<Vec<u8>> {
-        let sources = [&self.metadata_context, &self.route_metadata_context].into_iter().flatten();
-        let found = sources.filter_map(|metadata| find_in(metadata, namespace, path)).next();
-        match found {
+        let mut sources = [&self.metadata_context, &self.route_metadata_context].into_iter().flatten();
+        match sources.find_map(|metadata| find_in(metadata, namespace, path)) {
             Some(Kind::ListValue(list)) => list.values.into_iter().filter_map(|item| text_of(item.kind?)).collect(),
             scalar => scalar.and_then(text_of).into_iter().collect(),
         }

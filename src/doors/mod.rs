@@ -2,6 +2,7 @@
 
 mod authz;
 mod check;
+mod codec;
 mod grpc;
 mod http;
 mod metadata;

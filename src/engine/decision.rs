@@ -122,7 +122,7 @@ impl<'p> Refusal<'p> {
             refusal.status = standing.limit.status.unwrap_or(refusal.status);
             match (&standing.limit.message, refusal.retry_after) {
                 (Some(message), Some(seconds)) => {
-                    refusal.message = message.replace("{retry_after}", &seconds.to_string())
+                    refusal.message = message.replace("{retry_after}", &seconds.to_string());
                 }
                 (Some(message), None) if !message.contains("{retry_after}") => refusal.message.clone_from(message),
                 _ => {}

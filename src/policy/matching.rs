@@ -10,7 +10,7 @@ pub enum Selection<'v, 'a> {
     /// Whether the request is blocked depends on a value that cannot be used.
     Doubtful(Unusable),
     Exempt,
-    Rules(SmallVec<[Match<'v, 'a>; 4]>),
+    Rules(Vec<Match<'v, 'a>>),
 }
 
 pub struct Match<'v, 'a> {
@@ -55,7 +55,7 @@ impl Policy {
             return Selection::Exempt;
         }
 
-        let mut matches = SmallVec::<[Match; 4]>::new();
+        let mut matches = Vec::new();
         let mut replaced = Vec::new();
         for (index, rule) in self.rules.iter().enumerate() {
             let Some(key) = rule.key_for(attributes).transpose() else {

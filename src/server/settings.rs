@@ -39,7 +39,7 @@ pub struct Settings {
     #[arg(long, env = "TIDEGATE_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:6070", value_parser = address)]
     pub admin: SocketAddr,
 
-    /// The domain for `ext_authz` calls that name none
+    /// The domain for ext_authz calls that name none
     #[arg(long, env = "TIDEGATE_DEFAULT_DOMAIN", value_name = "DOMAIN")]
     pub default_domain: Option<String>,
 

@@ -48,7 +48,10 @@ async fn the_stored_format_is_stable() {
         [
             ("tg:1:{axl}:d:s:sliding.1mo.attempts.cost=size", [&[0x92][..], &now, &[1]].concat()),
             ("tg:1:{cmk}:d:a%20b:fixed.1m.cost:ip=2001:db8::/64,user=x:%C3%A9@3471292800", b"2".to_vec()),
-            ("tg:1:{ddc}:d:r:rate.1h.shadow:plan=#db1cd9f356f30d352467b0b983000259", [&[0x93, 1, 0][..], &now].concat()),
+            (
+                "tg:1:{ddc}:d:r:rate.1h.shadow:plan=#db1cd9f356f30d352467b0b983000259",
+                [&[0x93, 1, 0][..], &now].concat()
+            ),
         ]
     );
 }
@@ -105,7 +108,8 @@ async fn a_malformed_key_fails_only_its_own_decisions() {
         rig.limit(limit);
         rig.ask("user=bad").await;
         let key = rig.redis().keys().remove(0);
-        let junk: [&[u8]; 7] = [b"junk", b"", b"-1", b"99999999999999999999", b"\x92\x01", b"\x92\xff\xc0", b"\x80"];
+        let junk: [&[u8]; 8] =
+            [b"junk", b"007", b"", b"-1", b"99999999999999999999", b"\x92\x01", b"\x92\xff\xc0", b"\x80"];
         for (round, value) in (0..).zip(junk) {
             redis::cmd("SET").arg(&key).arg(value).exec(&mut rig.redis().connect()).unwrap();
             let (bad, good) = tokio::join!(rig.ask("user=bad"), rig.ask("user=good"));

@@ -8,7 +8,7 @@ use super::{
     node::{Fields, Node, suggest},
 };
 use crate::{
-    policy::{Condition, IfMissing, Problem, Rule},
+    policy::{Condition, IfMissing, Limit, Problem, Rule},
     request::{AttributeId, Schema},
 };
 
@@ -25,19 +25,19 @@ pub fn read_all(nodes: &[Node], context: &Context<'_>, report: &mut Report) -> R
     }
     let known_keys = [KEYS, limits::OPTIONS].concat();
     let mut names = Names::default();
-    let mut named = Vec::new();
+    let mut entries = Vec::new();
     for (index, node) in nodes.iter().enumerate() {
         let fields = rule_fields(node, &known_keys);
-        named.extend(report.keep(fields.and_then(|fields| Ok((claim_name(&fields, index, &mut names)?, fields)))));
+        entries.extend(report.keep(fields.and_then(|fields| Ok((claim_name(&fields, index, &mut names)?, fields)))));
         if report.is_full() {
             break;
         }
     }
     // A rule that could not be read may be the one that another replaces.
-    let names = (named.len() == nodes.len()).then_some(&names);
+    let names = (entries.len() == nodes.len()).then_some(&names);
 
     let mut rules = Vec::with_capacity(nodes.len());
-    for (name, fields) in &named {
+    for (name, fields) in &entries {
         if report.is_full() {
             break;
         }
@@ -48,7 +48,7 @@ pub fn read_all(nodes: &[Node], context: &Context<'_>, report: &mut Report) -> R
         && let Some(index) = rule_on_cycle(&rules)
     {
         let cause = format!("the rule `{}` replaces itself, directly or through others", rules[index].name);
-        let replaces = named[index].1.get("replaces").unwrap_or(&nodes[index]);
+        let replaces = entries[index].1.get("replaces").unwrap_or(&nodes[index]);
         return Err(replaces.problem(cause, "let only the more specific rule replace the other"));
     }
     Ok(rules)
@@ -115,7 +115,7 @@ fn check_effect(rule: &Rule, fields: &Fields<'_>, report: &mut Report) -> Result
     }
     if let Some((key, _)) = fields.entry("if_missing")
         && !has("key")
-        && !rule.limits.iter().any(|limit| limit.needs_attribute())
+        && !rule.limits.iter().any(Limit::needs_attribute)
     {
         report.add(key.problem("`if_missing` has no effect on a rule without a `key`", "add one").into_warning());
     }

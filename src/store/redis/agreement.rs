@@ -122,9 +122,9 @@ impl Model {
     fn assert_is_stored(&self, redis: &mut redis::Connection, prefix: &str) {
         for (name, (algorithm, record)) in &self.0 {
             let name = [prefix.as_bytes(), name].concat();
-            let (value, expires): (redis::Value, u64) =
+            let (value, expires): (Option<Vec<u8>>, u64) =
                 redis::pipe().get(&name).cmd("PEXPIRETIME").arg(&name).query(redis).unwrap();
-            assert_eq!(decode(algorithm, &value).as_ref(), Ok(&record.state), "{algorithm:?}");
+            assert_eq!(decode(algorithm, value.as_deref()).as_ref(), Ok(&record.state), "{algorithm:?}");
             assert_eq!(expires, record.expires.0 / 1000 + 1000, "{algorithm:?}");
         }
         let stored: Vec<String> = redis::cmd("KEYS").arg(format!("{prefix}*")).query(redis).unwrap();

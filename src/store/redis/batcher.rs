@@ -121,7 +121,8 @@ impl Batcher {
 
         let deadline = batch.jobs.iter().map(|job| job.deadline).max().unwrap_or(sent);
         let arguments = |command: &mut redis::Cmd| batch.encode(command, &self.keyspace, &clock, given_time);
-        let reply = connection.run_script(arguments, deadline).await.and_then(Reply::try_from).map_err(failed)?;
+        let packed = connection.run_script(arguments, deadline).await.map_err(failed)?;
+        let reply = Reply::read(&packed).ok_or(StoreError::Protocol).map_err(failed)?;
 
         connection.clock = StoreClock { time: reply.now, sent, answered: Instant::now() };
         if !batch.jobs.is_empty() {

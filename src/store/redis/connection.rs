@@ -9,8 +9,8 @@ use std::{
 };
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, FromRedisValue, ProtocolVersion, PushInfo, PushKind,
-    RedisError, ServerErrorKind, Value, aio::MultiplexedConnection,
+    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, ProtocolVersion, PushInfo, PushKind, RedisError,
+    ServerErrorKind, aio::MultiplexedConnection,
 };
 
 use super::{
@@ -48,9 +48,8 @@ impl Connection {
         let mut redis = Client::open(server)?.get_multiplexed_async_connection_with_config(&config).await?;
 
         let sent = Instant::now();
-        let time = tokio::time::timeout(PATIENCE, redis.send_packed_command(&redis::cmd("TIME"))).await;
-        let time = time.map_err(|_| StoreError::TimedOut)??.extract_error()?;
-        let (seconds, micros) = <(u64, u64)>::from_redis_value(time).map_err(|_| StoreError::Protocol)?;
+        let time = tokio::time::timeout(PATIENCE, redis::cmd("TIME").query_async(&mut redis)).await;
+        let (seconds, micros) = time.map_err(|_| StoreError::TimedOut)??;
         let time = Time(micros) + Duration::from_secs(seconds);
         Ok(Self { redis, closed, clock: StoreClock { time, sent, answered: Instant::now() } })
     }
@@ -61,7 +60,7 @@ impl Connection {
 
     /// Runs the script at most once. Only `NOSCRIPT` proves that a call did not run, so only that
     /// is followed by another.
-    pub async fn run_script(&mut self, arguments: impl Fn(&mut Cmd), deadline: Instant) -> Result<Value, StoreError> {
+    pub async fn run_script(&mut self, arguments: impl Fn(&mut Cmd), deadline: Instant) -> Result<Vec<u8>, StoreError> {
         let give_up = deadline.max(Instant::now() + PATIENCE);
         let attempts = async {
             match self.eval("EVALSHA", &SCRIPT_HASH, &arguments).await {
@@ -79,10 +78,10 @@ impl Connection {
         result
     }
 
-    async fn eval(&mut self, verb: &str, script: &str, arguments: impl Fn(&mut Cmd)) -> Result<Value, RedisError> {
+    async fn eval(&mut self, verb: &str, script: &str, arguments: impl Fn(&mut Cmd)) -> Result<Vec<u8>, RedisError> {
         let mut command = redis::cmd(verb);
         arguments(command.arg(script));
-        self.redis.send_packed_command(&command).await?.extract_error()
+        command.query_async(&mut self.redis).await
     }
 }
 

@@ -8,30 +8,33 @@
 --   limit_of   for each key, the index of its limit
 --   decisions  for each: deadline, mode, number of charges; then for each charge: key, cost, role
 --
--- Returns {time, verdicts, the values that the keys held}. The verdicts are a byte for each
--- decision: `+` passed, `-` did not, `t` was past its deadline, `!` met a malformed key; the last
--- two change nothing. There are no verdicts at all if the time is outside the windows.
+-- Returns, in MessagePack, its time, the verdicts, and the values that the keys held. The verdicts
+-- are a byte for each decision: `+` passed, `-` did not, `t` was past its deadline, `!` met a
+-- malformed key; the last two change nothing. There are none if the time is outside the windows.
 
 local ALGORITHMS = { fixed, sliding, rate }
 local DECIDE, DRY_RUN = 1, 3
 -- The first two roles can refuse a request.
-local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK = 1, 2, 3, 4, 5
+local CHARGE, ATTEMPT, OBSERVED_CHARGE, GIVE_BACK = 1, 2, 3, 5
 
 local keys = KEYS
 local timing, limits, limit_of, decisions = cmsgpack.unpack(ARGV[1])
 local now = timing[1]
 if now == 0 then
-  local time = redis.call('TIME')
+  local time = call('TIME')
   now = time[1] * 1e6 + time[2]
 end
 if #keys == 0 or now < timing[2] or now >= timing[3] then
-  return { now, '', {} }
+  return cmsgpack.pack(now, '', {})
 end
 
-local values, counters = redis.call('MGET', unpack(keys)), {}
-for i = 1, #keys do
-  local limit = limits[limit_of[i]]
-  counters[i] = ALGORITHMS[limit[1]].open(limit, values[i], now) or false
+local values = call('MGET', unpack(keys))
+-- Copying a list makes one of the right size in a single step.
+local used, states, changed = { unpack(values) }, { unpack(values) }, { unpack(values) }
+for key = 1, #keys do
+  local limit = limits[limit_of[key]]
+  limit_of[key], changed[key] = limit, false
+  used[key], states[key] = ALGORITHMS[limit[1]].open(limit, values[key], now)
 end
 
 -- The charges of one decision stand from `first` to `last`.
@@ -42,10 +45,10 @@ end
 local function decide(mode, first, last)
   local passed = mode == DECIDE
   for i = first, last, 3 do
-    local counter = counters[decisions[i]]
-    if not counter then
+    local key = decisions[i]
+    if not used[key] then
       return '!'
-    elseif decisions[i + 2] <= ATTEMPT and counter.used + decisions[i + 1] > counter.limit[2] then
+    elseif decisions[i + 2] <= ATTEMPT and used[key] + decisions[i + 1] > limit_of[key][2] then
       passed = false
     end
   end
@@ -54,34 +57,32 @@ local function decide(mode, first, last)
   end
 
   for i = first, last, 3 do
-    local counter, cost, role = counters[decisions[i]], decisions[i + 1], decisions[i + 2]
-    local limit, change = counter.limit, 'charge'
-    local due = role == ATTEMPT or role == OBSERVED_ATTEMPT
+    local key, cost, role = decisions[i], decisions[i + 1], decisions[i + 2]
+    local limit, change, due = limit_of[key], 'charge', true
     if role == CHARGE or role == OBSERVED_CHARGE then
-      due = passed and counter.used + cost <= limit[2]
+      due = passed and used[key] + cost <= limit[2]
     elseif role == GIVE_BACK then
-      due, cost, change = passed, math.min(cost, counter.used), 'give_back'
+      due, cost, change = passed, math.min(cost, used[key]), 'give_back'
     end
     if due and cost > 0 then
-      ALGORITHMS[limit[1]][change](counter, cost, now)
-      counter.changed = true
+      used[key], changed[key] = ALGORITHMS[limit[1]][change](used[key], cost, states[key], limit, now), true
     end
   end
   return passed and '+' or '-'
 end
 
-local verdicts, at, length = {}, 1, #decisions
+local verdicts, count, at, length = {}, 0, 1, #decisions
 while at <= length do
   local last = at + 3 * decisions[at + 2]
-  verdicts[#verdicts + 1] = now > decisions[at] and 't' or decide(decisions[at + 1], at + 3, last)
+  count = count + 1
+  verdicts[count] = now > decisions[at] and 't' or decide(decisions[at + 1], at + 3, last)
   at = last + 3
 end
 
-for i = 1, #keys do
-  local counter = counters[i]
-  if counter and counter.changed then
-    local value, expires = ALGORITHMS[counter.limit[1]].record(counter, now)
-    redis.call('SET', keys[i], value, 'PXAT', expires)
+for key = 1, #keys do
+  if changed[key] then
+    local limit = limit_of[key]
+    ALGORITHMS[limit[1]].write(keys[key], used[key], states[key], limit, now)
   end
 end
-return { now, table.concat(verdicts), values }
+return cmsgpack.pack(now, table.concat(verdicts), values)

@@ -1,31 +1,38 @@
 -- The twin of limit/fixed.rs. A limit is {1, capacity, end of the window}.
+-- A counter's state is the count that was found, or false.
 
-local fixed = {} --[[@as Algorithm<Counter>]]
+local fixed = {} --[[@as Algorithm<number|false>]]
 local COUNT_CEILING = 4e15
 
-function fixed.open(limit, value)
-  local count = 0
-  if value then
-    count = string.find(value, '^%d+$') and tonumber(value)
-    if not count or count >= EXACT then
-      return nil
-    end
+function fixed.open(_, value)
+  if not value then
+    return 0, false
   end
-  return { limit = limit, used = count, changed = false }
+  -- Only what INCRBY accepts too, so that no write can fail halfway through a batch.
+  local count = (value == '0' or find(value, '^[1-9]%d*$')) and value + 0
+  if count and count < EXACT then
+    return count, count
+  end
 end
 
-function fixed.charge(counter, cost)
-  local count = counter.used + cost
-  counter.used = count < COUNT_CEILING and count or COUNT_CEILING
+function fixed.charge(used, cost)
+  local count = used + cost
+  return count < COUNT_CEILING and count or COUNT_CEILING
 end
 
-function fixed.give_back(counter, amount)
-  counter.used = counter.used - amount
+function fixed.give_back(used, amount)
+  return used - amount
 end
 
-function fixed.record(counter)
-  local limit = counter.limit
-  limit.expiry = limit.expiry or expiry(limit[3])
-  return format('%d', counter.used), limit.expiry
+-- An increment leaves the expiry alone, which halves the cost of a write.
+function fixed.write(key, used, found, limit)
+  if not found then
+    limit.expiry = limit.expiry or expiry(limit[3])
+    call('SET', key, format('%d', used), 'PXAT', limit.expiry)
+  elseif used == found + 1 then
+    call('INCR', key)
+  else
+    call('INCRBY', key, format('%d', used - found))
+  end
 end
 

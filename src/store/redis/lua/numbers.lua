@@ -7,18 +7,15 @@
 ---@field [integer] number
 ---@field expiry string?
 
----@class Counter A key's state, brought up to the present.
----@field limit Limit
----@field used number
----@field changed boolean
+-- A counter is its use and, beside it, whatever else its algorithm needs. They are kept apart so
+-- that a fixed window costs no table: making one takes longer than all of its arithmetic.
+---@class Algorithm<S>
+---@field open fun(limit: Limit, value: string|false, now: number): number?, S? Nil if the value is malformed.
+---@field charge fun(used: number, cost: number, state: S, limit: Limit, now: number): number
+---@field give_back fun(used: number, amount: number, state: S): number
+---@field write fun(key: string, used: number, state: S, limit: Limit, now: number)
 
----@class Algorithm<C>
----@field open fun(limit: Limit, value: string|false, now: number): C? Nil if the value is malformed.
----@field charge fun(counter: C, cost: number, now: number)
----@field give_back fun(counter: C, amount: number)
----@field record fun(counter: C, now: number): string, string The value to store, and its PXAT.
-
-local floor, format = math.floor, string.format
+local call, find, floor, format = redis.call, string.find, math.floor, string.format
 local EXACT = 2 ^ 53
 local EMPTY_LIST = '\144'
 
@@ -53,12 +50,15 @@ local function mul_div(a, b, c, d)
   return quotient, remainder
 end
 
--- A stored MessagePack list of whole numbers; nil if the value is anything else.
----@param value string
+-- A stored MessagePack list of whole numbers; empty for no value, and nil for any other.
+---@param value string|false
 ---@return number[]?
 local function read_list(value)
+  if not value or value == EMPTY_LIST then
+    return {}
+  end
   local readable, list, more = pcall(cmsgpack.unpack, value)
-  if not readable or type(list) ~= 'table' or more ~= nil or (#list == 0 and value ~= EMPTY_LIST) then
+  if not readable or type(list) ~= 'table' or more ~= nil or #list == 0 then
     return nil
   end
   for i = 1, #list do
@@ -76,5 +76,12 @@ end
 ---@return string
 local function expiry(time)
   return format('%d', floor(time / 1000) + 1000)
+end
+
+---@param key string
+---@param list number[]
+---@param time number
+local function write_list(key, list, time)
+  call('SET', key, cmsgpack.pack(list), 'PXAT', expiry(time))
 end
 

@@ -1,46 +1,39 @@
 -- The twin of limit/rate.rs. A limit is {3, capacity, period, units per period}.
+-- A counter's state is its stored list, {debt, progress, since}.
 
----@class Bucket: Counter
----@field progress number
----@field since number
+local rate = {} --[[@as Algorithm<number[]>]]
 
-local rate = {} --[[@as Algorithm<Bucket>]]
-
-function rate.give_back(counter, amount)
-  if amount < counter.used then
-    counter.used = counter.used - amount
-  else
-    counter.used, counter.progress = 0, 0
+function rate.give_back(debt, amount, state)
+  if amount < debt then
+    return debt - amount
   end
+  state[2] = 0
+  return 0
 end
 
 function rate.open(limit, value, now)
-  local counter = { limit = limit, used = 0, changed = false, progress = 0, since = now }
-  -- An empty list is a new counter, as no value is.
-  if value and value ~= EMPTY_LIST then
-    local state = read_list(value)
-    if not state or #state ~= 3 then
-      return nil
-    end
-    local drained
-    counter.used, counter.since = math.min(state[1], limit[2] + limit[4]), math.max(state[3], now)
-    drained, counter.progress = mul_div(counter.since - state[3], limit[4], state[2], limit[3])
-    rate.give_back(counter, drained)
+  local state = read_list(value)
+  if state and #state == 0 then
+    return 0, { 0, 0, now }
+  elseif state and #state == 3 then
+    local since = math.max(state[3], now)
+    local drained, progress = mul_div(since - state[3], limit[4], state[2], limit[3])
+    state[2], state[3] = progress, since
+    return rate.give_back(math.min(state[1], limit[2] + limit[4]), drained, state), state
   end
-  return counter
 end
 
-function rate.charge(counter, cost)
-  local limit = counter.limit
-  counter.used = math.min(counter.used + cost, limit[2] + limit[4])
+function rate.charge(debt, cost, _, limit)
+  return math.min(debt + cost, limit[2] + limit[4])
 end
 
-function rate.record(counter)
-  local debt, period, units, drains_in = counter.used, counter.limit[3], counter.limit[4], 0
+function rate.write(key, debt, state, limit)
+  local period, units, drains_in = limit[3], limit[4], 0
   if debt > 0 then
     -- (debt * period - progress) / units, rounded up, with no term below zero.
-    drains_in = mul_div(debt - 1, period, period - counter.progress + units - 1, units)
+    drains_in = mul_div(debt - 1, period, period - state[2] + units - 1, units)
   end
-  return cmsgpack.pack({ debt, counter.progress, counter.since }), expiry(counter.since + drains_in)
+  state[1] = debt
+  write_list(key, state, state[3] + drains_in)
 end
 

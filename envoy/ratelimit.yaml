@@ -1,0 +1,86 @@
+# Envoy asks Tidegate through its rate-limit filter:   envoy -c envoy/ratelimit.yaml
+#
+# This filter sends only what `rate_limits` lists, and answers every refusal with 429.
+# ext-authz.yaml sends the whole request, and lets the policy choose the status.
+
+static_resources:
+  listeners:
+    - name: public
+      address:
+        socket_address: { address: 127.0.0.1, port_value: 10000 } # 0.0.0.0 to serve others
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: public
+                # Report the connection's real peer, and leave X-Forwarded-For as it arrived. The
+                # policy's `trusted_proxies` then decides whom to believe. Without the first line
+                # any client can choose its own address.
+                use_remote_address: true
+                skip_xff_append: true
+
+                route_config:
+                  # The application still learns the peer.
+                  request_headers_to_add:
+                    - header: { key: x-forwarded-for, value: "%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%" }
+                  virtual_hosts:
+                    - name: app
+                      domains: ["*"]
+                      routes:
+                        - match: { prefix: / }
+                          route: { cluster: app }
+                      rate_limits:
+                        # Envoy drops a whole descriptor when one of its headers is absent, unless
+                        # told to skip just that entry.
+                        - actions:
+                            - remote_address: {}
+                            - request_headers: { header_name: ":method", descriptor_key: method }
+                            - request_headers: { header_name: ":authority", descriptor_key: host, skip_if_absent: true }
+                            - request_headers: { header_name: ":path", descriptor_key: path, skip_if_absent: true }
+                            # `header.NAME` passes a header for the policy to read. Add a line for
+                            # each one that its attributes or `client_ip` name.
+                            - request_headers: { header_name: x-user-id, descriptor_key: header.x-user-id, skip_if_absent: true }
+                            - request_headers: { header_name: cookie, descriptor_key: header.cookie, skip_if_absent: true }
+                            - request_headers: { header_name: x-forwarded-for, descriptor_key: header.x-forwarded-for, skip_if_absent: true }
+                            - request_headers: { header_name: x-request-id, descriptor_key: header.x-request-id, skip_if_absent: true }
+
+                http_filters:
+                  - name: envoy.filters.http.ratelimit
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
+                      domain: quickstart
+                      # Longer than Tidegate's --store-timeout, so that `on_store_error` decides
+                      # when Redis is slow.
+                      timeout: 1s
+                      # When Tidegate gives no answer: false fails open; true fails closed, with 500.
+                      failure_mode_deny: false
+                      rate_limit_service:
+                        transport_api_version: V3
+                        grpc_service: { envoy_grpc: { cluster_name: tidegate } }
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+
+  clusters:
+    - name: app
+      load_assignment:
+        cluster_name: app
+        endpoints:
+          - lb_endpoints:
+              - endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 9000 } } }
+
+    - name: tidegate
+      connect_timeout: 0.25s
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: { http2_protocol_options: {} }
+      # A call past Envoy's default of 1,024 at once would be an error, and so could fail open.
+      circuit_breakers:
+        thresholds: [{ max_requests: 100000, max_pending_requests: 100000 }]
+      load_assignment:
+        cluster_name: tidegate
+        endpoints:
+          - lb_endpoints: # one line for each instance
+              - endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 8081 } } }

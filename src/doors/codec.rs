@@ -1,0 +1,31 @@
+//! The protobuf codec, with buffers sized for small messages.
+
+use std::marker::PhantomData;
+
+use prost::Message;
+use tonic::codec::{BufferSettings, Codec};
+use tonic_prost::{ProstDecoder, ProstEncoder};
+
+/// Each call gets two buffers, and holds one while it waits for the store. At tonic's 8 KiB the
+/// calls in flight push each other out of the processor's cache. Larger messages grow theirs.
+const BUFFER_BYTES: usize = 256;
+/// Tonic's own value; it only matters to streams.
+const YIELD_BYTES: usize = 32 << 10;
+
+#[derive(Default)]
+pub struct SmallMessageCodec<Sent, Received>(PhantomData<(Sent, Received)>);
+
+impl<Sent: Message + 'static, Received: Message + Default + 'static> Codec for SmallMessageCodec<Sent, Received> {
+    type Encode = Sent;
+    type Decode = Received;
+    type Encoder = ProstEncoder<Sent>;
+    type Decoder = ProstDecoder<Received>;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstEncoder::new(BufferSettings::new(BUFFER_BYTES, YIELD_BYTES))
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstDecoder::new(BufferSettings::new(BUFFER_BYTES, YIELD_BYTES))
+    }
+}

@@ -1,0 +1,59 @@
+//! `POST /v1/check`.
+
+use serde_json::json;
+
+use crate::rig::{http, per_user, tidegate::Tidegate};
+
+#[test]
+fn the_answer_lists_the_limits_and_has_the_clients_status() {
+    let tidegate = Tidegate::on_memory(&per_user("{ sliding: 1/60m }, { rate: 1/day, shadow: true }"));
+    let allowed = tidegate.check_user("a");
+    let limits = json!([
+        { "rule": "r", "limit": "sliding 1/60m", "remaining": 0, "reset": 3600 },
+        { "rule": "r", "limit": "rate 1/day", "remaining": 0, "reset": 86400, "shadow": true },
+    ]);
+    assert_eq!((allowed.status(), allowed.json()), (200, json!({ "decision": "allow", "limits": limits })));
+
+    let refused = tidegate.check_user("a");
+    let answer = refused.json();
+    assert_eq!((refused.status(), refused.header("cache-control")), (429, Some("no-store")));
+    assert_eq!([&answer["decision"], &answer["rule"], &answer["message"]], ["reject", "r", "Too many requests."]);
+    assert_eq!(refused.header("retry-after"), Some(&*answer["retry_after"].to_string()));
+    assert_eq!(answer["retry_after"], answer["limits"][0]["reset"]);
+}
+
+#[test]
+fn it_takes_a_cost_a_dry_run_and_any_scalar() {
+    let tidegate = Tidegate::on_memory(&per_user("{ sliding: 10/hour }"));
+    let ask =
+        |rest: &str| http::post(tidegate.http, "/v1/check", format!(r#"{{"domain": "quickstart", {rest}}}"#)).send();
+    let remaining = |rest| ask(rest).json()["limits"][0]["remaining"].clone();
+
+    assert_eq!(remaining(r#""attributes": {"user": "123456789012345678901"}, "cost": 4"#), 6);
+    assert_eq!(remaining(r#""attributes": {"user": 123456789012345678901, "x": null}, "dry_run": true"#), 6);
+    assert_eq!(remaining(r#""attributes": {"user": "\ud800"}, "cost": null"#), 9);
+    for cost in ["-1", "1.5", "1000000000000001", "\"many\""] {
+        let answer = ask(&format!(r#""attributes": {{"user": "a"}}, "cost": {cost}"#));
+        assert_eq!((answer.status(), &answer.json()["decision"]), (400, &json!("invalid")), "{cost}");
+    }
+}
+
+#[test]
+fn a_wrong_call_gets_a_clear_error() {
+    let tidegate = Tidegate::on_memory(&per_user("{ sliding: 10/hour }"));
+    let post = |body: &str| http::post(tidegate.http, "/v1/check", body);
+    for (call, status, words) in [
+        (post(r#"{"domain": "typo"}"#), 404, "`typo`"),
+        (post(r#"{"domain": "quickstart", "atributes": {}}"#), 400, "unknown field `atributes`"),
+        (post(r#"{"domain": "quickstart", "attributes": {"user": {}}}"#), 400, "must be a string"),
+        (post("{}"), 400, "missing field `domain`"),
+        (post("domain=quickstart"), 400, "line 1"),
+        (post(&" ".repeat((4 << 20) + 1)), 413, "4 MiB"),
+        (http::get(tidegate.http, "/v1/check"), 405, "POST"),
+        (http::get(tidegate.http, "/metrics"), 404, "no such route"),
+    ] {
+        let answer = call.send();
+        assert_eq!(answer.status(), status, "{}", answer.text());
+        assert!(answer.json()["message"].as_str().unwrap().contains(words), "{}", answer.text());
+    }
+}

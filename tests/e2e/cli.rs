@@ -1,0 +1,90 @@
+//! The command line.
+
+use std::{fs, path::Path};
+
+use tempfile::TempDir;
+
+use crate::{
+    rig::{
+        per_user,
+        tidegate::{self, Tidegate},
+    },
+    support::process::repository,
+};
+
+/// The exit code, and all that was written.
+fn run(folder: &Path, arguments: &[&str]) -> (i32, String) {
+    let output = tidegate::command().current_dir(folder).args(arguments).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn the_examples_and_the_manuals_policies_are_valid_without_warnings() {
+    let folder = TempDir::new().unwrap();
+    let pages = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let mut files = vec![repository().join("examples")];
+    for page in
+        pages.chain([repository().join("README.md")]).filter(|page| page.extension().is_some_and(|end| end == "md"))
+    {
+        let text = fs::read_to_string(page).unwrap();
+        for block in text.split("```yaml\n").skip(1).filter(|block| block.starts_with("domain:")) {
+            files.push(folder.path().join(format!("{}.yaml", files.len())));
+            fs::write(files.last().unwrap(), block.split("```").next().unwrap()).unwrap();
+        }
+    }
+    assert!(files.len() > 2);
+    for file in files {
+        let (code, output) = run(folder.path(), &["validate", file.to_str().unwrap()]);
+        assert!(code == 0 && output.lines().all(|line| line.contains(": ok: ")), "{output}");
+    }
+}
+
+#[test]
+fn validate_and_serve_name_the_place_of_a_mistake() {
+    let folder = TempDir::new().unwrap();
+    let write = |name: &str, content: &[u8]| fs::write(folder.path().join(name), content).unwrap();
+    write("good.yaml", per_user("{ fixed: 1/s }").as_bytes());
+    write("twin.yaml", per_user("{ fixed: 1/s }").as_bytes());
+    write("typo.yaml", b"domain: d\r\nrulez: []\r\n");
+    write("latin1.yaml", b"domain: d\n# caf\xe9\n");
+    write("huge.yaml", &vec![b'#'; (16 << 20) + 1]);
+    fs::create_dir(folder.path().join("empty")).unwrap();
+
+    for (path, expected) in [
+        ("typo.yaml", "typo.yaml:2:1: error: unknown key `rulez` in a policy; did you mean `rules`?"),
+        ("twin.yaml", "twin.yaml:1:9: error: the domain `quickstart` is also in good.yaml"),
+        ("latin1.yaml", "latin1.yaml:2:6: error: the file is not UTF-8"),
+        ("huge.yaml", "huge.yaml:1:1: error: the file is larger than 16 MiB"),
+        ("absent.yaml", "absent.yaml:1:1: error: cannot read it"),
+        ("empty", "empty:1:1: error: this folder holds no policy"),
+    ] {
+        for arguments in [&["validate", "good.yaml", path][..], &["serve", "--config", "good.yaml", "--config", path]] {
+            let (code, output) = run(folder.path(), arguments);
+            assert!(code == 1 && output.contains(expected), "{arguments:?}: {output}");
+        }
+    }
+}
+
+#[test]
+fn wrong_flags_are_explained_and_show_no_password() {
+    let running = Tidegate::on_memory(&per_user("{ fixed: 1/s }"));
+    let taken = format!("127.0.0.1:{}", running.grpc);
+    for (flags, expected) in [
+        (["--store", "reds://user:hunter2@localhost"], "--store takes"),
+        (["--store-timeout", "250"], "such as 250ms"),
+        (["--http", "8080"], "HOST:PORT"),
+        (["--default-domain", "typo"], "no policy has that domain"),
+        (["--grpc", &taken], "cannot listen on"),
+    ] {
+        let (code, output) = run(running.folder(), &[&["serve", "--config", "."], &flags[..]].concat());
+        assert!(code != 0 && output.contains(expected) && !output.contains("hunter2"), "{output}");
+    }
+}
+
+#[test]
+fn sigterm_ends_it_cleanly() {
+    let mut tidegate = Tidegate::on_memory(&per_user("{ fixed: 1/s }"));
+    let _idle = crate::rig::grpc::Client::connect(tidegate.grpc);
+    tidegate.process.signal("TERM");
+    assert!(tidegate.process.wait());
+}

@@ -1,0 +1,94 @@
+//! A limit of N admits N, however many instances and proxies share it.
+
+use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::Code;
+
+use crate::{
+    rig::{
+        app::App,
+        count,
+        grpc::{Client, descriptor},
+        in_parallel, per_user,
+        proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy},
+        tidegate::Tidegate,
+    },
+    support::redis::Redis,
+};
+
+/// One rule for each kind of limit, with periods that outlast the test.
+const HUNDREDS: &str = "
+domain: quickstart
+attributes: { user: { header: x-user-id } }
+rules:
+  - { name: fixed, when: { path: /fixed }, key: user, limits: [{ fixed: 100/10y }] }
+  - { name: sliding, when: { path: /sliding }, key: user, limits: [{ sliding: 100/day }] }
+  - { name: rate, when: { path: /rate }, key: user, limits: [{ rate: 1/day, burst: 99 }] }
+";
+
+#[test]
+fn two_instances_behind_envoy_and_nginx_admit_exactly_the_limit() {
+    let (redis, app) = (Redis::start(), App::start());
+    let instances = [(); 2].map(|()| Tidegate::on_redis(HUNDREDS, &redis));
+    // A machine busy with other tests must not make a proxy give up and fail open.
+    let patient = [("timeout: 1s", "timeout: 60s")];
+    let proxies = [
+        Proxy::edited(ENVOY_RLS, &instances[0], &app, &patient),
+        Proxy::start(NGINX, &instances[1], &app),
+        Proxy::edited(ENVOY_AUTHZ, &instances[1], &app, &patient),
+        Proxy::start(NGINX, &instances[0], &app),
+    ];
+
+    for path in ["/fixed", "/sliding", "/rate"] {
+        let statuses = in_parallel(4000, 128, |call| proxies[call % 4].get(path).user("a").status());
+        assert_eq!((count(&statuses, &200), count(&statuses, &429)), (100, 3900), "{path}");
+    }
+    assert_eq!(app.received().len(), 300);
+
+    let keys = redis.keys();
+    assert_eq!(keys.len(), 3, "{keys:?}");
+    for key in keys {
+        assert!(redis.query::<i64>(&["PTTL", &key]) > 0, "{key} has no expiry");
+    }
+}
+
+#[test]
+fn several_limits_are_all_or_nothing_across_instances_and_workers() {
+    let policy = "domain: quickstart\nattributes: { user: {} }\nrules:\n\
+                  - { name: each, key: user, limits: [{ sliding: 3/day }] }\n\
+                  - { name: all, limits: [{ fixed: 100/10y }, { rate: 1/day, burst: 999 }] }";
+    let redis = Redis::start();
+    let shared = [(); 2].map(|()| Tidegate::on_redis(policy, &redis));
+    let alone = Tidegate::start(policy, |command| command.args(["--workers", "4"]));
+
+    for instances in [&shared[..], std::slice::from_ref(&alone)] {
+        let clients: Vec<_> = instances.iter().cycle().take(8).map(|instance| Client::connect(instance.grpc)).collect();
+        let codes = in_parallel(4000, 128, |call| {
+            clients[call % 8].rate_limit(vec![descriptor(&format!("user={}", call / 100))]).overall_code()
+        });
+        assert_eq!(count(&codes, &Code::Ok), 100);
+        assert_eq!(instances[0].check_user("new").json()["limits"][2]["remaining"], 900);
+    }
+}
+
+#[test]
+fn envoy_and_nginx_share_one_counter() {
+    let (redis, app) = (Redis::start(), App::start());
+    let policy =
+        "domain: quickstart\nrules: [{ name: r, key: [ip, method, host, path], limits: [{ sliding: 3/hour }] }]";
+    let instances = [(); 2].map(|()| Tidegate::on_redis(policy, &redis));
+    let proxies =
+        [(ENVOY_RLS, 0), (NGINX, 1), (ENVOY_AUTHZ, 0)].map(|(config, n)| Proxy::start(config, &instances[n], &app));
+    let round = || proxies.each_ref().map(|proxy| proxy.get("/a").status());
+    assert_eq!([round(), round()], [[200; 3], [429; 3]]);
+}
+
+#[test]
+fn a_key_prefix_keeps_deployments_apart() {
+    let (redis, policy) = (Redis::start(), per_user("{ sliding: 1/hour }"));
+    for prefix in ["blue:", "green:"] {
+        let tidegate = Tidegate::start(&policy, |command| {
+            command.env("TIDEGATE_STORE", redis.url()).args(["--key-prefix", prefix, "--store-timeout", "30s"])
+        });
+        assert_eq!(tidegate.check_user("a").status(), 200);
+        assert!(redis.keys().iter().any(|key| key.starts_with(prefix)));
+    }
+}

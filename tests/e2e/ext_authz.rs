@@ -1,0 +1,101 @@
+//! What is particular to `ext_authz`.
+
+use std::fs;
+
+use envoy_types::pb::{
+    envoy::{
+        config::core::v3::Metadata,
+        service::auth::v3::{AttributeContext, CheckRequest, CheckResponse},
+    },
+    google::protobuf::{ListValue, Struct, Value, value::Kind},
+};
+use tempfile::TempDir;
+use tonic::{Code, Request};
+
+use crate::rig::{
+    app::App,
+    grpc::Client,
+    per_user,
+    proxy::{ENVOY_AUTHZ, Proxy},
+    tidegate::Tidegate,
+};
+
+fn check(tidegate: &Tidegate, context: AttributeContext) -> Result<Code, Code> {
+    let request = Request::new(CheckRequest { attributes: Some(context) });
+    let response = Client::connect(tidegate.grpc).call("/envoy.service.auth.v3.Authorization/Check", request);
+    response.map(|response: CheckResponse| response.status.unwrap().code.into()).map_err(|status| status.code())
+}
+
+fn object<const N: usize>(fields: [(&str, Kind); N]) -> Struct {
+    Struct { fields: fields.into_iter().map(|(name, kind)| (name.into(), Value { kind: Some(kind) })).collect() }
+}
+
+#[test]
+fn the_domain_is_the_extension_else_the_default_else_the_only_one() {
+    let naming = |domain: &str| AttributeContext {
+        context_extensions: [("domain".into(), domain.into())].into(),
+        ..Default::default()
+    };
+    let closed = "domain: closed\nrules: [{ name: r, limits: [{ fixed: 0/day }] }]";
+    let start = |flags: &[&str]| {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("closed.yaml"), closed).unwrap();
+        fs::write(folder.path().join("open.yml"), per_user("{ fixed: 0/day }")).unwrap();
+        Tidegate::start_in(folder, |command| command.args(flags))
+    };
+
+    assert_eq!(check(&Tidegate::on_memory(closed), AttributeContext::default()), Ok(Code::PermissionDenied));
+    let with_default = start(&["--default-domain", "closed"]);
+    assert_eq!(check(&with_default, AttributeContext::default()), Ok(Code::PermissionDenied));
+    assert_eq!(check(&with_default, naming("quickstart")), Ok(Code::Ok));
+    assert_eq!(check(&with_default, naming("typo")), Err(Code::NotFound));
+    let undecided = start(&[]);
+    assert_eq!(check(&undecided, AttributeContext::default()), Err(Code::FailedPrecondition));
+    assert_eq!(undecided.log_lines("--default-domain").len(), 1);
+}
+
+#[test]
+fn claims_are_read_from_metadata_however_deep_the_token() {
+    let policy = "domain: d\nattributes:\n  user: { metadata: jwt/https://issuer/sub }\n  role: { metadata: jwt/https://issuer/roles }\n\
+                  rules: [{ name: r, when: { role: guest }, key: user, limits: [{ sliding: 1/hour }] }]";
+    let tidegate = Tidegate::on_memory(policy);
+    let ask = |sub| {
+        let roles = ["x", "guest"].map(|role| Value { kind: Some(Kind::StringValue(role.into())) });
+        let deep = (0..60).fold(Kind::BoolValue(true), |inner, _| Kind::StructValue(object([("a", inner)])));
+        let claims =
+            object([("sub", sub), ("roles", Kind::ListValue(ListValue { values: roles.into() })), ("deep", deep)]);
+        let filter_metadata = [("jwt".into(), object([("https://issuer", Kind::StructValue(claims))]))].into();
+        let metadata_context = Some(Metadata { filter_metadata, ..Default::default() });
+        check(&tidegate, AttributeContext { metadata_context, ..Default::default() }).unwrap()
+    };
+    let subjects = [Kind::NumberValue(42.0), Kind::StringValue("42".into()), Kind::StringValue("43".into())];
+    assert_eq!(subjects.map(ask), [Code::Ok, Code::PermissionDenied, Code::Ok]);
+}
+
+#[test]
+fn envoy_brings_metadata_and_extensions_and_takes_any_status() {
+    let policy = "domain: quickstart\nattributes: { user: { metadata: envoy.filters.http.jwt_authn/claims/sub }, plan: {} }\n\
+                  rules: [{ name: r, when: { plan: free, user: alice }, status: 420, limits: [{ sliding: 1/hour }] }]";
+    let set_claims = "http_filters:
+                  - name: claims
+                    typed_config:
+                      \"@type\": type.googleapis.com/envoy.extensions.filters.http.set_metadata.v3.Config
+                      metadata: [{ metadata_namespace: envoy.filters.http.jwt_authn, value: { claims: { sub: alice } } }]";
+    let (tidegate, app) = (Tidegate::on_memory(policy), App::start());
+    let edits = [("http_filters:", set_claims), ("domain: quickstart", "domain: quickstart, plan: free")];
+    let proxy = Proxy::edited(ENVOY_AUTHZ, &tidegate, &app, &edits);
+    assert_eq!([(); 2].map(|()| proxy.get("/").status()), [200, 420]);
+}
+
+#[test]
+fn a_repeated_header_is_no_fresh_counter() {
+    let policy = per_user("{ sliding: 1/hour }").replace("x-user-id", "x-user-id, cookie: sid");
+    let (tidegate, app) = (Tidegate::on_memory(&policy), App::start());
+    let proxy = Proxy::start(ENVOY_AUTHZ, &tidegate, &app);
+    assert_eq!(proxy.get("/").user("a").status(), 200);
+    assert_eq!(proxy.get("/").user("a").user("a").status(), 429);
+    assert_eq!(proxy.get("/").user("a").user("b").status(), 400);
+
+    let joining = Proxy::edited(ENVOY_AUTHZ, &tidegate, &app, &[("encode_raw_headers: true", "")]);
+    assert_eq!(joining.get("/").header("cookie", "x=1").header("cookie", "sid=a").status(), 429);
+}

@@ -1,0 +1,79 @@
+//! Plain `grpcurl`, with no proto files, lists and calls every service.
+
+use std::{fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{
+    rig::{per_user, tidegate::Tidegate},
+    support::process::{repository, tool},
+};
+
+fn grpcurl(tidegate: &Tidegate, body: Option<&Value>, verb: &str) -> String {
+    let mut command = tool("grpcurl");
+    command.arg("-plaintext").args(body.into_iter().flat_map(|body| ["-d".into(), body.to_string()]));
+    let output = command.args([&format!("127.0.0.1:{}", tidegate.grpc), verb]).output().unwrap();
+    String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+}
+
+#[test]
+#[ignore = "needs grpcurl; run scripts/test --all"]
+fn every_service_is_listed_and_answers() {
+    let tidegate = Tidegate::on_memory(&per_user("{ sliding: 3/hour }"));
+    let call = |method, body: Value| -> Value {
+        let output = grpcurl(&tidegate, Some(&body), method);
+        serde_json::from_str(&output).unwrap_or_else(|_| panic!("{output}"))
+    };
+    let services = [
+        "envoy.service.auth.v3.Authorization",
+        "envoy.service.ratelimit.v3.RateLimitService",
+        "grpc.health.v1.Health",
+        "grpc.reflection.v1.ServerReflection",
+        "grpc.reflection.v1alpha.ServerReflection",
+        "tidegate.v1.Tidegate",
+    ];
+    assert_eq!(grpcurl(&tidegate, None, "list").lines().collect::<Vec<_>>(), services);
+    for version in [
+        "grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+        "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ] {
+        let listed = call(version, json!({ "list_services": "" }));
+        assert_eq!(listed["listServicesResponse"]["service"].as_array().unwrap().len(), services.len());
+    }
+    for service in ["", "tidegate.v1.Tidegate"] {
+        assert_eq!(call("grpc.health.v1.Health/Check", json!({ "service": service }))["status"], "SERVING");
+    }
+
+    let descriptors = json!([{ "entries": [{ "key": "user", "value": "a" }], "hits_addend": 2 }]);
+    let method = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+    assert_eq!(
+        call(method, json!({ "domain": "quickstart", "descriptors": descriptors }))["statuses"][0]["limitRemaining"],
+        1
+    );
+
+    let question = json!({ "domain": "quickstart", "attributes": { "user": "a" } });
+    assert_eq!(call("tidegate.v1.Tidegate/Check", question.clone())["decision"], "allow");
+    let refused = call("tidegate.v1.Tidegate/Check", question);
+    assert_eq!((&refused["decision"], &refused["status"]), (&json!("reject"), &json!(429)));
+    assert_eq!(refused["headers"]["retry-after"], refused["retryAfter"]);
+    assert!(grpcurl(&tidegate, Some(&json!({ "domain": "typo" })), "tidegate.v1.Tidegate/Check").contains("NotFound"));
+
+    let context = json!({ "request": { "http": { "headers": { "x-user-id": "a" } } } });
+    let denied = call("envoy.service.auth.v3.Authorization/Check", json!({ "attributes": context }));
+    assert!(denied["deniedResponse"]["body"].as_str().unwrap().contains("reject"));
+}
+
+#[test]
+#[ignore = "needs grpcurl; run scripts/test --all"]
+fn the_readmes_calls_end_in_a_refusal() {
+    let readme = fs::read_to_string(repository().join("README.md")).unwrap();
+    let tidegate = Tidegate::on_memory(&fs::read_to_string(repository().join("examples/quickstart.yaml")).unwrap());
+    for (program, passed, refused) in [("curl", "\"allow\"", "\"reject\""), ("grpcurl", "\"OK\"", "\"OVER_LIMIT\"")] {
+        let line = readme.lines().find(|line| line.contains(&format!("do {program} "))).unwrap();
+        let script =
+            (line.replace("8080", &tidegate.http.to_string()).replace(":8081", &format!(":{}", tidegate.grpc)))
+                .replace(&format!("do {program}"), &format!("do '{}'", tool(program).get_program().display()));
+        let output = String::from_utf8(Command::new("sh").args(["-c", &script]).output().unwrap().stdout).unwrap();
+        assert!(output.rfind(refused) > output.rfind(passed) && output.contains(passed), "{output}");
+    }
+}

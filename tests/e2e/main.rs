@@ -1,0 +1,19 @@
+//! Runs the real binary with real Redis, Envoy and NGINX, all on loopback.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "tests")]
+
+mod rig;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod check_api;
+mod cli;
+mod exactness;
+mod ext_authz;
+mod grpcurl;
+mod nginx;
+mod observability;
+mod outages;
+mod proxies;
+mod reload;
+mod rls;

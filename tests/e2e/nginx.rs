@@ -1,0 +1,83 @@
+//! What is particular to NGINX's `auth_request`.
+
+use std::fs;
+
+use crate::rig::{
+    app::App,
+    http, per_user,
+    proxy::{NGINX, Proxy},
+    tidegate::Tidegate,
+};
+
+#[test]
+fn an_internal_redirect_is_charged_once() {
+    let (tidegate, app) = (Tidegate::on_memory(&(per_user("{ sliding: 2/hour }") + "headers: legacy")), App::start());
+    let redirecting =
+        "location /static { include tidegate/protect.conf; root .; try_files $uri /fallback; }\nlocation / {";
+    let proxy = Proxy::edited(NGINX, &tidegate, &app, &[("location / {", redirecting)]);
+
+    let first = proxy.get("/static/missing").user("a").send();
+    assert_eq!((first.text(), first.header("x-ratelimit-remaining")), ("from the app", Some("1")));
+    assert_eq!([(); 2].map(|()| proxy.get("/static/missing").user("a").status()), [200, 429]);
+    assert!(app.received()[0].first_line.starts_with("GET /fallback"));
+}
+
+#[test]
+fn other_403s_are_left_alone() {
+    let (tidegate, app) = (Tidegate::on_memory(&per_user("{ fixed: 9/day }")), App::answering(|_| (403, "no".into())));
+    let listing = "location /files/ { include tidegate/protect.conf; root .; }\nlocation / {";
+    let proxy = Proxy::edited(NGINX, &tidegate, &app, &[("location / {", listing)]);
+    fs::create_dir(proxy.folder.path().join("files")).unwrap();
+
+    let (apps, own) = (proxy.get("/").user("a").send(), proxy.get("/files/").user("a").send());
+    assert_eq!((apps.status(), apps.text()), (403, "no"));
+    assert_eq!((own.status(), own.header("content-type")), (403, Some("text/html")));
+    assert_eq!(proxy.get("/_tidegate").status(), 404);
+}
+
+#[test]
+fn the_policy_chooses_the_status_and_a_body_still_arrives() {
+    let policy = per_user("{ sliding: 1/hour, status: 402 }") + "block: [{ user: evil }]";
+    let (tidegate, app) = (Tidegate::on_memory(&policy), App::start());
+    let proxy = Proxy::start(NGINX, &tidegate, &app);
+    let post = |user| http::post(proxy.port, "/", "payload").user(user).send();
+
+    assert_eq!([post("a").status(), post("a").status()], [200, 402]);
+    assert_eq!(app.received()[0].text(), "payload");
+    let blocked = post("evil");
+    assert_eq!((blocked.status(), blocked.header("retry-after")), (403, None));
+    assert_eq!(blocked.json()["error"], "block");
+}
+
+#[test]
+fn headers_that_nginx_passes_are_no_way_to_fail_open() {
+    let (tidegate, app) = (Tidegate::on_memory(&per_user("{ fixed: 0/day }")), App::start());
+    let proxy = Proxy::start(NGINX, &tidegate, &app);
+
+    let control_byte = proxy.get("/").user("a").header("x-junk", b"a\x01b").send();
+    assert_eq!((control_byte.status(), &control_byte.json()["error"]), (400, &"invalid".into()));
+    let with_headers = |count| (0..count).fold(proxy.get("/").user("a"), |call, n| call.header(&format!("h{n}"), "1"));
+    assert_eq!(with_headers(900).status(), 429);
+    assert_eq!(with_headers(2000).status(), 400);
+    assert_eq!(app.received().len(), 0);
+}
+
+#[test]
+fn the_config_supplies_attributes_in_the_query() {
+    let policy = "domain: quickstart\nattributes: { plan: {} }\n\
+                  rules: [{ name: r, when: { plan: free tier }, limits: [{ fixed: 0/day }] }]";
+    let (tidegate, app) = (Tidegate::on_memory(policy), App::start());
+    let proxy = Proxy::edited(NGINX, &tidegate, &app, &[("/quickstart;", "/quickstart?plan=free+tier;")]);
+    assert_eq!(proxy.get("/?plan=gold").status(), 429);
+}
+
+#[test]
+fn the_doors_answers_have_no_body() {
+    let tidegate = Tidegate::on_memory(&per_user("{ sliding: 1/hour }"));
+    let ask = || http::get(tidegate.http, "/v1/auth-request/quickstart").user("a").send();
+    let (allowed, refused) = (ask(), ask());
+    assert_eq!((allowed.status(), allowed.header("content-length")), (200, Some("0")));
+    assert_eq!((refused.status(), refused.header("content-length")), (403, Some("0")));
+    assert_eq!(refused.header("x-tidegate-status"), Some("429"));
+    assert_eq!(http::get(tidegate.http, "/v1/auth-request/other").status(), 404);
+}

@@ -1,0 +1,139 @@
+//! What holds through every shipped proxy config.
+
+use serde_json::json;
+
+use crate::rig::{
+    app::App,
+    per_user,
+    proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy},
+    tidegate::Tidegate,
+};
+
+macro_rules! through_every_proxy {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn envoy_ratelimit() {
+                super::$name(super::ENVOY_RLS);
+            }
+
+            #[test]
+            fn envoy_ext_authz() {
+                super::$name(super::ENVOY_AUTHZ);
+            }
+
+            #[test]
+            fn nginx() {
+                super::$name(super::NGINX);
+            }
+        }
+    )*};
+}
+
+through_every_proxy!(
+    a_client_over_the_limit_is_told_why,
+    odd_bytes_and_huge_headers_are_counted,
+    the_client_is_found_behind_trusted_proxies_only,
+    the_request_is_read_in_one_spelling,
+    it_fails_open_or_closed,
+);
+
+fn a_client_over_the_limit_is_told_why(config: &str) {
+    let policy =
+        per_user("{ sliding: 2/hour, message: '请 \"{retry_after}\" 秒后 $uri' }, { fixed: 1/day, shadow: true }");
+    let (tidegate, app) = (Tidegate::on_memory(&format!("{policy}headers: ietf")), App::start());
+    let proxy = Proxy::start(config, &tidegate, &app);
+
+    let first = proxy.get("/a.png").user("a").send();
+    assert_eq!((first.status(), first.text(), first.header("content-type")), (200, "from the app", Some("text/x-app")));
+    assert_eq!(first.header("ratelimit-policy"), Some("\"r\";q=2;w=3600"));
+    assert_eq!(first.header("ratelimit"), Some("\"r\";r=1;t=3600"));
+    assert_eq!([first.header("retry-after"), first.header("cache-control")], [None, None]);
+    assert_eq!(proxy.get("/a.png").user("a").status(), 200);
+
+    let refused = proxy.get("/a.png").user("a").send();
+    let wait: u64 = refused.header("retry-after").unwrap().parse().unwrap();
+    assert_eq!(refused.status(), 429);
+    assert!((3500..=3600).contains(&wait));
+    assert_eq!(refused.header("cache-control"), Some("no-store"));
+    assert_eq!(refused.header("content-type"), Some("application/json"));
+    assert_eq!(refused.header("ratelimit"), Some(&*format!("\"r\";r=0;t={wait}")));
+    assert_eq!(
+        refused.json(),
+        json!({ "error": "reject", "message": format!("请 \"{wait}\" 秒后 $uri"), "retry_after": wait })
+    );
+
+    assert_eq!(proxy.get("/a.png").user("b").status(), 200);
+    assert_eq!(app.received().len(), 3);
+    let logged = tidegate.log_lines("refused");
+    assert!(logged[0].split_once("request_id=").unwrap().1.starts_with(|c: char| c.is_ascii_hexdigit()), "{logged:?}");
+    assert_eq!(
+        proxy.process.output().lines().filter(|line| line.contains("[error]") || line.contains("[warn]")).count(),
+        0
+    );
+}
+
+fn odd_bytes_and_huge_headers_are_counted(config: &str) {
+    let (tidegate, app) = (Tidegate::on_memory(&per_user("{ sliding: 2/hour }")), App::start());
+    let roomy_nginx = [("access_log access.log;", "large_client_header_buffers 4 64k;")];
+    let proxy = Proxy::edited(config, &tidegate, &app, if config == NGINX { &roomy_nginx } else { &[] });
+
+    for user in [b"\xff".to_vec(), b"\xfe".to_vec(), b"caf\xe9".to_vec(), vec![b'x'; 60_000]] {
+        assert_eq!([(); 3].map(|()| proxy.get("/").user(&user).status()), [200, 200, 429]);
+    }
+    for (user, cookie) in [("a", b"\xff=\xc3".to_vec()), ("b", vec![b'x'; 60_000])] {
+        assert_eq!([(); 3].map(|()| proxy.get("/%ff").user(user).header("cookie", &cookie).status()), [200, 200, 429]);
+    }
+}
+
+fn the_client_is_found_behind_trusted_proxies_only(config: &str) {
+    let rule = "rules: [{ name: r, key: ip, limits: [{ sliding: 1/hour }] }]";
+    for (trusted, expected) in [("10.0.0.0/8", [200, 429, 429]), ("127.0.0.1", [200, 200, 429])] {
+        let policy = format!("domain: quickstart\nclient_ip: {{ trusted_proxies: [{trusted}] }}\n{rule}");
+        let (tidegate, app) = (Tidegate::on_memory(&policy), App::start());
+        let proxy = Proxy::start(config, &tidegate, &app);
+        let statuses = ["192.0.2.1", "192.0.2.2", "192.0.2.3, [::ffff:192.0.2.1]:99"].map(|chain| {
+            proxy.get("/?ip=192.0.2.9").header("x-forwarded-for", chain).header("x-tidegate-peer", chain).status()
+        });
+        assert_eq!(statuses, expected, "trusting {trusted}");
+    }
+}
+
+fn the_request_is_read_in_one_spelling(config: &str) {
+    let policy = "domain: quickstart\nheaders: legacy\nattributes: { user: { query: u, cookie: sid }, plan: {} }\n\
+                  allow: [{ plan: free }]\n\
+                  rules: [{ name: r, when: { method: GET, host: shop.example, path: /sms/send }, key: user, \
+                  limits: [{ sliding: 9/hour }] }]";
+    let (tidegate, app) = (Tidegate::on_memory(policy), App::start());
+    let proxy = Proxy::start(config, &tidegate, &app);
+    let calls = [
+        proxy.get("/sms/send?u=ab&plan=free"),
+        proxy.get("//SMS/x/../%73end/?u=%61b").header("x-tidegate-uri", "/other"),
+        proxy.get("/sms/send").header("cookie", "a=1; sid=ab"),
+    ];
+    let remaining = calls.map(|call| call.send().header("x-ratelimit-remaining").map(String::from));
+    assert_eq!(remaining, ["8", "7", "6"].map(|count| Some(count.into())));
+
+    let ambiguous = proxy.get("/sms/send?u=ab&u=cd").send();
+    assert_eq!(ambiguous.json()["error"], "invalid");
+    assert_eq!(ambiguous.status(), if config == ENVOY_RLS { 429 } else { 400 });
+}
+
+fn it_fails_open_or_closed(config: &str) {
+    let (closing, closed_status) = match config {
+        ENVOY_RLS => (("failure_mode_deny: false", "failure_mode_deny: true"), 500),
+        ENVOY_AUTHZ => (("failure_mode_allow: true", "failure_mode_allow: false"), 503),
+        _ => (("= @tidegate_fail_open", "= @tidegate_fail_closed"), 503),
+    };
+    let policy = per_user("{ fixed: 0/day, on_store_error: error }");
+    let absent_redis = format!("redis://127.0.0.1:{}", crate::support::process::free_port());
+    let (mut tidegate, app) =
+        (Tidegate::start(&policy, |command| command.args(["--store", &absent_redis])), App::start());
+    let (open, closed) = (Proxy::start(config, &tidegate, &app), Proxy::edited(config, &tidegate, &app, &[closing]));
+    let statuses = || [open.get("/").user("a").status(), closed.get("/").user("a").status()];
+
+    assert_eq!(closed.get("/").status(), 200);
+    assert_eq!(statuses(), [200, closed_status], "with an error from Tidegate");
+    tidegate.process.kill();
+    assert_eq!(statuses(), [200, closed_status], "with no Tidegate");
+}

@@ -1,0 +1,98 @@
+//! Policies follow their files, and counts survive.
+
+use std::{fs, os::unix::fs::symlink, path::Path};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::{
+    rig::{per_user, tidegate::Tidegate},
+    support::process::eventually,
+};
+
+const SUCCESSES: &str = "tidegate_reloads_total{result=\"success\"}";
+const FAILURES: &str = "tidegate_reloads_total{result=\"failure\"}";
+
+fn allowing(limit: u64) -> String {
+    per_user(&format!("{{ sliding: {limit}/hour }}"))
+}
+
+#[track_caller]
+fn await_remaining(tidegate: &Tidegate, remaining: u64) {
+    let question = json!({ "domain": "quickstart", "attributes": { "user": "a" }, "dry_run": true });
+    eventually("the new limit applies", || {
+        tidegate.post_check(&question).json()["limits"][0]["remaining"] == remaining
+    });
+}
+
+#[test]
+fn a_write_a_rename_and_sighup_each_reload() {
+    let tidegate = Tidegate::on_memory(&allowing(10));
+    tidegate.check_user("a");
+
+    fs::write(tidegate.policy_file(), allowing(20)).unwrap();
+    await_remaining(&tidegate, 19);
+    fs::write(tidegate.folder().join(".new"), allowing(30)).unwrap();
+    fs::rename(tidegate.folder().join(".new"), tidegate.policy_file()).unwrap();
+    await_remaining(&tidegate, 29);
+
+    tidegate.await_metric(SUCCESSES, 2);
+    tidegate.process.signal("HUP");
+    tidegate.await_metric(SUCCESSES, 3);
+    await_remaining(&tidegate, 29);
+}
+
+/// Lays a version out as the kubelet does, and points `..data` at it in one step.
+fn publish(folder: &Path, version: &str, policy: &str) {
+    fs::create_dir(folder.join(version)).unwrap();
+    fs::write(folder.join(version).join("policy.yaml"), policy).unwrap();
+    symlink(version, folder.join("..data_tmp")).unwrap();
+    fs::rename(folder.join("..data_tmp"), folder.join("..data")).unwrap();
+}
+
+#[test]
+fn a_config_maps_swap_reloads_a_folder_and_a_file() {
+    for config in ["", "policy.yaml"] {
+        let folder = TempDir::new().unwrap();
+        publish(folder.path(), "..v1", &allowing(10));
+        symlink("..data/policy.yaml", folder.path().join("policy.yaml")).unwrap();
+        let path = folder.path().join(config);
+        let tidegate = Tidegate::start_in(folder, |command| command.arg("--config").arg(path));
+        tidegate.check_user("a");
+
+        publish(tidegate.folder(), "..v2", &allowing(20));
+        fs::remove_dir_all(tidegate.folder().join("..v1")).unwrap();
+        await_remaining(&tidegate, 19);
+    }
+}
+
+#[test]
+fn a_broken_file_keeps_its_old_policy_and_holds_up_no_other() {
+    let tidegate = Tidegate::on_memory(&allowing(10));
+    fs::write(tidegate.policy_file(), allowing(20).replace("sliding", "slidin")).unwrap();
+    tidegate.await_metric(FAILURES, 1);
+    assert_eq!(tidegate.metric("tidegate_last_reload_successful"), Some(0));
+    assert!(tidegate.log_lines("reload failed")[0].contains("policy.yaml:3:44"));
+    await_remaining(&tidegate, 10);
+
+    let other = tidegate.folder().join("other.yaml");
+    let other_status = || tidegate.post_check(&json!({ "domain": "other" })).status();
+    fs::write(&other, allowing(1).replace("quickstart", "other")).unwrap();
+    eventually("the new domain is served", || other_status() == 200);
+    fs::remove_file(other).unwrap();
+    eventually("the removed domain is gone", || other_status() == 404);
+
+    fs::write(tidegate.policy_file(), allowing(20)).unwrap();
+    await_remaining(&tidegate, 20);
+    tidegate.await_metric("tidegate_last_reload_successful", 1);
+}
+
+#[test]
+fn an_emptied_or_missing_file_keeps_its_old_policy() {
+    let tidegate = Tidegate::on_memory(&allowing(10));
+    fs::write(tidegate.policy_file(), "").unwrap();
+    tidegate.await_metric(FAILURES, 1);
+    fs::remove_file(tidegate.policy_file()).unwrap();
+    tidegate.await_metric(FAILURES, 2);
+    await_remaining(&tidegate, 10);
+}

@@ -1,0 +1,51 @@
+//! Blocking gRPC calls. The types come from Envoy's full definitions, not from Tidegate's own.
+
+use std::sync::LazyLock;
+
+use envoy_types::pb::envoy::{
+    extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor::Entry},
+    service::ratelimit::v3::{RateLimitRequest, RateLimitResponse},
+};
+use tokio::runtime::Runtime;
+use tonic::{Request, Status, client::Grpc, transport::Channel};
+use tonic_prost::ProstCodec;
+
+pub const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+pub struct Client(Channel);
+
+impl Client {
+    pub fn connect(port: u16) -> Self {
+        let endpoint = Channel::from_shared(format!("http://127.0.0.1:{port}")).unwrap();
+        Self(RUNTIME.block_on(endpoint.connect()).unwrap())
+    }
+
+    pub fn call<Q, A>(&self, method: &'static str, request: Request<Q>) -> Result<A, Status>
+    where
+        Q: prost::Message + 'static,
+        A: prost::Message + Default + 'static,
+    {
+        RUNTIME.block_on(async {
+            let mut grpc = Grpc::new(self.0.clone());
+            grpc.ready().await.unwrap();
+            Ok(grpc.unary(request, method.try_into().unwrap(), ProstCodec::default()).await?.into_inner())
+        })
+    }
+
+    pub fn rate_limit(&self, descriptors: Vec<RateLimitDescriptor>) -> RateLimitResponse {
+        self.call(SHOULD_RATE_LIMIT, Request::new(rate_limit_request(descriptors))).unwrap()
+    }
+}
+
+pub fn rate_limit_request(descriptors: Vec<RateLimitDescriptor>) -> RateLimitRequest {
+    RateLimitRequest { domain: "quickstart".into(), descriptors, hits_addend: 0 }
+}
+
+/// From `key=value key=value …`.
+pub fn descriptor(entries: &str) -> RateLimitDescriptor {
+    let entries = entries.split(' ').map(|entry| entry.split_once('=').unwrap());
+    let entries = entries.map(|(key, value)| Entry { key: key.into(), value: value.into() });
+    RateLimitDescriptor { entries: entries.collect(), ..Default::default() }
+}

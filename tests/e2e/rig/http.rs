@@ -1,0 +1,103 @@
+//! HTTP/1.1 by hand, so that tests can send bytes that a client library would refuse.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    net::{Ipv4Addr, TcpStream},
+    time::Duration,
+};
+
+use serde_json::Value;
+
+/// A request or a response.
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    pub first_line: String,
+    pub headers: Vec<(String, String)>,
+    pub body: Vec<u8>,
+}
+
+impl Message {
+    /// `None` if the peer has closed the connection.
+    pub fn read(stream: &mut impl BufRead) -> Option<Self> {
+        let mut line = || {
+            let mut line = Vec::new();
+            stream.read_until(b'\n', &mut line).ok()?;
+            Some(String::from_utf8_lossy(&line).trim_end().to_owned()).filter(|line| !line.is_empty())
+        };
+        let mut message = Self { first_line: line()?, ..Self::default() };
+        while let Some(header) = line() {
+            let (name, value) = header.split_once(':')?;
+            message.headers.push((name.to_lowercase(), value.trim().into()));
+        }
+        let length = message.header("content-length").map_or(0, |length| length.parse().unwrap());
+        stream.take(length).read_to_end(&mut message.body).ok()?;
+        Some(message)
+    }
+
+    pub fn status(&self) -> u16 {
+        self.first_line.split(' ').nth(1).unwrap().parse().unwrap()
+    }
+
+    /// Fails if the header stands twice.
+    #[track_caller]
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let mut values = self.headers.iter().filter(|(known, _)| known == name).map(|(_, value)| value.as_str());
+        let value = values.next();
+        assert_eq!(values.next(), None, "{name} stands twice");
+        value
+    }
+
+    pub fn text(&self) -> &str {
+        str::from_utf8(&self.body).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {} {}", self.first_line, self.text()))
+    }
+}
+
+#[must_use]
+pub struct Call {
+    port: u16,
+    head: Vec<u8>,
+    body: Vec<u8>,
+}
+
+pub fn get(port: u16, target: &str) -> Call {
+    Call::new(port, "GET", target)
+}
+
+pub fn post(port: u16, target: &str, body: impl Into<Vec<u8>>) -> Call {
+    let body = body.into();
+    let call = Call::new(port, "POST", target).header("content-length", body.len().to_string());
+    Call { body, ..call }
+}
+
+impl Call {
+    fn new(port: u16, method: &str, target: &str) -> Self {
+        let head = format!("{method} {target} HTTP/1.1\r\nhost: shop.example\r\nconnection: close\r\n");
+        Self { port, head: head.into(), body: Vec::new() }
+    }
+
+    pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        self.head.extend([name.as_bytes(), b": ", value.as_ref(), b"\r\n"].concat());
+        self
+    }
+
+    pub fn user(self, user: impl AsRef<[u8]>) -> Self {
+        self.header("x-user-id", user)
+    }
+
+    pub fn send(self) -> Message {
+        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).unwrap();
+        stream.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
+        // A server may refuse, and close, before it has read everything.
+        stream.write_all(&[&self.head[..], b"\r\n", &self.body].concat()).ok();
+        Message::read(&mut BufReader::new(stream)).expect("a response")
+    }
+
+    pub fn status(self) -> u16 {
+        self.send().status()
+    }
+}

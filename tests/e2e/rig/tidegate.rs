@@ -1,0 +1,95 @@
+//! A running `tidegate serve`.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::http::{self, Message};
+use crate::support::{
+    process::{Process, eventually, free_port},
+    redis::Redis,
+};
+
+/// The binary, untouched by the developer's own settings.
+pub fn command() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
+    command.env_clear();
+    command
+}
+
+pub struct Tidegate {
+    pub process: Process,
+    pub grpc: u16,
+    pub http: u16,
+    pub admin: u16,
+    folder: TempDir,
+}
+
+impl Tidegate {
+    pub fn on_memory(policy: &str) -> Self {
+        Self::start(policy, |command| command)
+    }
+
+    /// Its store timeout is long, so that a busy machine is not taken for an outage.
+    pub fn on_redis(policy: &str, redis: &Redis) -> Self {
+        Self::start(policy, |command| command.args(["--store", &redis.url(), "--store-timeout", "30s"]))
+    }
+
+    pub fn start(policy: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("policy.yaml"), policy).unwrap();
+        Self::start_in(folder, configure)
+    }
+
+    /// Serves the policies in `folder`.
+    pub fn start_in(folder: TempDir, configure: impl FnOnce(&mut Command) -> &mut Command) -> Self {
+        let [grpc, http, admin] = [(); 3].map(|()| free_port());
+        let mut command = command();
+        command.arg("serve").env("TIDEGATE_CONFIG", folder.path());
+        for (flag, port) in [("--grpc", grpc), ("--http", http), ("--admin", admin)] {
+            command.args([flag, &format!("127.0.0.1:{port}")]);
+        }
+        let tidegate = Self { process: Process::start(configure(&mut command), admin), grpc, http, admin, folder };
+        assert_eq!(http::get(admin, "/readyz").status(), 200);
+        tidegate
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn policy_file(&self) -> PathBuf {
+        self.folder().join("policy.yaml")
+    }
+
+    pub fn post_check(&self, question: &Value) -> Message {
+        http::post(self.http, "/v1/check", question.to_string()).send()
+    }
+
+    pub fn check_user(&self, user: &str) -> Message {
+        self.post_check(&json!({ "domain": "quickstart", "attributes": { "user": user } }))
+    }
+
+    pub fn metrics(&self) -> String {
+        http::get(self.admin, "/metrics").send().text().into()
+    }
+
+    /// The value of one series, written as in the exposition format, as a whole number.
+    pub fn metric(&self, series: &str) -> Option<u64> {
+        self.metrics().lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, series: &str, value: u64) {
+        eventually(&format!("{series} is {value}"), || self.metric(series) == Some(value));
+    }
+
+    pub fn log_lines(&self, words: &str) -> Vec<String> {
+        self.process.output().lines().filter(|line| line.contains(words)).map(String::from).collect()
+    }
+}

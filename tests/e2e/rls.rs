@@ -1,0 +1,96 @@
+//! The rate-limit service's protocol.
+
+use envoy_types::pb::{
+    envoy::{
+        extensions::common::ratelimit::v3::RateLimitDescriptor,
+        service::ratelimit::v3::{
+            RateLimitRequest, RateLimitResponse,
+            rate_limit_response::{Code, rate_limit::Unit},
+        },
+    },
+    google::protobuf::UInt64Value,
+};
+use tonic::Request;
+
+use crate::rig::{
+    grpc::{Client, SHOULD_RATE_LIMIT, descriptor, rate_limit_request},
+    tidegate::Tidegate,
+};
+
+const POLICY: &str = "
+domain: quickstart
+attributes: { user: {} }
+block: [{ user: evil }]
+rules:
+  - { name: user, key: user, limits: [{ sliding: 100/day }, { sliding: 10/hour }, { fixed: 1/week, shadow: true }] }
+  - { name: address, key: ip, limits: [{ sliding: 5000000000/15m }] }
+  - { name: pair, key: [user, path], limits: [{ sliding: 20/minute }] }
+";
+
+fn codes_and_remaining(response: &RateLimitResponse) -> Vec<(Code, u32)> {
+    response.statuses.iter().map(|status| (status.code(), status.limit_remaining)).collect()
+}
+
+fn costing(entries: &str, hits: u64) -> RateLimitDescriptor {
+    RateLimitDescriptor { hits_addend: Some(UInt64Value { value: hits }), ..descriptor(entries) }
+}
+
+#[test]
+fn each_descriptor_reports_the_tightest_limit_on_its_key() {
+    let tidegate = Tidegate::on_memory(POLICY);
+    let descriptors = ["other=x", "remote_address=192.0.2.1", "user=a", "path=/p user=a"].map(descriptor);
+    let response = Client::connect(tidegate.grpc).rate_limit(descriptors.into());
+
+    assert_eq!(response.overall_code(), Code::Ok);
+    assert_eq!(codes_and_remaining(&response), [0, u32::MAX, 9, 19].map(|remaining| (Code::Ok, remaining)));
+    let limits: Vec<_> = (response.statuses.iter())
+        .map(|status| {
+            let (limit, reset) = (status.current_limit.as_ref()?, status.duration_until_reset?);
+            Some((limit.name.as_str(), limit.requests_per_unit, limit.unit(), reset.seconds))
+        })
+        .collect();
+    let expected =
+        [("address", u32::MAX, Unit::Unknown, 900), ("user", 10, Unit::Hour, 3600), ("pair", 20, Unit::Minute, 60)];
+    assert_eq!((limits[0], &limits[1..]), (None, &expected.map(Some)[..]));
+}
+
+#[test]
+fn hits_addend_counts_at_both_levels_and_may_be_negative() {
+    let tidegate = Tidegate::on_memory(POLICY);
+    let client = Client::connect(tidegate.grpc);
+    let ask = |hits_addend, descriptors: &[RateLimitDescriptor]| {
+        let request = RateLimitRequest { hits_addend, ..rate_limit_request(descriptors.into()) };
+        codes_and_remaining(&client.call(SHOULD_RATE_LIMIT, Request::new(request)).unwrap())
+    };
+
+    assert_eq!(ask(3, &[descriptor("user=a"), costing("user=b", 5)]), [(Code::Ok, 7), (Code::Ok, 5)]);
+    assert_eq!(ask(3, &[costing("user=a", 0)]), [(Code::Ok, 7)]);
+    assert_eq!(ask(6, &[descriptor("user=a"), descriptor("user=b")]), [(Code::Ok, 7), (Code::OverLimit, 5)]);
+    let refund = RateLimitDescriptor { is_negative_hits: true, ..costing("user=b", 4) };
+    assert_eq!(ask(0, &[descriptor("user=a"), refund]), [(Code::Ok, 6), (Code::Ok, 9)]);
+    assert_eq!(ask(0, &[costing("user=a", u64::MAX)]), [(Code::OverLimit, 0)]);
+    assert_eq!(ask(0, &[descriptor("other=x"), descriptor("user=evil")]), [(Code::OverLimit, 0), (Code::Ok, 0)]);
+}
+
+#[test]
+fn an_unknown_domain_is_ok_counted_and_logged() {
+    let tidegate = Tidegate::on_memory(POLICY);
+    let request = RateLimitRequest { domain: "typo\n".into(), ..rate_limit_request(vec![descriptor("user=evil")]) };
+    let response: RateLimitResponse =
+        Client::connect(tidegate.grpc).call(SHOULD_RATE_LIMIT, Request::new(request)).unwrap();
+
+    assert_eq!((response.overall_code(), codes_and_remaining(&response)), (Code::Ok, vec![(Code::Ok, 0)]));
+    assert_eq!(tidegate.metric("tidegate_unknown_domain_total{door=\"rls\"}"), Some(1));
+    assert!(tidegate.log_lines("unknown domain")[0].contains("typo"));
+}
+
+#[test]
+fn a_message_past_4_mib_is_refused() {
+    let tidegate = Tidegate::on_memory(POLICY);
+    let client = Client::connect(tidegate.grpc);
+    let with_user_of =
+        |bytes| Request::new(rate_limit_request(vec![descriptor(&format!("user={}", "x".repeat(bytes)))]));
+    assert!(client.call::<_, RateLimitResponse>(SHOULD_RATE_LIMIT, with_user_of(4_000_000)).is_ok());
+    let error = client.call::<_, RateLimitResponse>(SHOULD_RATE_LIMIT, with_user_of(4 << 20)).unwrap_err();
+    assert_eq!(error.code(), tonic::Code::OutOfRange);
+}
