@@ -18,7 +18,7 @@ impl RateLimitService for AlwaysOk {
     }
 }
 
-/// On one thread, which is its fastest beside the load generator on two cores.
+/// On one thread, so that on two cores the load generator has the other.
 pub fn serve(port: u16) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let server = Server::builder().serve((Ipv4Addr::LOCALHOST, port).into(), RateLimitServiceServer::new(AlwaysOk));
