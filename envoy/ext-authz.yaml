@@ -18,6 +18,8 @@ static_resources:
                 # any client can choose its own address.
                 use_remote_address: true
                 skip_xff_append: true
+                # Tidegate resolves `..` in a path, so the application should get it resolved too.
+                normalize_path: true
 
                 route_config:
                   # The application still learns the peer.

@@ -19,6 +19,8 @@ static_resources:
                 # any client can choose its own address.
                 use_remote_address: true
                 skip_xff_append: true
+                # Tidegate resolves `..` in a path, so the application should get it resolved too.
+                normalize_path: true
 
                 route_config:
                   # The application still learns the peer.
@@ -38,10 +40,23 @@ static_resources:
                             - request_headers: { header_name: ":method", descriptor_key: method }
                             - request_headers: { header_name: ":authority", descriptor_key: host, skip_if_absent: true }
                             - request_headers: { header_name: ":path", descriptor_key: path, skip_if_absent: true }
-                            # `header.NAME` passes a header for the policy to read. Add a line for
-                            # each one that its attributes or `client_ip` name.
-                            - request_headers: { header_name: x-user-id, descriptor_key: header.x-user-id, skip_if_absent: true }
-                            - request_headers: { header_name: cookie, descriptor_key: header.cookie, skip_if_absent: true }
+                            # `header.NAME` passes a header for the policy to read. Add an action
+                            # for each one that its attributes name. These send every value of a
+                            # repeated header, where `request_headers` would send only the first.
+                            - extension:
+                                name: x-user-id
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: header.x-user-id
+                                  text: "request.headers['x-user-id']"
+                                  skip_if_error: true
+                            - extension:
+                                name: cookie
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: header.cookie
+                                  text: "request.headers['cookie']"
+                                  skip_if_error: true
                             - request_headers: { header_name: x-forwarded-for, descriptor_key: header.x-forwarded-for, skip_if_absent: true }
                             - request_headers: { header_name: x-request-id, descriptor_key: header.x-request-id, skip_if_absent: true }
 

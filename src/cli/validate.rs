@@ -1,28 +1,34 @@
 //! `tidegate validate`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{complain, say};
-use crate::policy;
+use crate::policy::{self, DomainClaims, Loaded};
 
 /// Checks the files as `serve` would load them together, and tells whether it could.
 pub fn validate(paths: &[PathBuf]) -> bool {
     let Ok(files) = policy::list_files(paths).map_err(complain) else {
         return false;
     };
-    let mut domains = Vec::new();
-    for file in &files {
-        let (loaded, problems) = policy::load_file(file);
-        problems.into_iter().for_each(complain);
-        if let Some(policy::Loaded { policy, domain_at }) = loaded {
-            let limits: usize = policy.rules.iter().map(|rule| rule.limits.len()).sum();
-            let (rules, limits) = (counted(policy.rules.len(), "rule"), counted(limits, "limit"));
-            say(format_args!("{}: ok: domain {}, {rules}, {limits}", file.display(), policy.domain));
-            domains.push((file.as_path(), policy.domain, domain_at));
-        }
+    let mut claims = DomainClaims::default();
+    let failures = files.iter().filter(|file| !validate_file(file, &mut claims)).count();
+    failures == 0
+}
+
+fn validate_file(file: &Path, claims: &mut DomainClaims) -> bool {
+    let (loaded, problems) = policy::load_file(file);
+    problems.into_iter().for_each(complain);
+    let Some(Loaded { policy, domain_at }) = loaded else {
+        return false;
+    };
+    if let Err(problem) = claims.claim(file, &policy.domain, domain_at) {
+        complain(problem);
+        return false;
     }
-    let distinct = policy::check_domains(domains.iter().map(|(file, domain, at)| (*file, domain.as_str(), *at)));
-    distinct.map_err(complain).is_ok() && domains.len() == files.len()
+    let limits: usize = policy.rules.iter().map(|rule| rule.limits.len()).sum();
+    let (rules, limits) = (counted(policy.rules.len(), "rule"), counted(limits, "limit"));
+    say(format_args!("{}: ok: domain {}, {rules}, {limits}", file.display(), policy.domain));
+    true
 }
 
 fn counted(count: usize, thing: &str) -> String {

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     engine::{Decision, Domain},
-    request::{Field, Fields, Request, split_joined_cookies},
+    request::{Field, Fields, Request, split_joined},
     throttle::Throttle,
 };
 
@@ -86,7 +86,8 @@ fn headers_of(http: &HttpRequest) -> Fields<'_> {
     }
     for header in &http.headers {
         if header.key == "cookie" {
-            headers.extend(split_joined_cookies(&header.value).into_iter().map(|line| Field::new(&header.key, line)));
+            headers
+                .extend(split_joined(&header.key, &header.value).into_iter().map(|line| Field::new(&header.key, line)));
         } else {
             headers.push(Field::new(&header.key, &header.value));
         }

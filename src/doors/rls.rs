@@ -19,7 +19,8 @@ use super::{
 use crate::{
     engine::{Decision, Verdict},
     limit::Period,
-    request::{Cost, Field, Repeats, Request},
+    request::{Cost, Field, Repeats, Request, split_joined},
+    throttle::Throttle,
 };
 
 /// An entry with a key such as `header.cookie` holds one of the client's headers.
@@ -57,10 +58,19 @@ fn request_of(call: &tonic::Request<RateLimitRequest>) -> Request<'_> {
     for (part, descriptor) in message.descriptors.iter().enumerate() {
         let amount = descriptor.hits_addend.map_or(default_cost, |hits| hits.value);
         request.costs.push(Cost { amount, negative: descriptor.is_negative_hits });
+        if descriptor.limit.is_some() {
+            report_ignored_override();
+        }
         for entry in &descriptor.entries {
             let field = Field { name: &entry.key, value: &entry.value, part };
             match field.name.strip_prefix(HEADER_PREFIX) {
-                Some(name) => request.headers.push(Field { name, ..field }),
+                Some(name) => {
+                    request.headers.extend(split_joined(name, field.value).into_iter().map(|value| Field {
+                        name,
+                        value,
+                        part,
+                    }));
+                }
                 None => request.supplied.push(field),
             }
         }
@@ -70,6 +80,13 @@ fn request_of(call: &tonic::Request<RateLimitRequest>) -> Request<'_> {
     }
     request.id = request.header("x-request-id").unwrap_or(request.id);
     request
+}
+
+fn report_ignored_override() {
+    static LOG: Throttle = Throttle::occasional();
+    if let Some(suppressed) = LOG.admit() {
+        tracing::warn!(suppressed, "a descriptor's own `limit` has no effect; the policy sets the limits");
+    }
 }
 
 fn report(decision: &Decision<'_>, response: &mut RateLimitResponse) {

@@ -52,16 +52,21 @@ pub fn load_file(file: &Path) -> (Option<Loaded>, Vec<FileProblem>) {
     (loaded, problems.into_iter().map(|problem| in_file(file, problem)).collect())
 }
 
-/// Refuses two files with one domain.
-pub fn check_domains<'a>(domains: impl IntoIterator<Item = (&'a Path, &'a str, Position)>) -> Result<(), FileProblem> {
-    let mut first_files = HashMap::default();
-    for (file, domain, at) in domains {
-        if let Some(first) = first_files.insert(domain, file) {
-            let cause = format!("the domain `{domain}` is also in {}", first.display());
-            return Err(in_file(file, Problem::error(at, cause, "merge the files, or rename one domain")));
+/// Which file each domain belongs to.
+#[derive(Default)]
+pub struct DomainClaims(HashMap<String, PathBuf>);
+
+impl DomainClaims {
+    /// Fails if another file has the domain. `at` is where this one names it.
+    pub fn claim(&mut self, file: &Path, domain: &str, at: Position) -> Result<(), FileProblem> {
+        match self.0.entry(domain.into()).or_insert_with(|| file.into()) {
+            owner if owner == file => Ok(()),
+            owner => {
+                let cause = format!("the domain `{domain}` is also in {}", owner.display());
+                Err(in_file(file, Problem::error(at, cause, "merge the files, or rename one domain")))
+            }
         }
     }
-    Ok(())
 }
 
 fn read(file: &Path) -> Result<String, Problem> {

@@ -8,7 +8,7 @@ mod rule;
 mod yaml;
 
 pub use condition::{Condition, Patterns};
-pub use files::{Loaded, check_domains, list_files, load_file};
+pub use files::{DomainClaims, Loaded, list_files, load_file};
 pub use matching::{Flaw, KeyPart, Match, Selection};
 pub use problem::{FileProblem, Position, Problem, Severity};
 pub use rule::{CostSource, IfMissing, Limit, Quota, Rule};

@@ -19,7 +19,7 @@ pub use address::{AddressSet, canonical_network, is_internal};
 pub use attributes::{Attributes, Datum, Origin, Unusable, Value};
 pub use digest::Digester;
 pub use forwarded::ClientIp;
-pub use pairs::{query_pairs, split_joined_cookies};
+pub use pairs::{query_pairs, split_joined};
 pub use schema::{Attribute, AttributeId, Kind, Routes, Schema, Source};
 pub use wildcard::Wildcards;
 

@@ -27,20 +27,25 @@ pub fn cookies(header: &[u8]) -> impl Iterator<Item = Pair<'_>> {
     })
 }
 
-/// Parts `Cookie` headers that a proxy has joined with commas. A comma that no `name=` follows
-/// belongs to a value.
-pub fn split_joined_cookies(joined: &[u8]) -> Vec<&[u8]> {
-    let mut headers = Vec::new();
+/// Parts a repeated header that Envoy has joined with bare commas. A comma belongs to the value
+/// where a space follows it or, in a cookie, where no `name=` does.
+pub fn split_joined<'v>(name: &[u8], joined: &'v [u8]) -> Vec<&'v [u8]> {
+    let mut values = Vec::new();
     let mut start = 0;
     for comma in memchr::memchr_iter(b',', joined) {
-        let after_name = joined[comma + 1..].iter().find(|byte| b",;=\"".contains(byte));
-        if after_name == Some(&b'=') {
-            headers.push(&joined[start..comma]);
+        let rest = &joined[comma + 1..];
+        let is_joint = if name.eq_ignore_ascii_case(b"cookie") {
+            rest.iter().find(|byte| b",;=\"".contains(byte)) == Some(&b'=')
+        } else {
+            !rest.starts_with(b" ")
+        };
+        if is_joint {
+            values.push(&joined[start..comma]);
             start = comma + 1;
         }
     }
-    headers.push(&joined[start..]);
-    headers
+    values.push(&joined[start..]);
+    values
 }
 
 fn split_pair(pair: &[u8]) -> Option<(&[u8], &[u8])> {
@@ -74,7 +79,8 @@ mod tests {
     }
 
     #[test]
-    fn joined_cookie_headers_come_apart() {
-        assert_eq!(split_joined_cookies(b"a=1,2; b=3,sid=x"), [&b"a=1,2; b=3"[..], b"sid=x"]);
+    fn joined_headers_come_apart() {
+        assert_eq!(split_joined(b"x-user", b"Doe, Jo,b"), [&b"Doe, Jo"[..], b"b"]);
+        assert_eq!(split_joined(b"cookie", b"a=1,2; b=3,sid=x"), [&b"a=1,2; b=3"[..], b"sid=x"]);
     }
 }

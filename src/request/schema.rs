@@ -99,7 +99,10 @@ impl Schema {
                 if attribute.kind == Kind::Text {
                     attribute.kind = built_in.kind;
                 }
-                attribute.alias = attribute.alias.or(built_in.alias.take());
+                // A proxy sends `remote_address` unasked, which must not override a chosen source.
+                if attribute.sources.is_empty() {
+                    attribute.alias = attribute.alias.or(built_in.alias.take());
+                }
                 *built_in = attribute;
             }
             None => self.attributes.push(attribute),

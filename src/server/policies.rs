@@ -16,7 +16,7 @@ use tokio::signal::unix::Signal;
 use crate::{
     engine::{Domain, Domains},
     outbound::Reporter,
-    policy::{self, FileProblem, Position, Severity},
+    policy::{self, DomainClaims, FileProblem, Position, Severity},
 };
 
 /// A change is loaded once it has stood for this long, so that a half-written file rarely is.
@@ -38,6 +38,12 @@ struct InForce {
     stamp: Option<Stamp>,
     domain: Arc<Domain>,
     domain_at: Position,
+}
+
+impl InForce {
+    fn name(&self) -> &str {
+        &self.domain.policy.domain
+    }
 }
 
 pub struct Policies {
@@ -107,19 +113,26 @@ impl Policies {
             Err(error) => return vec![error.clone()],
         };
         let mut errors = Vec::new();
-        let mut next = Vec::new();
-        for (file, stamp) in listing {
+        let versions = listing.iter().map(|(file, stamp)| {
             let old = self.in_force.iter().find(|old| old.file == *file);
-            let unchanged = old.filter(|old| old.stamp == *stamp && !reread_all).cloned();
-            next.extend(unchanged.or_else(|| load(file, *stamp, &mut errors)).or_else(|| old.cloned()));
-        }
+            let changed = reread_all || old.is_none_or(|old| old.stamp != *stamp);
+            (changed.then(|| load(file, *stamp, &mut errors)).flatten(), old.cloned())
+        });
+        let mut versions: Vec<_> = versions.collect();
+        // Files that keep their domain claim it first.
+        versions.sort_by_key(|(new, old)| {
+            new.as_ref().is_some_and(|new| old.as_ref().is_none_or(|old| old.name() != new.name()))
+        });
 
-        let domains =
-            next.iter().map(|entry| (entry.file.as_path(), entry.domain.policy.domain.as_str(), entry.domain_at));
-        if let Err(error) = policy::check_domains(domains) {
-            errors.push(error);
-            return errors;
-        }
+        let mut claims = DomainClaims::default();
+        let mut claim = |entry: &InForce| {
+            claims.claim(&entry.file, entry.name(), entry.domain_at).map_err(|error| errors.push(error)).is_ok()
+        };
+        let next: Vec<_> = versions
+            .into_iter()
+            .filter_map(|(new, old)| new.filter(&mut claim).or_else(|| old.filter(&mut claim)))
+            .collect();
+
         self.domains.replace(next.iter().map(|entry| entry.domain.clone()));
         let is_new = |entry: &&InForce| !self.in_force.iter().any(|old| Arc::ptr_eq(&old.domain, &entry.domain));
         for InForce { file, domain, .. } in next.iter().filter(is_new) {

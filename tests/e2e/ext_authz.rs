@@ -88,14 +88,10 @@ fn envoy_brings_metadata_and_extensions_and_takes_any_status() {
 }
 
 #[test]
-fn a_repeated_header_is_no_fresh_counter() {
+fn cookies_that_envoy_has_joined_are_still_read() {
     let policy = per_user("{ sliding: 1/hour }").replace("x-user-id", "x-user-id, cookie: sid");
     let (tidegate, app) = (Tidegate::on_memory(&policy), App::start());
-    let proxy = Proxy::start(ENVOY_AUTHZ, &tidegate, &app);
-    assert_eq!(proxy.get("/").user("a").status(), 200);
-    assert_eq!(proxy.get("/").user("a").user("a").status(), 429);
-    assert_eq!(proxy.get("/").user("a").user("b").status(), 400);
-
+    tidegate.check_user("a");
     let joining = Proxy::edited(ENVOY_AUTHZ, &tidegate, &app, &[("encode_raw_headers: true", "")]);
     assert_eq!(joining.get("/").header("cookie", "x=1").header("cookie", "sid=a").status(), 429);
 }

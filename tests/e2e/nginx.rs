@@ -2,11 +2,14 @@
 
 use std::fs;
 
-use crate::rig::{
-    app::App,
-    http, per_user,
-    proxy::{NGINX, Proxy},
-    tidegate::Tidegate,
+use crate::{
+    rig::{
+        app::App,
+        http, per_user,
+        proxy::{NGINX, Proxy},
+        tidegate::Tidegate,
+    },
+    support::process::free_port,
 };
 
 #[test]
@@ -20,6 +23,22 @@ fn an_internal_redirect_is_charged_once() {
     assert_eq!((first.text(), first.header("x-ratelimit-remaining")), ("from the app", Some("1")));
     assert_eq!([(); 2].map(|()| proxy.get("/static/missing").user("a").status()), [200, 429]);
     assert!(app.received()[0].first_line.starts_with("GET /fallback"));
+}
+
+#[test]
+fn a_refusal_after_an_error_page_is_whole() {
+    let (tidegate, app) = (Tidegate::on_memory(&per_user("{ sliding: 1/hour }")), App::start());
+    let falling_back = "location /static { root .; log_not_found off; error_page 404 = /fallback; }\nlocation / {";
+    let proxy = Proxy::edited(NGINX, &tidegate, &app, &[("location / {", falling_back)]);
+    assert_eq!([(); 2].map(|()| proxy.get("/static/missing").user("a").status()), [200, 429]);
+}
+
+#[test]
+fn a_stopped_instance_is_passed_over() {
+    let (tidegate, app) = (Tidegate::on_memory(&per_user("{ fixed: 0/day }")), App::start());
+    let servers = format!("server 127.0.0.1:{}; server 127.0.0.1:8080 backup;", free_port());
+    let proxy = Proxy::edited(NGINX, &tidegate, &app, &[("server 127.0.0.1:8080;", &servers)]);
+    assert_eq!(proxy.get("/").user("a").status(), 429);
 }
 
 #[test]

@@ -35,6 +35,8 @@ through_every_proxy!(
     odd_bytes_and_huge_headers_are_counted,
     the_client_is_found_behind_trusted_proxies_only,
     the_request_is_read_in_one_spelling,
+    a_repeated_header_is_no_fresh_counter,
+    a_declared_source_of_ip_replaces_the_peer,
     it_fails_open_or_closed,
 );
 
@@ -75,8 +77,7 @@ fn a_client_over_the_limit_is_told_why(config: &str) {
 
 fn odd_bytes_and_huge_headers_are_counted(config: &str) {
     let (tidegate, app) = (Tidegate::on_memory(&per_user("{ sliding: 2/hour }")), App::start());
-    let roomy_nginx = [("access_log access.log;", "large_client_header_buffers 4 64k;")];
-    let proxy = Proxy::edited(config, &tidegate, &app, if config == NGINX { &roomy_nginx } else { &[] });
+    let proxy = Proxy::start(config, &tidegate, &app);
 
     for user in [b"\xff".to_vec(), b"\xfe".to_vec(), b"caf\xe9".to_vec(), vec![b'x'; 60_000]] {
         assert_eq!([(); 3].map(|()| proxy.get("/").user(&user).status()), [200, 200, 429]);
@@ -117,6 +118,28 @@ fn the_request_is_read_in_one_spelling(config: &str) {
     let ambiguous = proxy.get("/sms/send?u=ab&u=cd").send();
     assert_eq!(ambiguous.json()["error"], "invalid");
     assert_eq!(ambiguous.status(), if config == ENVOY_RLS { 429 } else { 400 });
+}
+
+fn a_repeated_header_is_no_fresh_counter(config: &str) {
+    let policy = per_user("{ sliding: 1/hour }").replace("x-user-id", "x-user-id, cookie: sid");
+    let (tidegate, app) = (Tidegate::on_memory(&policy), App::start());
+    let proxy = Proxy::start(config, &tidegate, &app);
+    assert_eq!(proxy.get("/").user("a").status(), 200);
+    for (call, verdict) in [
+        (proxy.get("/").user("a").user("a"), "reject"),
+        (proxy.get("/").user("").user("a"), "reject"),
+        (proxy.get("/").user("b").user("a"), "invalid"),
+        (proxy.get("/").header("cookie", "x=1").header("cookie", "sid=a"), "reject"),
+    ] {
+        assert_eq!(call.send().json()["error"], verdict);
+    }
+}
+
+fn a_declared_source_of_ip_replaces_the_peer(config: &str) {
+    let policy = "domain: quickstart\nattributes: { ip: { header: x-user-id } }\nblock: [{ ip: 192.0.2.0/24 }]";
+    let (tidegate, app) = (Tidegate::on_memory(policy), App::start());
+    let proxy = Proxy::start(config, &tidegate, &app);
+    assert_eq!(proxy.get("/").user("192.0.2.1").send().json()["error"], "block");
 }
 
 fn it_fails_open_or_closed(config: &str) {

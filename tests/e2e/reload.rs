@@ -88,6 +88,15 @@ fn a_broken_file_keeps_its_old_policy_and_holds_up_no_other() {
 }
 
 #[test]
+fn a_file_that_takes_anothers_domain_holds_up_only_itself() {
+    let tidegate = Tidegate::on_memory(&allowing(10));
+    fs::write(tidegate.folder().join("a-copy.yaml"), allowing(99)).unwrap();
+    tidegate.await_metric(FAILURES, 1);
+    fs::write(tidegate.policy_file(), allowing(20)).unwrap();
+    await_remaining(&tidegate, 20);
+}
+
+#[test]
 fn an_emptied_or_missing_file_keeps_its_old_policy() {
     let tidegate = Tidegate::on_memory(&allowing(10));
     fs::write(tidegate.policy_file(), "").unwrap();

@@ -59,7 +59,8 @@ pub fn resolve(node: &Node, name: &str, schema: &Schema) -> Result<AttributeId, 
     let name = name.trim();
     let named = |same: fn(&str, &str) -> bool| schema.iter().find(|(_, attribute)| same(&attribute.name, name));
     named(str::eq).or_else(|| named(str::eq_ignore_ascii_case)).map(|(id, _)| id).ok_or_else(|| {
-        let declare = format!("declare it under `attributes`, such as `{name}: {{ header: x-{name} }}`");
+        let header = name.trim_start_matches("x-").replace('_', "-");
+        let declare = format!("declare it under `attributes`, such as `{name}: {{ header: x-{header} }}`");
         let by_alias = schema.iter().find(|(_, attribute)| attribute.alias.as_deref() == Some(name));
         let meant = by_alias.map_or(name, |(_, attribute)| &attribute.name);
         let mend = match suggest(meant, schema.iter().map(|(_, attribute)| attribute.name.as_str())) {

@@ -110,6 +110,13 @@ impl Node {
                 }
                 Some(name) => fields.entries.push((name, key, value)),
                 None if word.starts_with("x-") => {}
+                None if matches!(value.value, Value::Null(_))
+                    && !word.contains(':')
+                    && suggest(word, known.iter().copied()).is_none() =>
+                {
+                    let mend = "inside `{ }` a comma ends the value, so quote it, or write numbers like `1_000`";
+                    return Err(key.problem(format!("`{word}` is no key of {what}"), mend));
+                }
                 None if word.contains([':', '：']) => {
                     return Err(
                         key.problem(format!("unknown key `{word}`"), "put an ASCII colon and a space after the key")

@@ -30,7 +30,13 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
         strict_booleans: true,
         with_snippet: false,
     };
-    let mut root: Node = serde_saphyr::from_str_with_options(text, options).map_err(|error| explain(&error))?;
+    let documents =
+        serde_saphyr::from_str_multiple_with_options::<Node, Vec<_>>(text, options).map_err(|error| explain(&error))?;
+    let mut documents = documents.into_iter();
+    let mut root = documents.next().unwrap_or(Node { at: Position::START, value: Value::Null("".into()) });
+    if let Some(second) = documents.next() {
+        return Err(second.problem("the file holds several documents", "give each domain its own file"));
+    }
     restore_spelling(&mut root, text);
     Ok(root)
 }
@@ -61,7 +67,6 @@ fn explain(error: &Error) -> Problem {
             let key = key.as_ref().map_or_else(|| "this key".into(), |key| format!("`{key}`"));
             (format!("{key} stands twice in one map"), "merge the two, or remove one")
         }
-        Error::MultipleDocuments { .. } => ("the file holds several documents".into(), "give each domain its own file"),
         Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
             ("the policy is too large or too deeply nested".into(), "split it, or use fewer aliases")
         }

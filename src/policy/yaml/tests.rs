@@ -56,6 +56,7 @@ fn a_file_as_people_save_it_is_the_same_policy() {
         format!("# 限流 🌊 приём\n---\n\n{}\n\n", clean.replace('\n', "  # é\n\n")),
         clean.replace("domain", "Domain").replace("ietf", "IETF").replace("true", "Yes").replace("rate", "RATE"),
         clean.trim_end().into(),
+        format!("{clean}---\n"),
         anchored.into(),
     ] {
         assert_eq!(format!("{:?}", load(&variant)), expected, "{variant}");
@@ -83,6 +84,7 @@ fn a_mistake_is_located_and_explained() {
         (with_limit("{ fixed:1/s }"), "5:11", "a space after the key"),
         (with_limit("{ fixed: 1/s, burst: 2 }"), "5:23", "a `fixed` limit cannot use `burst`"),
         (with_limit("{ fixed: 1/s, rate: 1/s }"), "5:23", "its own `-` entry"),
+        (with_limit("{ fixed: 1,000/day }"), "5:20", "`1_000`"),
         (with_limit("{ status: 429 }"), "5:9", "no kind"),
         (with_limit("{ fixed: 100 }"), "5:18", "`100/minute`"),
         (with_limit("{ fixed: 1/minite }"), "5:18", "did you mean `minute`?"),
@@ -114,7 +116,7 @@ fn a_mistake_is_located_and_explained() {
         (with_limit("fixed: 1/s\nclient_ip: { trusted_proxies: ['::/0'] }"), "6:32", "any client"),
         (with_limit("fixed: 1/s\n---\ndomain: e"), "7:1", "its own file"),
         ("domain: d\nrules:\n\t- name: r".into(), "3:2", "indent with spaces"),
-        ("# nothing\n".into(), "2:1", "needs `domain`"),
+        ("# nothing\n".into(), "1:1", "needs `domain`"),
     ];
     let wrong: Vec<_> = cases
         .iter()
