@@ -10,10 +10,15 @@ use prost::Message;
 use prost_types::{DescriptorProto, field_descriptor_proto::Type};
 
 const SERVICES: &[&str] = &[
+    "envoy/service/accesslog/v3/als.proto",
     "envoy/service/auth/v3/external_auth.proto",
     "envoy/service/ratelimit/v3/rls.proto",
     "tidegate/v1/tidegate.proto",
 ];
+
+/// Messages that are decoded only when they are needed, and one at a time: no depth of a token's
+/// claims can then pass the decoder's recursion limit, and no odd log entry can end its stream.
+const KEPT_ENCODED: &[&str] = &[".google.protobuf.Struct", ".envoy.data.accesslog.v3.HTTPAccessLogEntry"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
@@ -41,13 +46,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 /// Turns strings into bytes, and maps into the lists of entries that they are on the wire.
-///
-/// A nested `Struct` stays encoded until a policy looks into it, so that no depth of a token's
-/// claims can pass the decoder's recursion limit.
 fn accept_any_bytes(message: &mut DescriptorProto) {
     message.options = None;
     for field in &mut message.field {
-        if field.r#type() == Type::String || field.type_name() == ".google.protobuf.Struct" {
+        if field.r#type() == Type::String || KEPT_ENCODED.contains(&field.type_name()) {
             field.set_type(Type::Bytes);
             field.type_name = None;
         }

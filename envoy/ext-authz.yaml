@@ -20,6 +20,12 @@ static_resources:
                 skip_xff_append: true
                 # Tidegate resolves `..` in a path, so the application should get it resolved too.
                 normalize_path: true
+                # Only Tidegate may tag a request, also when it gives no answer.
+                early_header_mutation_extensions:
+                  - name: envoy.http.early_header_mutation.header_mutation
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                      mutations: [{ remove: x-tidegate-tags }]
 
                 route_config:
                   # The application still learns the peer.
@@ -45,9 +51,9 @@ static_resources:
                       transport_api_version: V3
                       grpc_service:
                         envoy_grpc: { cluster_name: tidegate }
-                        # Longer than Tidegate's --store-timeout, so that `on_store_error` decides
-                        # when Redis is slow.
-                        timeout: 1s
+                        # Longer than Tidegate waits for Redis and a captcha provider together, so that
+                        # the policy decides when they are slow.
+                        timeout: 3s
                       # Keeps repeated headers apart and their bytes as they are. Joined by commas,
                       # a header sent twice would be a new value with a new counter.
                       encode_raw_headers: true

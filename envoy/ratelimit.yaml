@@ -21,6 +21,12 @@ static_resources:
                 skip_xff_append: true
                 # Tidegate resolves `..` in a path, so the application should get it resolved too.
                 normalize_path: true
+                # Only Tidegate may tag a request, also when it gives no answer.
+                early_header_mutation_extensions:
+                  - name: envoy.http.early_header_mutation.header_mutation
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                      mutations: [{ remove: x-tidegate-tags }]
 
                 route_config:
                   # The application still learns the peer.
@@ -65,9 +71,9 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: quickstart
-                      # Longer than Tidegate's --store-timeout, so that `on_store_error` decides
-                      # when Redis is slow.
-                      timeout: 1s
+                      # Longer than Tidegate waits for Redis and a captcha provider together, so that
+                      # the policy decides when they are slow.
+                      timeout: 3s
                       # When Tidegate gives no answer: false fails open; true fails closed, with 500.
                       failure_mode_deny: false
                       rate_limit_service:

@@ -73,7 +73,7 @@ fn main() {
         let mut targets = vec![Target::constant()];
         match options.target {
             Some(address) => targets.push(Target::running(address, options.redis.as_deref())),
-            None => targets.extend([Target::tidegate_on_memory(), Target::tidegate_on_redis()]),
+            None => targets.extend([Target::tidegate_on_memory(workload), Target::tidegate_on_redis(workload)]),
         }
         let mut runs: Vec<Vec<Run>> = targets.iter().map(|_| Vec::new()).collect();
         for _ in 0..options.rounds.max(1) {

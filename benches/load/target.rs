@@ -15,6 +15,7 @@ use crate::support::{
     process::{Process, free_port, repository},
     redis::Redis,
 };
+use crate::workload::Workload;
 
 pub struct Target {
     pub name: String,
@@ -38,18 +39,22 @@ impl Target {
         Self::start("Constant", command.args(["--serve-constant", &port.to_string()]), port, None)
     }
 
-    pub fn tidegate_on_memory() -> Self {
-        Self::tidegate("Tidegate in memory", None)
+    pub fn tidegate_on_memory(workload: Workload) -> Self {
+        Self::tidegate("Tidegate in memory", workload, None)
     }
 
-    pub fn tidegate_on_redis() -> Self {
-        Self::tidegate("Tidegate on Redis", Some(Redis::start()))
+    pub fn tidegate_on_redis(workload: Workload) -> Self {
+        Self::tidegate("Tidegate on Redis", workload, Some(Redis::start()))
     }
 
-    fn tidegate(name: &str, redis: Option<Redis>) -> Self {
+    fn tidegate(name: &str, workload: Workload, redis: Option<Redis>) -> Self {
         let port = free_port();
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
-        command.arg("serve").arg("--config").arg(repository().join("benches/load/policies"));
+        command
+            .arg("serve")
+            .arg("--config")
+            .arg(repository().join(format!("benches/load/policies/{}.yaml", workload.domain())));
+        command.env("TURNSTILE_SECRET", "never sent, since no request has a token");
         command.args(["--grpc", &format!("127.0.0.1:{port}"), "--http", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
         command.args(["--store", &redis.as_ref().map_or_else(|| "memory".into(), Redis::url)]);
         Self::start(name, &mut command, port, redis)

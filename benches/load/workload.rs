@@ -13,31 +13,48 @@ pub const KEYS: u32 = 100_000;
 pub enum Workload {
     One,
     Three,
+    Sms,
 }
 
 impl Workload {
-    pub const ALL: &[Self] = &[Self::One, Self::Three];
+    pub const ALL: &[Self] = &[Self::One, Self::Three, Self::Sms];
 
     pub fn title(self) -> &'static str {
         match self {
             Self::One => "One limit, per user",
             Self::Three => "Three limits: per user, per address, and one hot limit per route",
+            Self::Sms => "The SMS policy: seven limits, a ban, a budget and a ticket",
+        }
+    }
+
+    /// Also its policy's file name.
+    pub fn domain(self) -> &'static str {
+        match self {
+            Self::One | Self::Three => "bench",
+            Self::Sms => "sms",
         }
     }
 
     /// The request of client number `key`.
     pub fn request(self, key: u32) -> RateLimitRequest {
-        let mut entries = vec![("user", format!("user-{key}"))];
-        if let Self::Three = self {
-            let address = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + key);
-            entries.extend([("remote_address", address.to_string()), ("route", "search".into())]);
-        }
+        let user = ("user", format!("user-{key}"));
+        let address = ("remote_address", Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + key).to_string());
+        let entries = match self {
+            Self::One => vec![user],
+            Self::Three => vec![user, address, ("route", "search".into())],
+            Self::Sms => vec![
+                ("method", "POST".into()),
+                ("path", "/sms/send".into()),
+                address,
+                ("phone", format!("138{key:08}")),
+            ],
+        };
         let descriptor = |(key, value): (&str, String)| RateLimitDescriptor {
             entries: vec![Entry { key: key.into(), value }],
             ..Default::default()
         };
         RateLimitRequest {
-            domain: "bench".into(),
+            domain: self.domain().into(),
             descriptors: entries.into_iter().map(descriptor).collect(),
             hits_addend: 0,
         }

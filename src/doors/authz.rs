@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use tonic::{Code, Response, Status};
 
 use super::{
-    Doors, grpc,
+    Doors, grpc, metadata,
     proto::{
         envoy::{
             config::core::v3::{HeaderValueOption, address::Address, header_value_option::HeaderAppendAction},
@@ -21,7 +22,7 @@ use super::{
 };
 use crate::{
     engine::{Decision, Domain},
-    request::{Field, Fields, Request, split_joined},
+    request::{Body, Field, Fields, Request, split_joined},
     throttle::Throttle,
 };
 
@@ -73,9 +74,24 @@ fn request_of(context: &AttributeContext) -> Request<'_> {
     if let Some(http) = context.request.as_ref().and_then(|request| request.http.as_ref()) {
         (request.method, request.host, request.target) = (&http.method, &http.host, &http.path);
         request.headers = headers_of(http);
+        request.body = body_of(http, &request);
         request.id = request.header("x-request-id").unwrap_or_default();
     }
     request
+}
+
+/// Envoy says whether it has cut a body off. That it sends none shows only in the headers.
+fn body_of<'a>(http: &'a HttpRequest, request: &Request<'_>) -> Body<'a> {
+    let body = if http.raw_body.is_empty() { &http.body } else { &http.raw_body };
+    let announced = || match request.header("content-length") {
+        Some(length) => length != b"0",
+        None => !matches!(request.method, b"GET" | b"HEAD" | b""),
+    };
+    match request.header("x-envoy-auth-partial-body") {
+        Some(b"true") => Body::CutOff,
+        None if body.is_empty() && announced() => Body::Withheld,
+        _ => Body::Whole(body),
+    }
 }
 
 fn headers_of(http: &HttpRequest) -> Fields<'_> {
@@ -103,12 +119,29 @@ fn response_of(decision: &Decision<'_>) -> CheckResponse {
     let headers = reply::headers(decision).into_iter().map(overwriting).collect();
     // Envoy goes by this code alone, whichever response stands beside it.
     let (code, response) = match &decision.refusal {
-        None => (Code::Ok, HttpResponse::OkResponse(OkHttpResponse { response_headers_to_add: headers })),
+        None => {
+            // A client's own tags are overwritten or removed.
+            let tags = reply::tags(decision);
+            let headers_to_remove = tags.is_none().then(|| Bytes::from_owner(reply::TAGS)).into_iter().collect();
+            let tags = tags.into_iter().map(overwriting).collect();
+            (
+                Code::Ok,
+                HttpResponse::OkResponse(OkHttpResponse {
+                    headers: tags,
+                    headers_to_remove,
+                    response_headers_to_add: headers,
+                }),
+            )
+        }
         Some(refusal) => {
             let status = Some(HttpStatus { code: refusal.status.into() });
             let denied = DeniedHttpResponse { status, headers, body: reply::body(refusal).into() };
             (Code::PermissionDenied, HttpResponse::DeniedResponse(denied))
         }
     };
-    CheckResponse { status: Some(rpc::Status { code: code.into() }), http_response: Some(response) }
+    CheckResponse {
+        status: Some(rpc::Status { code: code.into() }),
+        http_response: Some(response),
+        dynamic_metadata: metadata::with_ticket(decision.ticket.as_deref()),
+    }
 }

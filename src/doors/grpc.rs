@@ -10,9 +10,11 @@ use tonic::{Status, metadata::MetadataMap, service::Routes};
 
 use super::{
     Doors, UnknownDomain,
+    outcomes::ReportError,
     proto::{
         envoy::config::core::v3::HeaderValue,
         envoy::service::{
+            accesslog::v3::access_log_service_server::{self, AccessLogServiceServer},
             auth::v3::authorization_server::{self, AuthorizationServer},
             ratelimit::v3::rate_limit_service_server::{self, RateLimitServiceServer},
         },
@@ -23,8 +25,12 @@ use crate::engine::StoreDown;
 
 pub const REFLECTION_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reflection.bin"));
 
-pub const SERVICE_NAMES: &[&str] =
-    &[rate_limit_service_server::SERVICE_NAME, authorization_server::SERVICE_NAME, tidegate_server::SERVICE_NAME];
+pub const SERVICE_NAMES: &[&str] = &[
+    rate_limit_service_server::SERVICE_NAME,
+    authorization_server::SERVICE_NAME,
+    access_log_service_server::SERVICE_NAME,
+    tidegate_server::SERVICE_NAME,
+];
 
 /// The most time kept back from a caller's deadline for the answer to reach it.
 const MAX_MARGIN: Duration = Duration::from_millis(50);
@@ -32,6 +38,7 @@ const MAX_MARGIN: Duration = Duration::from_millis(50);
 pub fn grpc_routes(doors: &Arc<Doors>) -> Routes {
     Routes::new(RateLimitServiceServer::from_arc(doors.clone()))
         .add_service(AuthorizationServer::from_arc(doors.clone()))
+        .add_service(AccessLogServiceServer::from_arc(doors.clone()))
         .add_service(TidegateServer::from_arc(doors.clone()))
 }
 
@@ -69,6 +76,16 @@ impl From<(http::HeaderName, http::HeaderValue)> for HeaderValue {
 impl From<StoreDown> for Status {
     fn from(error: StoreDown) -> Self {
         Self::unavailable(error.to_string())
+    }
+}
+
+impl From<ReportError> for Status {
+    fn from(error: ReportError) -> Self {
+        match error {
+            ReportError::UnknownTicket => Self::not_found(error.to_string()),
+            ReportError::BadStatus => Self::invalid_argument(error.to_string()),
+            ReportError::StoreDown(error) => error.into(),
+        }
     }
 }
 

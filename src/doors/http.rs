@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
-use super::{Doors, UnknownDomain, reply};
+use super::{Doors, UnknownDomain, nginx, outcomes::ReportError, reply};
 use crate::engine::StoreDown;
 
 pub type HttpRequest = http::Request<Incoming>;
@@ -22,7 +22,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Why a call got no decision.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum HttpError {
-    #[error("no such route; use POST /v1/check, or /v1/auth-request/DOMAIN")]
+    #[error("no such route; use /v1/check, /v1/report, /v1/auth-request/DOMAIN or /v1/gate/DOMAIN")]
     NoSuchRoute,
     #[error("this route takes POST")]
     NotPost,
@@ -30,36 +30,72 @@ pub(super) enum HttpError {
     BadRequest(String),
     #[error("the body is larger than 4 MiB")]
     TooLarge,
+    #[error("this route is not for requests that a proxy passes on")]
+    Proxied,
+    #[error("the ticket is unknown, used or expired")]
+    UnknownTicket,
+    /// Its status is one that no refusal has, so that NGINX can tell the two apart.
+    #[error("the store is unavailable")]
+    GateFailed,
     #[error(transparent)]
     UnknownDomain(#[from] UnknownDomain),
     #[error(transparent)]
     StoreDown(#[from] StoreDown),
 }
 
+impl From<ReportError> for HttpError {
+    fn from(error: ReportError) -> Self {
+        match error {
+            ReportError::UnknownTicket => Self::UnknownTicket,
+            ReportError::BadStatus => Self::BadRequest(error.to_string()),
+            ReportError::StoreDown(error) => error.into(),
+        }
+    }
+}
+
+/// Paths are matched as they are, so no `..` or escape in one leads to another route.
 pub async fn serve_http(doors: &Doors, request: HttpRequest) -> HttpResponse {
-    let path = request.uri().path();
-    let result = if let Some(domain) = path.strip_prefix("/v1/auth-request/") {
-        let domain: Vec<u8> = percent_decode_str(domain).collect();
-        doors.auth_request(&domain, &request).await
+    let domain_after =
+        |route| request.uri().path().strip_prefix(route).map(|name| percent_decode_str(name).collect::<Vec<_>>());
+    let result = if let Some(domain) = domain_after("/v1/auth-request/") {
+        doors.auth_request(&domain, request).await
+    } else if let Some(domain) = domain_after("/v1/gate/") {
+        doors.gate(&domain, request).await
     } else {
-        match (path, request.method()) {
+        match (request.uri().path(), request.method()) {
+            // Even a config that let a client choose the path must not open these to it.
+            ("/v1/check" | "/v1/report", _) if request.headers().contains_key(nginx::PEER) => Err(HttpError::Proxied),
             ("/v1/check", &Method::POST) => doors.check_over_http(request).await,
-            ("/v1/check", _) => Err(HttpError::NotPost),
+            ("/v1/report", &Method::POST) => doors.report_over_http(request).await,
+            ("/v1/check" | "/v1/report", _) => Err(HttpError::NotPost),
             _ => Err(HttpError::NoSuchRoute),
         }
     };
     result.unwrap_or_else(|error| error_response(&error))
 }
 
-pub(super) async fn read_body(body: Incoming) -> Result<Bytes, HttpError> {
+pub(super) async fn read_body(body: Incoming) -> Result<Vec<u8>, HttpError> {
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(HttpError::TooLarge);
     }
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(HttpError::TooLarge),
-        Ok(Err(_)) | Err(_) => Err(HttpError::BadRequest("the body did not arrive whole".into())),
-    }
+    read_leading(body, MAX_BODY_BYTES).await?.ok_or(HttpError::TooLarge)
+}
+
+/// Reads a body to its end, but keeps it only if it has at most `most` bytes.
+pub(super) async fn read_leading(mut body: Incoming, most: usize) -> Result<Option<Vec<u8>>, HttpError> {
+    let reading = async {
+        let mut kept = Some(Vec::new());
+        while let Some(frame) = body.frame().await {
+            let data = frame.ok()?.into_data().unwrap_or_default();
+            kept.take_if(|kept| kept.len() + data.len() > most);
+            if let Some(kept) = &mut kept {
+                kept.extend_from_slice(&data);
+            }
+        }
+        Some(kept)
+    };
+    let read = tokio::time::timeout(BODY_TIMEOUT, reading).await.ok().flatten();
+    read.ok_or_else(|| HttpError::BadRequest("the body did not arrive whole".into()))
 }
 
 pub fn text_response(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> HttpResponse {
@@ -83,6 +119,9 @@ fn error_response(error: &HttpError) -> HttpResponse {
         HttpError::NotPost => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
         HttpError::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request"),
         HttpError::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+        HttpError::Proxied => (StatusCode::FORBIDDEN, "proxied"),
+        HttpError::UnknownTicket => (StatusCode::NOT_FOUND, "unknown_ticket"),
+        HttpError::GateFailed => (StatusCode::BAD_GATEWAY, "store_unavailable"),
         HttpError::UnknownDomain(_) => (StatusCode::NOT_FOUND, "unknown_domain"),
         HttpError::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
     };

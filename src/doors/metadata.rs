@@ -1,13 +1,16 @@
-//! Looks into Envoy's filter metadata, decoding only the levels that a path passes through.
+//! Envoy's filter metadata: claims come in it, and tickets go out and come back in it. Only the
+//! levels that a path passes through are decoded.
 
 use bytes::Bytes;
 use prost::Message;
 
 use super::proto::{
     envoy::{config::core::v3, service::auth::v3::AttributeContext},
-    google::protobuf::{Struct, Value, value::Kind},
+    google::protobuf::{Struct, Value, r#struct::FieldsEntry, value::Kind},
 };
 use crate::request::Metadata;
+
+const TICKET: &str = "ticket";
 
 /// What filters found out about the request wins over what the route's configuration says.
 impl Metadata for AttributeContext {
@@ -18,6 +21,20 @@ impl Metadata for AttributeContext {
             scalar => scalar.and_then(text_of).into_iter().collect(),
         }
     }
+}
+
+/// A filter's dynamic metadata. Envoy keeps it under the filter's name, for its access log.
+pub fn with_ticket(ticket: Option<&str>) -> Bytes {
+    let field = |ticket: &str| {
+        let value = Value { kind: Some(Kind::StringValue(Bytes::copy_from_slice(ticket.as_bytes()))) };
+        FieldsEntry { key: TICKET.into(), value: Some(value) }
+    };
+    Struct { fields: ticket.into_iter().map(field).collect() }.encode_to_vec().into()
+}
+
+pub fn tickets(metadata: &v3::Metadata) -> Vec<Vec<u8>> {
+    let filters = ["envoy.filters.http.ext_authz", "envoy.filters.http.ratelimit"];
+    filters.into_iter().filter_map(|filter| text_of(find_in(metadata, filter, TICKET)?)).collect()
 }
 
 fn find_in(metadata: &v3::Metadata, namespace: &str, path: &str) -> Option<Kind> {

@@ -1,5 +1,6 @@
 //! Doors translate between a protocol and the engine. They decide nothing.
 
+mod access_log;
 mod authz;
 mod check;
 mod codec;
@@ -7,10 +8,12 @@ mod grpc;
 mod http;
 mod metadata;
 mod nginx;
+mod outcomes;
 mod proto;
 mod quota_headers;
 mod reply;
 mod rls;
+pub mod syslog;
 
 use std::sync::Arc;
 

@@ -1,39 +1,41 @@
-//! NGINX's `auth_request`.
-//!
-//! NGINX understands only 2xx, 401 and 403 here, discards the body, and closes the connection if
-//! there is one. So a refusal is a bodiless 403 whose headers carry the real status and body.
+//! NGINX's two doors: `auth_request`, and the gate for rules that need the body.
 
-use http::{HeaderName, HeaderValue, StatusCode};
+use std::borrow::Cow;
+
+use http::{HeaderName, HeaderValue, StatusCode, request::Parts};
 
 use super::{
     Doors,
-    http::{HttpError, HttpRequest, HttpResponse},
+    http::{HttpError, HttpRequest, HttpResponse, read_leading},
     reply,
 };
-use crate::request::{Field, Request, query_pairs};
+use crate::{
+    engine::{Decision, StoreDown},
+    request::{Body, Field, MAX_BODY_BYTES, Request, query_pairs},
+};
 
+pub const PEER: HeaderName = HeaderName::from_static("x-tidegate-peer");
 const STATUS: HeaderName = HeaderName::from_static("x-tidegate-status");
 const BODY: HeaderName = HeaderName::from_static("x-tidegate-body");
+const TICKET: HeaderName = HeaderName::from_static("x-tidegate-ticket");
+const PASS_ON: (HeaderName, HeaderValue) =
+    (HeaderName::from_static("x-accel-redirect"), HeaderValue::from_static("@tidegate_pass"));
+
+/// The gate's config handles these itself, and might let the request pass.
+const INTERCEPTED: [u16; 3] = [502, 504, 599];
+
+type Supplied<'q> = Vec<(Cow<'q, [u8]>, Cow<'q, [u8]>)>;
 
 impl Doors {
-    pub(super) async fn auth_request(&self, domain: &[u8], call: &HttpRequest) -> Result<HttpResponse, HttpError> {
+    /// NGINX understands only 2xx, 401 and 403 here, discards the body, and closes the connection
+    /// if there is one. So a refusal is a bodiless 403 whose headers carry the real status and body.
+    pub(super) async fn auth_request(&self, domain: &[u8], call: HttpRequest) -> Result<HttpResponse, HttpError> {
         let domain = self.domain(domain, "auth_request")?;
-        let supplied: Vec<_> = query_pairs(call.uri().query().unwrap_or_default().as_bytes()).collect();
-        let header = |name: &str| call.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
-        let request = Request {
-            supplied: supplied.iter().map(|(name, value)| Field::new(name, value)).collect(),
-            headers: call.headers().iter().map(|(name, value)| Field::new(name.as_ref(), value.as_bytes())).collect(),
-            peer: header("x-tidegate-peer"),
-            method: header("x-tidegate-method"),
-            host: header("x-tidegate-host"),
-            target: header("x-tidegate-uri"),
-            id: header("x-request-id"),
-            ..Request::default()
-        };
-        let decision = self.engine.decide(&domain, &request).await?;
+        let (head, _) = call.into_parts();
+        let supplied = supplied(&head);
+        let decision = self.engine.decide(&domain, &request_of(&head, &supplied, Body::Withheld)).await?;
 
-        let mut response = HttpResponse::default();
-        response.headers_mut().extend(reply::headers(&decision));
+        let mut response = bodiless_response(&decision);
         if let Some(refusal) = &decision.refusal {
             *response.status_mut() = StatusCode::FORBIDDEN;
             let body = HeaderValue::try_from(reply::ascii_json(&reply::body(refusal)));
@@ -42,4 +44,57 @@ impl Doors {
         }
         Ok(response)
     }
+
+    /// NGINX proxies the whole request here. A refusal goes to the client as it is; otherwise
+    /// NGINX is sent on to the application, with the body that it has kept.
+    pub(super) async fn gate(&self, domain: &[u8], call: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let (head, body) = call.into_parts();
+        // First, since NGINX takes an answer that comes before it has sent everything for a failure.
+        let body = read_leading(body, MAX_BODY_BYTES).await?;
+        let domain = self.domain(domain, "gate")?;
+        let supplied = supplied(&head);
+        let request = request_of(&head, &supplied, body.as_deref().map_or(Body::CutOff, Body::Whole));
+        let decision = self.engine.decide(&domain, &request).await.map_err(|StoreDown| HttpError::GateFailed)?;
+
+        let mut response = bodiless_response(&decision);
+        match &decision.refusal {
+            None => response.headers_mut().extend([PASS_ON]),
+            Some(refusal) => {
+                let status =
+                    StatusCode::from_u16(refusal.status).ok().filter(|_| !INTERCEPTED.contains(&refusal.status));
+                *response.status_mut() = status.unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
+                *response.body_mut() = reply::body(refusal).into();
+            }
+        }
+        Ok(response)
+    }
+}
+
+/// The query is the config's, not the client's.
+fn supplied(head: &Parts) -> Supplied<'_> {
+    query_pairs(head.uri.query().unwrap_or_default().as_bytes()).collect()
+}
+
+fn request_of<'a>(head: &'a Parts, supplied: &'a Supplied<'_>, body: Body<'a>) -> Request<'a> {
+    let header = |name: &str| head.headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
+    Request {
+        supplied: supplied.iter().map(|(name, value)| Field::new(name, value)).collect(),
+        headers: head.headers.iter().map(|(name, value)| Field::new(name.as_ref(), value.as_bytes())).collect(),
+        peer: header(PEER.as_str()),
+        method: header("x-tidegate-method"),
+        host: header("x-tidegate-host"),
+        target: header("x-tidegate-uri"),
+        id: header("x-request-id"),
+        body,
+        ..Request::default()
+    }
+}
+
+fn bodiless_response(decision: &Decision<'_>) -> HttpResponse {
+    let mut response = HttpResponse::default();
+    let headers = response.headers_mut();
+    headers.extend(reply::headers(decision));
+    headers.extend(reply::tags(decision));
+    headers.extend(decision.ticket.as_ref().and_then(|ticket| Some((TICKET, HeaderValue::try_from(ticket).ok()?))));
+    response
 }

@@ -28,7 +28,7 @@ pub struct Shown<'d> {
 
 impl<'d> Shown<'d> {
     pub fn of(standing: &'d Standing<'d>) -> Option<Self> {
-        standing.reading.filter(|_| !standing.limit.shadow).map(|reading| Self { standing, reading })
+        standing.reading.filter(|_| standing.limit.is_public()).map(|reading| Self { standing, reading })
     }
 
     pub fn remaining(&self) -> u64 {
@@ -56,7 +56,7 @@ impl<'d> Shown<'d> {
     fn name(&self) -> String {
         let Standing { rule, limit, .. } = self.standing;
         let name = utf8_percent_encode(&rule.name, IN_STRINGS);
-        let mut public = rule.limits.iter().filter(|limit| !limit.shadow);
+        let mut public = rule.limits.iter().filter(|limit| limit.is_public());
         match public.position(|other| std::ptr::eq(other, *limit)) {
             Some(0) | None => format!("\"{name}\""),
             Some(place) => format!("\"{name}.{}\"", place + 1),

@@ -1,8 +1,9 @@
-//! What an end user is told, the same through every proxy.
+//! What an end user and the application are told, the same through every proxy.
 
 use std::fmt::Write;
 
 use http::{HeaderName, HeaderValue, header};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 use smallvec::SmallVec;
 
@@ -12,6 +13,8 @@ use crate::engine::{Decision, Refusal};
 pub type Headers = SmallVec<[(HeaderName, HeaderValue); 4]>;
 
 pub const NO_STORE: (HeaderName, HeaderValue) = (header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+pub const TAGS: HeaderName = HeaderName::from_static("x-tidegate-tags");
+const IN_TAGS: &AsciiSet = &CONTROLS.add(b' ').add(b',').add(b'%');
 const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
 
 /// The headers for the client's response, whether it is the application's or a refusal.
@@ -20,8 +23,18 @@ pub fn headers(decision: &Decision<'_>) -> Headers {
     if let Some(refusal) = &decision.refusal {
         headers.extend([JSON, NO_STORE]);
         headers.extend(refusal.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
+        headers.extend(refusal.location().and_then(|page| Some((header::LOCATION, HeaderValue::try_from(page).ok()?))));
     }
     headers
+}
+
+/// The header for the application, if the request passes with tags.
+pub fn tags(decision: &Decision<'_>) -> Option<(HeaderName, HeaderValue)> {
+    let tags: Vec<_> = decision.tags().into_iter().map(|tag| utf8_percent_encode(tag, IN_TAGS).to_string()).collect();
+    if tags.is_empty() || decision.refusal.is_some() {
+        return None;
+    }
+    Some((TAGS, HeaderValue::try_from(tags.join(",")).ok()?))
 }
 
 /// A refusal's JSON. It names no rule and no limit.

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use tonic::{Response, Status};
 
 use super::{
-    Doors, grpc,
+    Doors, grpc, metadata, outcomes,
     proto::{
         envoy::service::ratelimit::v3::{
             RateLimitRequest, RateLimitResponse,
@@ -19,12 +19,15 @@ use super::{
 use crate::{
     engine::{Decision, Verdict},
     limit::Period,
-    request::{Cost, Field, Repeats, Request, split_joined},
+    request::{Body, Cost, Field, Repeats, Request, split_joined},
     throttle::Throttle,
 };
 
 /// An entry with a key such as `header.cookie` holds one of the client's headers.
 const HEADER_PREFIX: &[u8] = b"header.";
+/// A call with this entry reports an outcome, and asks nothing.
+const TICKET: &str = "tidegate.ticket";
+const STATUS: &str = "tidegate.status";
 
 #[tonic::async_trait]
 impl RateLimitService for Doors {
@@ -38,9 +41,16 @@ impl RateLimitService for Doors {
             statuses: vec![DescriptorStatus { code: Code::Ok.into(), ..Default::default() }; message.descriptors.len()],
             ..Default::default()
         };
-        if let Ok(domain) = self.domain(&message.domain, "rls") {
+        let entry = |key: &str| {
+            message.descriptors.iter().flat_map(|descriptor| &descriptor.entries).find(|entry| entry.key == key)
+        };
+        if let Some(ticket) = entry(TICKET) {
+            let status = entry(STATUS).and_then(|status| outcomes::parse_status(&status.value));
+            // Envoy reads no answer; the metrics tell. Boxed, so that decisions do not carry its size.
+            Box::pin(self.report(&ticket.value, status, "stream_done")).await.ok();
+        } else if let Ok(domain) = self.domain(&message.domain, "rls") {
             let decision = self.engine.decide(&domain, &request_of(&call)).await?;
-            report(&decision, &mut response);
+            answer(&decision, &mut response);
         }
         Ok(Response::new(response))
     }
@@ -50,6 +60,7 @@ fn request_of(call: &tonic::Request<RateLimitRequest>) -> Request<'_> {
     let message = call.get_ref();
     let mut request = Request {
         repeats: Repeats::EachCounts,
+        body: Body::Withheld,
         deadline: grpc::deadline(call.metadata()),
         id: grpc::request_id(call.metadata()),
         ..Request::default()
@@ -89,7 +100,7 @@ fn report_ignored_override() {
     }
 }
 
-fn report(decision: &Decision<'_>, response: &mut RateLimitResponse) {
+fn answer(decision: &Decision<'_>, response: &mut RateLimitResponse) {
     let mut shown: Vec<_> = decision.standings.iter().filter_map(Shown::of).collect();
     shown.sort_by_key(|shown| (shown.standing.part, shown.slack()));
     shown.dedup_by_key(|shown| shown.standing.part);
@@ -99,6 +110,8 @@ fn report(decision: &Decision<'_>, response: &mut RateLimitResponse) {
         }
     }
     response.response_headers_to_add = reply::headers(decision).into_iter().map(Into::into).collect();
+    response.request_headers_to_add = reply::tags(decision).into_iter().map(Into::into).collect();
+    response.dynamic_metadata = metadata::with_ticket(decision.ticket.as_deref());
 
     let Some(refusal) = &decision.refusal else {
         return;
@@ -107,7 +120,7 @@ fn report(decision: &Decision<'_>, response: &mut RateLimitResponse) {
     response.raw_body = reply::body(refusal).into();
     // A refusal that no limit made is reported on the first descriptor.
     let refusing = decision.standings.iter().filter(|s| !s.limit.shadow && s.verdict() != Verdict::Allow);
-    let by_policy = (refusal.verdict >= Verdict::Invalid).then_some(0);
+    let by_policy = (!refusal.by_limit).then_some(0);
     for part in refusing.map(|standing| standing.part).chain(by_policy) {
         if let Some(status) = response.statuses.get_mut(part) {
             status.code = Code::OverLimit.into();

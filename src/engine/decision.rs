@@ -1,74 +1,23 @@
 //! The verdict on a request, and how it follows from the store's readings.
 
-use std::time::Duration;
-
-use smallvec::SmallVec;
-
-use super::StoreDown;
+use super::{Refusal, Standing, StoreDown, Verdict, challenge::Token, ticket};
 use crate::{
-    limit::{Wait, seconds_up},
-    policy::{Flaw, Limit, Policy, Rule},
-    request::Unusable,
-    store::{OnStoreError, Reading},
+    policy::{Action, Policy},
+    store::{OnStoreError, Plan, Reading},
 };
-
-/// A guess, since nobody knows when the store returns.
-const WAIT_FOR_STORE: Wait = Wait::For(Duration::from_secs(1));
-
-/// From the mildest to the gravest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict {
-    Allow,
-    Unavailable,
-    Reject,
-    Invalid,
-    Block,
-}
-
-impl Verdict {
-    pub const COUNT: usize = Self::Block as usize + 1;
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Unavailable => "unavailable",
-            Self::Reject => "reject",
-            Self::Invalid => "invalid",
-            Self::Block => "block",
-        }
-    }
-
-    fn status(self) -> u16 {
-        match self {
-            Self::Allow => 200,
-            Self::Unavailable => 503,
-            Self::Reject => 429,
-            Self::Invalid => 400,
-            Self::Block => 403,
-        }
-    }
-
-    fn message(self) -> &'static str {
-        match self {
-            Self::Allow => "",
-            Self::Unavailable => "The service is unavailable. Try again shortly.",
-            Self::Reject => "Too many requests.",
-            Self::Invalid => "The request is invalid.",
-            Self::Block => "Access is blocked.",
-        }
-    }
-}
 
 #[derive(Debug)]
 pub struct Decision<'p> {
     pub policy: &'p Policy,
     /// `None` allows the request.
-    pub refusal: Option<Refusal<'p>>,
+    pub refusal: Option<Box<Refusal<'p>>>,
     /// Every limit that applied, with those of one rule together.
-    pub standings: SmallVec<[Standing<'p>; 3]>,
+    pub standings: Vec<Standing<'p>>,
+    /// To be handed back with the request's outcome. It must not reach the end user.
+    pub ticket: Option<String>,
 }
 
-impl Decision<'_> {
+impl<'p> Decision<'p> {
     pub fn verdict(&self) -> Verdict {
         self.refusal.as_ref().map_or(Verdict::Allow, |refusal| refusal.verdict)
     }
@@ -77,112 +26,34 @@ impl Decision<'_> {
     pub fn status(&self) -> u16 {
         self.refusal.as_ref().map_or(Verdict::Allow.status(), |refusal| refusal.status)
     }
-}
 
-#[derive(Debug)]
-pub struct Refusal<'p> {
-    pub verdict: Verdict,
-    /// The rule, with its index, unless the refusal is the policy's own.
-    pub rule: Option<(usize, &'p Rule)>,
-    pub status: u16,
-    pub message: String,
-    /// Whole seconds, after which the same request passes if no other came between.
-    pub retry_after: Option<u64>,
-}
-
-impl<'p> Refusal<'p> {
-    fn plain(verdict: Verdict, rule: Option<(usize, &'p Rule)>) -> Self {
-        Self { verdict, rule, status: verdict.status(), message: verdict.message().into(), retry_after: None }
-    }
-
-    pub(super) fn blocked() -> Self {
-        Self::plain(Verdict::Block, None)
-    }
-
-    pub(super) fn invalid(policy: &'p Policy, rule: Option<usize>, flaw: Flaw) -> Self {
-        let name = |id| &policy.schema[id].name;
-        let message = match flaw {
-            Flaw::Missing(id) => format!("The request has no {}.", name(id)),
-            Flaw::Unusable(Unusable::Unreadable(id)) => format!("The request's {} cannot be read.", name(id)),
-            Flaw::Unusable(Unusable::Ambiguous(id)) => format!("The request has more than one {}.", name(id)),
-            Flaw::Cost => "The request's cost is not a whole number from 0 to 10^15.".into(),
-            Flaw::TooManyCounters => "The request has too many values to count.".into(),
+    /// The names of the rules that have tagged the request, each once.
+    pub fn tags(&self) -> Vec<&'p str> {
+        let tags = |standing: &&Standing<'p>| {
+            matches!(standing.limit.action, Action::Tag) && !standing.limit.shadow && standing.is_over()
         };
-        Self { message, ..Self::plain(Verdict::Invalid, rule.map(|index| (index, &policy.rules[index]))) }
-    }
-
-    /// `wait` is the whole request's, which may be longer than this limit's.
-    fn by_limit(standing: &Standing<'p>, verdict: Verdict, wait: Wait) -> Self {
-        let mut refusal = Self::plain(verdict, Some((standing.rule_index, standing.rule)));
-        if let Wait::For(wait) = wait {
-            refusal.retry_after = Some(seconds_up(wait).max(1));
-        }
-        // A limit's own words are about its quota, not about an outage.
-        if verdict != Verdict::Unavailable {
-            refusal.status = standing.limit.status.unwrap_or(refusal.status);
-            match (&standing.limit.message, refusal.retry_after) {
-                (Some(message), Some(seconds)) => {
-                    refusal.message = message.replace("{retry_after}", &seconds.to_string());
-                }
-                (Some(message), None) if !message.contains("{retry_after}") => refusal.message.clone_from(message),
-                _ => {}
-            }
-        }
-        refusal
-    }
-}
-
-/// How one counter stands after the decision.
-#[derive(Clone, Copy, Debug)]
-pub struct Standing<'p> {
-    pub rule_index: usize,
-    pub rule: &'p Rule,
-    pub limit: &'p Limit,
-    /// The part of the request that gave its key.
-    pub part: usize,
-    /// `None` where the store was down and nothing counted.
-    pub reading: Option<Reading>,
-    gives_back: bool,
-}
-
-impl<'p> Standing<'p> {
-    pub(super) fn new(rule_index: usize, rule: &'p Rule, limit: &'p Limit, part: usize, gives_back: bool) -> Self {
-        Self { rule_index, rule, limit, part, reading: None, gives_back }
-    }
-
-    /// What this limit alone would say, were it enforced.
-    pub fn verdict(&self) -> Verdict {
-        match self.reading {
-            Some(reading) if !reading.fit => Verdict::Reject,
-            None if self.fails_with(OnStoreError::Deny) => Verdict::Unavailable,
-            _ => Verdict::Allow,
-        }
-    }
-
-    fn wait(&self) -> Wait {
-        match self.reading {
-            Some(reading) => reading.wait,
-            None if self.fails_with(OnStoreError::Deny) => WAIT_FOR_STORE,
-            None => Wait::NONE,
-        }
-    }
-
-    fn fails_with(&self, mode: OnStoreError) -> bool {
-        self.reading.is_none() && !self.gives_back && self.limit.on_store_error == mode
+        let mut names: Vec<_> =
+            self.standings.iter().filter(tags).map(|standing| standing.rule.name.as_str()).collect();
+        names.dedup();
+        names
     }
 }
 
 /// A decision that lacks the store's readings.
+#[derive(Clone)]
 pub(super) struct Draft<'p> {
     policy: &'p Policy,
-    refusal: Option<Refusal<'p>>,
+    refusal: Option<Box<Refusal<'p>>>,
     /// One for each charge of the plan.
-    pub standings: SmallVec<[Standing<'p>; 3]>,
+    pub standings: Vec<Standing<'p>>,
+    /// What the request offers against a challenge that it may meet.
+    pub token: Option<Box<Token>>,
+    pub from_browser: bool,
 }
 
 impl<'p> Draft<'p> {
     pub fn new(policy: &'p Policy) -> Self {
-        Self { policy, refusal: None, standings: SmallVec::new() }
+        Self { policy, refusal: None, standings: Vec::new(), token: None, from_browser: false }
     }
 
     pub fn is_refused(&self) -> bool {
@@ -191,26 +62,35 @@ impl<'p> Draft<'p> {
 
     /// The first reason stands.
     pub fn refuse(&mut self, refusal: Refusal<'p>) {
-        self.refusal.get_or_insert(refusal);
+        self.refusal.get_or_insert_with(|| refusal.into());
     }
 
-    pub fn conclude(self, readings: &[Option<Reading>]) -> Result<Decision<'p>, StoreDown> {
-        let Self { policy, refusal, mut standings } = self;
+    pub fn conclude(self, plan: &Plan, readings: &[Option<Reading>]) -> Result<Decision<'p>, StoreDown> {
+        let Self { policy, mut refusal, mut standings, from_browser, .. } = self;
         for (standing, &reading) in standings.iter_mut().zip(readings) {
             standing.reading = reading;
         }
         let enforced = || standings.iter().filter(|standing| !standing.limit.shadow);
 
-        let refusal = refusal.or_else(|| {
-            // Reversed, so that the first in the file wins a tie.
-            let gravest = enforced().rev().max_by_key(|standing| (standing.verdict(), standing.wait()))?;
+        let so_far = refusal.as_ref().map_or(Verdict::Allow, |refusal| refusal.verdict);
+        let graver = enforced().filter(|standing| standing.verdict() > so_far);
+        // Reversed, so that the first in the file wins a tie.
+        if let Some(gravest) = graver.rev().max_by_key(|standing| (standing.verdict(), standing.wait())) {
             // A limit that counted this attempt may be full now, though it did not refuse.
-            let wait = enforced().map(Standing::wait).max()?;
-            (gravest.verdict() != Verdict::Allow).then(|| Refusal::by_limit(gravest, gravest.verdict(), wait))
-        });
+            let wait = enforced().map(Standing::wait).fold(gravest.wait(), Ord::max);
+            refusal = Some(Refusal::by(gravest, wait).with_redirect(policy, from_browser).into());
+        }
         if refusal.is_none() && enforced().any(|standing| standing.fails_with(OnStoreError::Error)) {
             return Err(StoreDown);
         }
-        Ok(Decision { policy, refusal, standings })
+
+        let has_receipts =
+            || plan.charges.iter().zip(readings).any(|(charge, reading)| charge.receipt && reading.is_some());
+        let ticket = plan
+            .ticket
+            .as_ref()
+            .filter(|_| refusal.is_none() && has_receipts())
+            .map(|(key, _)| ticket::text(key).into());
+        Ok(Decision { policy, refusal, standings, ticket })
     }
 }

@@ -1,182 +1,226 @@
 //! Turns the rules that apply to a request into charges.
 
-use std::net::IpAddr;
-
-use ipnet::IpNet;
-use smallvec::SmallVec;
+use std::sync::Arc;
 
 use super::{
-    Domain,
-    decision::{Draft, Refusal, Standing},
+    Domain, Refusal, Standing,
+    challenge::Token,
+    costs,
+    decision::Draft,
+    keys::{self, KeyValues, Namer},
+    ticket,
 };
 use crate::{
     limit::MAX_COUNT,
-    policy::{CostSource, Flaw, IfMissing, KeyPart, Limit, Match, Rule, Selection},
-    request::{AttributeId, Attributes, Cost, Datum, Digester, Origin, Request, Unusable, Value},
-    store::{Charge, Effect, Key, KeyBuilder, Mode, Plan},
+    policy::{Action, Flaw, KeyPart, Limit, Match, Rule, Selection},
+    request::{AttributeId, Attributes, Cost, Digester, Origin, Request},
+    store::{Ban, Charge, Effect, Key, Mode, Pass, Plan},
 };
 
 const MAX_COUNTERS: usize = 2048;
-/// A longer value stands in its key as a digest.
-const MAX_PLAIN_VALUE_BYTES: usize = 64;
-
-/// One value for each part of a rule's key.
-type KeyValues<'v, 'a> = SmallVec<[(AttributeId, &'v Value<'a>); 2]>;
 
 pub struct Planner<'d, 'v, 'a> {
     domain: &'d Domain,
     request: &'a Request<'a>,
     attributes: &'v Attributes<'a>,
-    digester: &'v Digester,
-    charges: Vec<Charge>,
+    namer: Namer<'v>,
+    /// The request has solved a captcha.
+    solved: bool,
+    /// The request is on the `allow` list.
+    exempt: bool,
+    plan: Plan,
     draft: Draft<'d>,
 }
 
 impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
     /// The plan, and the decision as far as it is known without the store.
-    pub fn plan(domain: &'d Domain, request: &'a Request<'a>, digester: &Digester) -> (Plan, Draft<'d>) {
+    pub fn plan(
+        domain: &'d Domain,
+        request: &'a Request<'a>,
+        digester: &Digester,
+        solved: bool,
+    ) -> (Arc<Plan>, Draft<'d>) {
         let policy = &domain.policy;
         let attributes = Attributes::new(&policy.schema, request);
-        let draft = Draft::new(policy);
-        let mut planner = Planner { domain, request, attributes: &attributes, digester, charges: Vec::new(), draft };
-
+        let mut planner = Planner {
+            domain,
+            request,
+            attributes: &attributes,
+            namer: Namer { schema: &policy.schema, digester },
+            solved,
+            exempt: false,
+            plan: Plan::default(),
+            draft: Draft::new(policy),
+        };
         match policy.select(&attributes) {
             Selection::Blocked => planner.draft.refuse(Refusal::blocked()),
             Selection::Doubtful(unusable) => planner.invalid(None, unusable.into()),
-            Selection::Exempt => {}
-            Selection::Rules(matches) => planner.add_rules(&matches),
+            Selection::Rules { matches, exempt } => {
+                planner.exempt = exempt;
+                planner.add_rules(&matches);
+            }
         }
+        let finished = planner.finish();
+
         if let Some(address) = attributes.address_in_use() {
             domain.observer.saw_address(policy, address);
         }
-
-        let Planner { charges, draft, .. } = planner;
-        let mode = match (request.dry_run, draft.is_refused()) {
-            (true, _) => Mode::DryRun,
-            (false, true) => Mode::Refused,
-            (false, false) => Mode::Decide,
-        };
-        (Plan { charges, mode }, draft)
+        if let Some(attribute) = attributes.missed_body() {
+            domain.observer.missed_body(policy, attribute);
+        }
+        finished
     }
 
     fn add_rules(&mut self, matches: &[Match<'v, 'a>]) {
-        if self.request.costs.iter().any(|cost| cost.amount > MAX_COUNT) {
+        if !self.exempt && self.request.costs.iter().any(|cost| cost.amount > MAX_COUNT) {
             return self.invalid(None, Flaw::Cost);
         }
         // Shadow rules go last, so that they take no room from the others.
         for shadow in [false, true] {
             for found in matches {
-                if self.domain.policy.rules[found.rule].is_shadow() == shadow
-                    && let Err(flaw) =
-                        found.key.as_ref().map_err(|&flaw| flaw).and_then(|key| self.add_rule(found.rule, key))
-                    && !shadow
-                {
-                    self.invalid(Some(found.rule), flaw);
+                if self.domain.policy.rules[found.rule].is_shadow() == shadow {
+                    match &found.key {
+                        Ok(key) => self.add_rule(found.rule, key),
+                        Err(flaw) => self.invalid(Some(found.rule), *flaw),
+                    }
                 }
             }
         }
-        if self.draft.is_refused() {
-            self.keep_only_attempts();
-        }
     }
 
-    fn add_rule(&mut self, index: usize, key: &[KeyPart<'v, 'a>]) -> Result<(), Flaw> {
+    fn add_rule(&mut self, index: usize, key: &[KeyPart<'v, 'a>]) {
         let rule = &self.domain.policy.rules[index];
         let combinations = key.iter().fold(1_usize, |product, part| product.saturating_mul(part.values.len()));
-        if combinations.saturating_mul(rule.limits.len()) > MAX_COUNTERS - self.charges.len() {
-            return Err(Flaw::TooManyCounters);
+        if combinations.saturating_mul(rule.limits.len()) > MAX_COUNTERS - self.plan.charges.len() {
+            if !rule.is_shadow() {
+                self.invalid(Some(index), Flaw::TooManyCounters);
+            }
+            return;
         }
 
-        let first_charge = self.charges.len();
-        for limit in &rule.limits {
+        let first_charge = self.plan.charges.len();
+        let exempt = self.exempt;
+        for limit in rule.limits.iter().filter(|limit| !exempt || limit.budget.is_some()) {
             for combination in 0..combinations {
-                let values = nth_combination(key, combination);
+                let values = keys::nth_combination(key, combination);
                 let part = Origin::common(values.iter().map(|(_, value)| value.origin));
-                let cost = match self.cost(rule, limit, part) {
-                    Err(_) if limit.shadow => continue,
-                    cost => cost?,
-                };
-                let key = self.key(limit, &values);
+                let key = self.namer.key(&limit.key_stem, &values);
                 // Different IPv6 addresses may share a prefix, and so a counter.
-                if combination > 0 && self.charges[first_charge..].iter().any(|charge| charge.key == key) {
+                if combination > 0 && self.plan.charges[first_charge..].iter().any(|charge| charge.key == key) {
                     continue;
                 }
-                self.charges.push(Charge {
-                    key,
-                    algorithm: limit.algorithm.clone(),
-                    cost: cost.amount,
-                    effect: match (cost.negative, limit.counts_attempts) {
-                        (true, _) => Effect::GiveBack,
-                        (false, true) => Effect::Attempt,
-                        (false, false) => Effect::Charge,
-                    },
-                    enforced: !limit.shadow && !cost.negative,
-                    refundable: self.domain.is_refundable(index, cost.negative),
-                    on_store_error: limit.on_store_error,
-                });
-                self.draft.standings.push(Standing::new(index, rule, limit, part, cost.negative));
+                match costs::cost(rule, limit, self.request.cost(part), self.attributes, self.namer) {
+                    Ok(Some(cost)) => {
+                        let waived = cost.negative || (self.solved && matches!(limit.action, Action::Challenge(_)));
+                        let standing = Standing { rule_index: index, rule, limit, part, reading: None, waived };
+                        self.add_charge(standing, key, cost, &values);
+                    }
+                    // The rule's other limits still count an invalid request as an attempt.
+                    Err(flaw) if !limit.shadow => self.invalid(Some(index), flaw),
+                    Ok(None) | Err(_) => {}
+                }
             }
         }
-        Ok(())
     }
 
-    fn cost(&self, rule: &Rule, limit: &Limit, part: usize) -> Result<Cost, Flaw> {
-        let callers = self.request.cost(part);
-        let amount = match limit.cost {
-            CostSource::Caller => callers.amount,
-            CostSource::Constant(amount) => amount,
-            CostSource::Attribute(id) => match self.attributes.get(id)? {
-                [] if rule.if_missing == IfMissing::Refuse => return Err(Flaw::Missing(id)),
-                [] => callers.amount,
-                [Value { datum: Datum::Text(digits), .. }] => Cost::parse(digits).amount,
-                [_] => return Err(Flaw::Cost),
-                _ => return Err(Unusable::Ambiguous(id).into()),
-            },
+    fn add_charge(&mut self, standing: Standing<'d>, key: Key, cost: Cost, values: &KeyValues<'_, '_>) {
+        let Standing { rule, limit, .. } = standing;
+        let effect = match (cost.negative, limit.counts_attempts) {
+            (true, _) => Effect::GiveBack,
+            (false, true) => Effect::Attempt,
+            (false, false) => Effect::Charge,
         };
-        if amount > MAX_COUNT {
-            return Err(Flaw::Cost);
-        }
-        Ok(Cost { amount, ..callers })
+        let receipt = limit.settlement.is_some() && !cost.negative;
+        let charge = Charge {
+            ban: if effect == Effect::Attempt { self.ban(rule, limit, values) } else { None },
+            pass: if cost.negative { None } else { self.pass(limit, &key, values) },
+            key,
+            algorithm: limit.algorithm.clone(),
+            cost: cost.amount,
+            effect,
+            enforced: !limit.shadow && !standing.waived && !matches!(limit.action, Action::Tag),
+            refundable: self.domain.is_refunded(standing.rule_index, cost.negative) || receipt,
+            receipt,
+            vital: limit.budget.is_some(),
+            on_store_error: limit.on_store_error,
+        };
+        self.plan.charges.push(charge);
+        self.draft.standings.push(standing);
     }
 
-    fn key(&self, limit: &Limit, values: &KeyValues<'_, '_>) -> Key {
-        let schema = &self.domain.policy.schema;
-        let mut key = KeyBuilder::new(&limit.key_stem);
-        for &(attribute, value) in values {
-            let name = &schema[attribute].name;
-            match value.datum {
-                Datum::Address(address @ IpAddr::V4(_)) => key.value(name, address.to_string().as_bytes()),
-                Datum::Address(address) => {
-                    let network = IpNet::new(address, schema.client_ip.ipv6_prefix).unwrap_or_else(|_| address.into());
-                    key.value(name, network.trunc().to_string().as_bytes());
-                }
-                Datum::Text(ref text) if text.len() > MAX_PLAIN_VALUE_BYTES => {
-                    key.digest(name, self.digester.digest(text).as_ref());
-                }
-                Datum::Text(ref text) => key.value(name, text),
-            }
+    /// A ban stops every limit of its rule from counting the retries.
+    fn ban(&mut self, rule: &Rule, limit: &Limit, values: &KeyValues<'_, '_>) -> Option<Ban> {
+        let (mark_stem, terms) = match &limit.action {
+            Action::Ban { terms, mark_stem } => (mark_stem, Some(terms.clone())),
+            _ => rule.limits.iter().find_map(|other| match &other.action {
+                Action::Ban { mark_stem, .. } if !other.shadow => Some((mark_stem, None)),
+                _ => None,
+            })?,
+        };
+        Some(Ban { mark: self.mark(self.namer.key(mark_stem, values)), terms })
+    }
+
+    /// A pass covers the rule's key or, where that is everybody, the client's address.
+    fn pass(&mut self, limit: &Limit, counter: &Key, values: &KeyValues<'_, '_>) -> Option<Pass> {
+        let Action::Challenge(duration) = limit.action else {
+            return None;
+        };
+        if duration.is_zero() {
+            return None;
         }
-        key.finish()
+        let holder = if values.is_empty() {
+            let address = self.attributes.get(AttributeId::IP).ok()?.first()?;
+            self.namer.key(&limit.key_stem, &[(AttributeId::IP, address)]).beside(counter)
+        } else {
+            counter.clone()
+        };
+        Some(Pass { mark: self.mark(holder.suffixed("pass")), grant: self.solved.then_some(duration) })
+    }
+
+    fn mark(&mut self, key: Key) -> usize {
+        let marks = &mut self.plan.marks;
+        marks.iter().rposition(|known| *known == key).unwrap_or_else(|| {
+            marks.push(key);
+            marks.len() - 1
+        })
     }
 
     fn invalid(&mut self, rule: Option<usize>, flaw: Flaw) {
         self.draft.refuse(Refusal::invalid(&self.domain.policy, rule, flaw));
     }
 
+    fn finish(mut self) -> (Arc<Plan>, Draft<'d>) {
+        if self.draft.is_refused() {
+            self.keep_only_attempts();
+        }
+        self.plan.mode = match (self.request.dry_run, self.draft.is_refused()) {
+            (true, _) => Mode::DryRun,
+            (false, true) => Mode::Refused,
+            (false, false) => Mode::Decide,
+        };
+        let charges = || self.plan.charges.iter().zip(&self.draft.standings);
+        let challenged = charges()
+            .any(|(charge, standing)| charge.enforced && matches!(standing.limit.action, Action::Challenge(_)));
+        if self.plan.mode == Mode::Decide {
+            let lifetimes = charges().filter(|(charge, _)| charge.receipt).filter_map(|(charge, standing)| {
+                Some((standing.limit.settlement.as_ref()?.expire_after, charge.key.shard()))
+            });
+            self.plan.ticket = lifetimes.max().and_then(|(lifetime, shard)| Some((ticket::issue(shard)?, lifetime)));
+        }
+        if challenged {
+            let accepts_html = |accept: &[u8]| memchr::memmem::find(accept, b"text/html").is_some();
+            self.draft.from_browser = self.request.headers_named("accept").any(|accept| accepts_html(accept.value));
+            if self.plan.mode == Mode::Decide {
+                self.draft.token = Token::of(&self.domain.policy, self.attributes, self.namer).map(Box::new);
+            }
+        }
+        (Arc::new(self.plan), self.draft)
+    }
+
     /// An invalid request is refused whatever the store says, but is still an attempt.
     fn keep_only_attempts(&mut self) {
-        let mut kept = self.charges.iter().map(|charge| charge.effect == Effect::Attempt);
+        let mut kept = self.plan.charges.iter().map(|charge| charge.effect == Effect::Attempt);
         self.draft.standings.retain(|_| kept.next() == Some(true));
-        self.charges.retain(|charge| charge.effect == Effect::Attempt);
+        self.plan.charges.retain(|charge| charge.effect == Effect::Attempt);
     }
-}
-
-/// Counts through the choices of one value from each part, like an odometer.
-fn nth_combination<'v, 'a>(key: &[KeyPart<'v, 'a>], mut index: usize) -> KeyValues<'v, 'a> {
-    let choose = |part: &KeyPart<'v, 'a>| {
-        let value = &part.values[index % part.values.len()];
-        index /= part.values.len();
-        (part.attribute, value)
-    };
-    key.iter().map(choose).collect()
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Calendar, Time, Window, fixed::Fixed, rate::Rate, sliding::Sliding};
+use super::{Calendar, Time, Window, distinct::Distinct, fixed::Fixed, rate::Rate, sliding::Sliding};
 
 /// A limit's kind and numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,13 +12,14 @@ pub enum Algorithm {
     Fixed { limit: u64, calendar: Calendar },
     Sliding { limit: u64, period: Duration },
     Rate { limit: u64, period: Duration, burst: u64 },
+    Distinct { limit: u64, period: Duration },
 }
 
 impl Algorithm {
     /// The most that fits at once.
     pub fn capacity(&self) -> u64 {
         match *self {
-            Self::Fixed { limit, .. } | Self::Sliding { limit, .. } => limit,
+            Self::Fixed { limit, .. } | Self::Sliding { limit, .. } | Self::Distinct { limit, .. } => limit,
             Self::Rate { limit, burst, .. } => Rate::capacity(limit, burst),
         }
     }
@@ -27,7 +28,7 @@ impl Algorithm {
     pub fn window(&self, now: Time) -> Option<Window> {
         match self {
             Self::Fixed { calendar, .. } => Some(calendar.window(now)),
-            Self::Sliding { .. } | Self::Rate { .. } => None,
+            Self::Sliding { .. } | Self::Rate { .. } | Self::Distinct { .. } => None,
         }
     }
 }
@@ -50,7 +51,7 @@ pub struct Malformed;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wait {
     For(Duration),
-    /// The cost is larger than the capacity.
+    /// The cost is larger than the capacity, or the ban has no end.
     Never,
 }
 
@@ -62,10 +63,20 @@ impl Wait {
 pub(super) trait Meter {
     /// May exceed the capacity, where refused attempts count or the limit was lowered.
     fn used(&self) -> u64;
+    /// How much a cost would add to the use.
+    fn needs(&self, cost: u64) -> u64 {
+        cost
+    }
+    /// When a cost will fit, if ever.
+    fn room_at(&self, cost: u64, capacity: u64) -> Option<Time> {
+        capacity.checked_sub(cost).map(|level| self.falls_to(level))
+    }
     /// Adds a cost above zero, whether or not it fits.
     fn charge(&mut self, cost: u64);
     /// Takes off at most what is used.
     fn give_back(&mut self, amount: u64);
+    /// Undoes a charge from the time `charged` where it still counts, and tells whether it did.
+    fn refund(&mut self, cost: u64, charged: Time) -> bool;
     /// When the use will have fallen to `level`.
     fn falls_to(&self, level: u64) -> Time;
     fn state(&self) -> State;
@@ -76,6 +87,7 @@ enum Kind {
     Fixed(Fixed),
     Sliding(Sliding),
     Rate(Rate),
+    Distinct(Distinct),
 }
 
 /// A stored counter, opened at one moment.
@@ -93,24 +105,32 @@ impl Counter {
             Algorithm::Fixed { ref calendar, .. } => Kind::Fixed(Fixed::open(calendar.window(now), state)?),
             Algorithm::Sliding { limit, period } => Kind::Sliding(Sliding::open(limit, period, state, now)?),
             Algorithm::Rate { limit, period, burst } => Kind::Rate(Rate::open(limit, period, burst, state, now)?),
+            Algorithm::Distinct { limit, period } => Kind::Distinct(Distinct::open(limit, period, state, now)?),
         };
         Ok(Self { kind, capacity: algorithm.capacity(), now, changed: false })
     }
 
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn used(&self) -> u64 {
+        self.meter().used()
+    }
+
     pub fn fits(&self, cost: u64) -> bool {
-        self.meter().used().saturating_add(cost) <= self.capacity
+        self.used().saturating_add(self.meter().needs(cost)) <= self.capacity
     }
 
     pub fn remaining(&self) -> u64 {
-        self.capacity.saturating_sub(self.meter().used())
+        self.capacity.saturating_sub(self.used())
     }
 
     pub fn wait(&self, cost: u64) -> Wait {
-        match self.capacity.checked_sub(cost) {
-            None => Wait::Never,
-            Some(_) if self.fits(cost) => Wait::NONE,
-            Some(level) => Wait::For(self.meter().falls_to(level).since(self.now)),
+        if self.fits(cost) {
+            return Wait::NONE;
         }
+        self.meter().room_at(cost, self.capacity).map_or(Wait::Never, |time| Wait::For(time.since(self.now)))
     }
 
     /// How long until [`Self::remaining`] next grows.
@@ -119,17 +139,30 @@ impl Counter {
         self.meter().falls_to(level).since(self.now)
     }
 
-    pub fn charge(&mut self, cost: u64) {
+    /// Returns the cost if it added to the use, and so is what a refund must undo; else 0.
+    pub fn charge(&mut self, cost: u64) -> u64 {
+        let adds = self.meter().needs(cost) > 0;
         if cost > 0 {
-            self.change().charge(cost);
+            self.meter_mut().charge(cost);
+            self.changed = true;
         }
+        if adds { cost } else { 0 }
     }
 
     pub fn give_back(&mut self, amount: u64) {
-        let amount = amount.min(self.meter().used());
+        let amount = amount.min(self.used());
         if amount > 0 {
-            self.change().give_back(amount);
+            self.meter_mut().give_back(amount);
+            self.changed = true;
         }
+    }
+
+    pub fn refund(&mut self, cost: u64, charged: Time) {
+        self.changed |= cost > 0 && self.used() > 0 && self.meter_mut().refund(cost, charged);
+    }
+
+    pub fn clear(&mut self) {
+        self.give_back(u64::MAX);
     }
 
     /// What to store, if anything changed.
@@ -142,15 +175,16 @@ impl Counter {
             Kind::Fixed(meter) => meter,
             Kind::Sliding(meter) => meter,
             Kind::Rate(meter) => meter,
+            Kind::Distinct(meter) => meter,
         }
     }
 
-    fn change(&mut self) -> &mut dyn Meter {
-        self.changed = true;
+    fn meter_mut(&mut self) -> &mut dyn Meter {
         match &mut self.kind {
             Kind::Fixed(meter) => meter,
             Kind::Sliding(meter) => meter,
             Kind::Rate(meter) => meter,
+            Kind::Distinct(meter) => meter,
         }
     }
 }

@@ -12,7 +12,7 @@ const CEILING: u64 = 4 * MAX_COUNT;
 #[derive(Debug)]
 pub struct Fixed {
     count: u64,
-    end: Time,
+    window: Window,
 }
 
 impl Fixed {
@@ -22,7 +22,7 @@ impl Fixed {
             [count] => count,
             _ => return Err(Malformed),
         };
-        Ok(Self { count, end: window.end })
+        Ok(Self { count, window })
     }
 }
 
@@ -39,8 +39,15 @@ impl Meter for Fixed {
         self.count -= amount;
     }
 
+    /// A charge from an earlier window went with that window.
+    fn refund(&mut self, cost: u64, charged: Time) -> bool {
+        let counts = (self.window.start..self.window.end).contains(&charged);
+        self.count -= if counts { cost.min(self.count) } else { 0 };
+        counts
+    }
+
     fn falls_to(&self, _level: u64) -> Time {
-        self.end
+        self.window.end
     }
 
     fn state(&self) -> State {

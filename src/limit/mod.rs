@@ -6,7 +6,10 @@
 
 mod calendar;
 mod counter;
+mod distinct;
 mod fixed;
+mod mark;
+mod money;
 mod period;
 mod rate;
 mod sliding;
@@ -14,6 +17,9 @@ mod time;
 
 pub use calendar::{Calendar, Window};
 pub use counter::{Algorithm, Counter, Malformed, Record, State, Wait};
+pub use distinct::MAX_DISTINCT;
+pub use mark::{BanTerms, Mark};
+pub use money::Money;
 pub use period::Period;
 pub use time::{Clock, SystemClock, Time, micros, seconds_up};
 

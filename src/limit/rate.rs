@@ -68,6 +68,14 @@ impl Meter for Rate {
         self.pay(amount);
     }
 
+    /// Once a full bucket would have drained, the debt is certainly other requests'.
+    fn refund(&mut self, cost: u64, charged: Time) -> bool {
+        let drained = self.since.since(charged).as_micros() * u128::from(self.limit) / u128::from(self.period);
+        let counts = drained < u128::from(self.ceiling - self.limit);
+        self.pay(if counts { cost } else { 0 });
+        counts
+    }
+
     fn falls_to(&self, level: u64) -> Time {
         if self.debt <= level {
             return self.since;

@@ -85,6 +85,19 @@ impl Meter for Sliding {
         }
     }
 
+    fn refund(&mut self, cost: u64, charged: Time) -> bool {
+        let Some(index) = self.log.iter().position(|entry| self.slice(entry.at) == self.slice(charged)) else {
+            return false;
+        };
+        let taken = cost.min(self.log[index].amount);
+        self.total -= taken;
+        self.log[index].amount -= taken;
+        if self.log[index].amount == 0 {
+            self.log.remove(index);
+        }
+        true
+    }
+
     fn falls_to(&self, level: u64) -> Time {
         let mut left = self.total;
         let last_to_leave = self.log.iter().find(|entry| {

@@ -11,6 +11,9 @@ use std::{
 pub struct Time(pub u64);
 
 impl Time {
+    /// The last number that Lua holds exactly. What lasts until then has no expiry.
+    pub const NEVER: Self = Self((1 << 53) - 1);
+
     /// How long after `earlier` this is; zero if it is not.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))

@@ -1,8 +1,28 @@
-//! What Tidegate tells the outside, behind the engine's traits.
+//! What Tidegate tells and asks the outside, behind the engine's traits.
 
 mod address_watch;
+mod budget_gauges;
+mod captcha;
 mod prometheus;
 mod reporter;
+mod web;
+mod webhook;
+
+use std::sync::Arc;
 
 pub use prometheus::{MetricsError, install_metrics};
-pub use reporter::Reporter;
+pub use web::Web;
+
+use self::{captcha::Captcha, reporter::Reporter, webhook::Webhook};
+use crate::{
+    engine::{Domain, Verifier},
+    policy::{Policy, Problem},
+};
+
+/// Connects a policy to its metrics, logs and services. Fails where it names a variable that is not set.
+pub fn put_in_service(policy: Policy, web: &Arc<Web>) -> Result<Domain, Problem> {
+    let webhook = policy.webhook.as_ref().map(|webhook| Webhook::new(webhook, web)).transpose()?;
+    let captcha = policy.challenge.as_ref().map(|challenge| Captcha::new(challenge, web)).transpose()?;
+    let reporter = Box::new(Reporter::new(&policy, webhook));
+    Ok(Domain::new(policy, reporter, captcha.map(|captcha| Box::new(captcha) as Box<dyn Verifier>)))
+}

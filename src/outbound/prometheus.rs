@@ -25,6 +25,18 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_counter!("tidegate_store_errors_total", "Decisions that fell back on on_store_error, by cause.");
     describe_counter!("tidegate_refusals_from_memory_total", "Refusals repeated without asking Redis.");
     describe_counter!("tidegate_memory_evictions_total", "Live counters that a full memory store forgot.");
+    describe_gauge!("tidegate_secret_mismatch", "Whether another instance on this Redis has a different secret.");
+    describe_counter!(
+        "tidegate_missed_bodies_total",
+        "Requests whose rules needed a body that the door did not carry."
+    );
+    describe_counter!("tidegate_captchas_total", "Captcha tokens by result.");
+    describe_counter!("tidegate_outcomes_total", "Reported outcomes by door and result.");
+    describe_gauge!("tidegate_outcomes_missing", "Whether tickets are issued and no instance hears of outcomes.");
+    describe_gauge!("tidegate_budget_spent", "What a budget has spent in this window; with a key, the most of any.");
+    describe_gauge!("tidegate_budget_ceiling", "What a budget may spend in one window.");
+    describe_counter!("tidegate_budget_alerts_total", "Budget alerts that this instance raised.");
+    describe_counter!("tidegate_webhooks_total", "Alerts delivered to a webhook, or lost.");
     describe_counter!("tidegate_reloads_total", "Policy reloads by result.");
     describe_gauge!("tidegate_last_reload_successful", "Whether every policy file is in force as it stands.");
     Ok(handle)

@@ -2,36 +2,56 @@
 
 use std::{net::IpAddr, sync::OnceLock, time::Duration};
 
+use foldhash::HashMap;
 use metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 
-use super::address_watch::AddressWatch;
+use super::{address_watch::AddressWatch, budget_gauges::BudgetGauges, webhook::Webhook};
 use crate::{
-    engine::{Decision, Observer, Standing, Verdict},
-    policy::{Policy, Rule},
-    request::{AttributeId, Attributes, Datum, Request},
+    engine::{Alert, Decision, Observer, Standing, Verdict, Verification},
+    policy::Policy,
+    request::{AttributeId, Datum, Request},
     throttle::Throttle,
 };
 
-/// A verdict, or one of the two other values of the `verdict` label.
-#[derive(Clone, Copy, PartialEq)]
+/// How often a mistake in the set-up is logged again.
+const REMINDER: Duration = Duration::from_mins(10);
+
+/// The values of the `verdict` label, from the least notable to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
-    Verdict(Verdict),
-    /// A shadow limit would have refused.
+    Allow,
+    /// A shadow limit was over.
     Shadow,
+    Tag,
+    Refused(Verdict),
     /// The caller got an error.
     Error,
 }
 
 impl Label {
-    const COUNT: usize = Verdict::COUNT + 2;
-    const ALLOW: Self = Self::Verdict(Verdict::Allow);
+    const COUNT: usize = Verdict::COUNT + 3;
+
+    fn of_verdict(verdict: Verdict) -> Self {
+        if verdict == Verdict::Allow { Self::Allow } else { Self::Refused(verdict) }
+    }
+
+    fn of_standing(standing: &Standing<'_>) -> Self {
+        match Self::of_verdict(standing.verdict()) {
+            Self::Allow if !standing.is_over() => Self::Allow,
+            _ if standing.limit.shadow => Self::Shadow,
+            Self::Allow => Self::Tag,
+            refused => refused,
+        }
+    }
 
     fn index_and_name(self) -> (usize, &'static str) {
         match self {
-            Self::Verdict(verdict) => (verdict as usize, verdict.name()),
+            Self::Allow => (Verdict::Allow as usize, Verdict::Allow.name()),
+            Self::Refused(verdict) => (verdict as usize, verdict.name()),
             Self::Shadow => (Verdict::COUNT, "shadow"),
-            Self::Error => (Verdict::COUNT + 1, "error"),
+            Self::Tag => (Verdict::COUNT + 1, "tag"),
+            Self::Error => (Verdict::COUNT + 2, "error"),
         }
     }
 }
@@ -60,16 +80,29 @@ pub struct Reporter {
     rules: Box<[OnceLock<Box<RuleReport>>]>,
     addresses: Mutex<AddressWatch>,
     address_warning: Throttle,
+    body_warning: Throttle,
+    outcome_warning: Throttle,
+    /// By key stem.
+    budgets: HashMap<Box<str>, BudgetGauges>,
+    webhook: Option<Webhook>,
 }
 
 impl Reporter {
-    pub fn new(policy: &Policy) -> Self {
+    pub fn new(policy: &Policy, webhook: Option<Webhook>) -> Self {
+        let budgets = policy.rules.iter().flat_map(|rule| {
+            let budgets = rule.limits.iter().filter(|limit| limit.budget.is_some());
+            budgets.map(move |limit| (limit.key_stem.as_str().into(), BudgetGauges::new(&policy.domain, rule, limit)))
+        });
         Self {
             requests: Series::default(),
             duration: metrics::histogram!("tidegate_decision_duration_seconds"),
             rules: (0..=policy.rules.len()).map(|_| OnceLock::new()).collect(),
             addresses: Mutex::default(),
-            address_warning: Throttle::new(1, Duration::from_mins(10)),
+            address_warning: Throttle::new(1, REMINDER),
+            body_warning: Throttle::new(1, REMINDER),
+            outcome_warning: Throttle::new(1, REMINDER),
+            budgets: budgets.collect(),
+            webhook,
         }
     }
 
@@ -86,11 +119,15 @@ impl Reporter {
 
         let (_, verdict) = label.index_and_name();
         let request_id = Datum::Text(request.id.into());
-        let key = || describe_key(policy, rule, request);
-        if label == Label::ALLOW {
+        let key = || policy.describe_key(rule, request);
+        if label == Label::Allow {
             tracing::debug!(domain, rule = name, verdict, key = key(), %request_id, "allowed");
         } else if let Some(suppressed) = report.log.admit() {
-            let event = if label == Label::Shadow { "would refuse" } else { "refused" };
+            let event = match label {
+                Label::Shadow => "would refuse",
+                Label::Tag => "tagged",
+                _ => "refused",
+            };
             tracing::info!(domain, rule = name, verdict, reason, key = key(), %request_id, suppressed, "{event}");
         }
     }
@@ -99,7 +136,7 @@ impl Reporter {
 impl Observer for Reporter {
     fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration) {
         self.duration.record(took);
-        let label = decision.map_or(Label::Error, |decision| Label::Verdict(decision.verdict()));
+        let label = decision.map_or(Label::Error, |decision| Label::of_verdict(decision.verdict()));
         self.requests.increment(label, |verdict| {
             metrics::counter!("tidegate_requests_total", "domain" => policy.domain.clone(), "verdict" => verdict)
         });
@@ -109,25 +146,19 @@ impl Observer for Reporter {
 
         let report = |rule, label, reason| self.report_rule(policy, request, rule, label, reason);
         match &decision.refusal {
-            Some(refusal) if refusal.verdict >= Verdict::Invalid => {
+            Some(refusal) if !refusal.by_limit => {
                 return report(refusal.rule.map(|(index, _)| index), label, &refusal.message);
             }
             None if decision.standings.is_empty() => return report(None, label, ""),
             _ => {}
         }
         for standings in decision.standings.chunk_by(|one, next| one.rule_index == next.rule_index) {
-            let rule = Some(standings[0].rule_index);
-            let gravest = |shadow: bool| {
-                let over =
-                    |standing: &&Standing<'_>| standing.limit.shadow == shadow && standing.verdict() != Verdict::Allow;
-                standings.iter().filter(over).max_by_key(|standing| standing.verdict())
-            };
-            match (gravest(false), gravest(true)) {
-                (Some(over), _) => report(rule, Label::Verdict(over.verdict()), &over.limit.label),
-                (None, Some(over)) => report(rule, Label::Shadow, &over.limit.label),
-                (None, None) if decision.refusal.is_none() => report(rule, Label::ALLOW, ""),
-                // Another rule refused, so this one neither passed nor stopped the request.
-                (None, None) => {}
+            let gravest = standings.iter().rev().map(|standing| (Label::of_standing(standing), standing));
+            // A rule that would have let a refused request pass has neither passed nor stopped it.
+            if let Some((label, standing)) = gravest.max_by_key(|&(label, _)| label)
+                && (decision.refusal.is_none() || !matches!(label, Label::Allow | Label::Tag))
+            {
+                report(Some(standing.rule_index), label, &standing.limit.label);
             }
         }
     }
@@ -145,15 +176,55 @@ impl Observer for Reporter {
             );
         }
     }
-}
 
-/// The rule's key values, or with no rule the client's address.
-fn describe_key(policy: &Policy, rule: Option<&Rule>, request: &Request<'_>) -> String {
-    let attributes = Attributes::new(&policy.schema, request);
-    let parts = match rule.map(|rule| rule.key_for(&attributes)) {
-        Some(Ok(Some(key))) => key.iter().map(|part| part.attribute).collect(),
-        _ => vec![AttributeId::IP],
-    };
-    let describe = |id| Some(format!("{}={}", policy.schema[id].name, attributes.get(id).ok()?.first()?.datum));
-    parts.into_iter().filter_map(describe).collect::<Vec<_>>().join(",")
+    fn missed_body(&self, policy: &Policy, attribute: AttributeId) {
+        metrics::counter!("tidegate_missed_bodies_total", "domain" => policy.domain.clone()).increment(1);
+        if self.body_warning.admit().is_some() {
+            tracing::warn!(
+                domain = policy.domain,
+                attribute = policy.schema[attribute].name,
+                "a rule reads the body, but this door carries none, so the attribute counts as missing; \
+                 use ext_authz with `with_request_body`, or NGINX's /v1/gate"
+            );
+        }
+    }
+
+    fn verified(&self, policy: &Policy, verification: Verification) {
+        let result = match verification {
+            Verification::Solved => "solved",
+            Verification::Failed => "failed",
+            Verification::Unavailable => "unavailable",
+            Verification::Withheld => "withheld",
+        };
+        metrics::counter!("tidegate_captchas_total", "domain" => policy.domain.clone(), "result" => result)
+            .increment(1);
+    }
+
+    fn read_budget(&self, _: &Policy, standing: &Standing<'_>) {
+        if let (Some(gauges), Some(reading)) = (self.budgets.get(standing.limit.key_stem.as_str()), standing.reading) {
+            gauges.record(reading);
+        }
+    }
+
+    fn alert(&self, policy: &Policy, alert: &Alert) {
+        let Alert { rule, limit, key, level, spent, ceiling, shadow, .. } = alert;
+        let labels = [("domain", policy.domain.clone()), ("rule", rule.clone()), ("level", level.to_string())];
+        metrics::counter!("tidegate_budget_alerts_total", &labels).increment(1);
+        // JSON logs have a `level` of their own.
+        tracing::warn!(domain = policy.domain, rule, limit, key, reached = %level, %spent, %ceiling, shadow, "budget alert");
+        if let Some(webhook) = &self.webhook {
+            webhook.send(&policy.domain, alert);
+        }
+    }
+
+    fn outcomes_arrive(&self, policy: &Policy, arrive: bool) {
+        metrics::gauge!("tidegate_outcomes_missing", "domain" => policy.domain.clone()).set(u8::from(!arrive));
+        if !arrive && self.outcome_warning.admit().is_some() {
+            tracing::warn!(
+                domain = policy.domain,
+                "tickets are issued but no outcome arrives, so `refund_on` and `reset_on` have no effect; \
+                 set up Envoy's access log or stream-done call, NGINX's syslog, or /v1/report"
+            );
+        }
+    }
 }

@@ -37,7 +37,7 @@ pub fn settle(decisive: bool, answers: impl Iterator<Item = Result<bool, Unusabl
 }
 
 impl Patterns {
-    fn matches(&self, datum: &Datum<'_>) -> bool {
+    pub fn matches(&self, datum: &Datum<'_>) -> bool {
         match (self, datum) {
             (Self::Text(wildcards), Datum::Text(text)) => wildcards.matches(text),
             (Self::Addresses(networks), Datum::Address(address)) => networks.contains(*address),

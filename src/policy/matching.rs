@@ -3,14 +3,17 @@
 use smallvec::SmallVec;
 
 use super::{IfMissing, Policy, Rule, condition::settle};
-use crate::request::{AttributeId, Attributes, Unusable, Value};
+use crate::request::{AttributeId, Attributes, Request, Unusable, Value};
 
 pub enum Selection<'v, 'a> {
     Blocked,
     /// Whether the request is blocked depends on a value that cannot be used.
     Doubtful(Unusable),
-    Exempt,
-    Rules(Vec<Match<'v, 'a>>),
+    /// Of an exempt request's rules only the budgets apply.
+    Rules {
+        matches: Vec<Match<'v, 'a>>,
+        exempt: bool,
+    },
 }
 
 pub struct Match<'v, 'a> {
@@ -33,6 +36,8 @@ pub struct KeyPart<'v, 'a> {
 pub enum Flaw {
     Unusable(Unusable),
     Missing(AttributeId),
+    /// A price table has no price for the value, and no default.
+    Unpriced(AttributeId),
     Cost,
     TooManyCounters,
 }
@@ -51,9 +56,7 @@ impl Policy {
             Ok(false) => {}
         }
         // A doubtful value earns no exemption.
-        if self.allow.holds(attributes) == Ok(true) {
-            return Selection::Exempt;
-        }
+        let exempt = self.allow.holds(attributes) == Ok(true);
 
         let mut matches = Vec::new();
         let mut replaced = Vec::new();
@@ -64,13 +67,23 @@ impl Policy {
             if key.is_ok() && !rule.is_shadow() {
                 replaced.extend_from_slice(&rule.replaces);
             }
-            if key.is_ok() || !rule.is_shadow() {
+            if (key.is_ok() || !rule.is_shadow()) && (!exempt || rule.has_budget()) {
                 matches.push(Match { rule: index, key });
             }
         }
         replaced.sort_unstable();
         matches.retain(|found| replaced.binary_search(&found.rule).is_err());
-        Selection::Rules(matches)
+        Selection::Rules { matches, exempt }
+    }
+
+    /// A rule's key values for people, masked; with no rule or no usable key, the client's address.
+    pub fn describe_key(&self, rule: Option<&Rule>, request: &Request<'_>) -> String {
+        let attributes = Attributes::new(&self.schema, request);
+        let address = || attributes.get(AttributeId::IP).ok()?.first().map(|address| (AttributeId::IP, address));
+        match rule.map(|rule| rule.key_for(&attributes)) {
+            Some(Ok(Some(key))) => attributes.describe(key.iter().map(|part| (part.attribute, &part.values[0]))),
+            _ => attributes.describe(address()),
+        }
     }
 }
 

@@ -2,17 +2,21 @@
 
 mod condition;
 mod files;
+mod limit;
 mod matching;
 mod problem;
 mod rule;
+mod services;
 mod yaml;
 
 pub use condition::{Condition, Patterns};
 pub use files::{DomainClaims, Loaded, list_files, load_file};
+pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement, Statuses};
 pub use matching::{Flaw, KeyPart, Match, Selection};
 pub use problem::{FileProblem, Position, Problem, Severity};
-pub use rule::{CostSource, IfMissing, Limit, Quota, Rule};
-#[cfg(test)]
+pub use rule::{IfMissing, Rule};
+pub use services::{Challenge, Provider, Variable, Webhook, is_web_address};
+#[cfg(any(test, feature = "fuzzing"))]
 pub use yaml::parse;
 
 use crate::request::Schema;
@@ -25,6 +29,8 @@ pub struct Policy {
     pub block: Condition,
     pub allow: Condition,
     pub rules: Vec<Rule>,
+    pub challenge: Option<Challenge>,
+    pub webhook: Option<Webhook>,
 }
 
 /// Which headers tell clients of their quota.

@@ -1,11 +1,7 @@
-//! Rules and their limits.
+//! Rules.
 
-use super::Condition;
-use crate::{
-    limit::{Algorithm, Period},
-    request::AttributeId,
-    store::OnStoreError,
-};
+use super::{Condition, Limit};
+use crate::request::AttributeId;
 
 #[derive(Debug)]
 pub struct Rule {
@@ -26,6 +22,10 @@ impl Rule {
     pub fn is_shadow(&self) -> bool {
         !self.limits.is_empty() && self.limits.iter().all(|limit| limit.shadow)
     }
+
+    pub fn has_budget(&self) -> bool {
+        self.limits.iter().any(|limit| limit.budget.is_some())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,42 +33,4 @@ pub enum IfMissing {
     #[default]
     Skip,
     Refuse,
-}
-
-#[derive(Debug)]
-pub struct Limit {
-    /// For people, such as `sliding 1/60s`.
-    pub label: String,
-    /// The start of its counters' names. It holds what the limit is and none of its numbers, so
-    /// that changing one keeps the counts.
-    pub key_stem: String,
-    pub quota: Quota,
-    pub algorithm: Algorithm,
-    pub cost: CostSource,
-    pub shadow: bool,
-    pub counts_attempts: bool,
-    pub status: Option<u16>,
-    pub message: Option<String>,
-    pub on_store_error: OnStoreError,
-}
-
-impl Limit {
-    /// Whether it reads an attribute beside its rule's key.
-    pub fn needs_attribute(&self) -> bool {
-        matches!(self.cost, CostSource::Attribute(_))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Quota {
-    pub amount: u64,
-    pub period: Period,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum CostSource {
-    #[default]
-    Caller,
-    Constant(u64),
-    Attribute(AttributeId),
 }

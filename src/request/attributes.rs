@@ -1,10 +1,18 @@
 //! Reads a request's attributes, each at most once and only when a rule asks for it.
 
-use std::{borrow::Cow, cell::OnceCell, fmt, net::IpAddr};
+use std::{
+    borrow::Cow,
+    cell::{Cell, OnceCell},
+    fmt,
+    net::IpAddr,
+};
 
 use smallvec::SmallVec;
 
-use super::{Attribute, AttributeId, Field, Repeats, Request, Schema, Source, location, pairs};
+use super::{
+    Attribute, AttributeId, Body, Field, Kind, Repeats, Request, Schema, Source, body, field_name::is_parameter,
+    location, pairs, phone,
+};
 
 /// An attribute's value in its one spelling.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,11 +76,12 @@ pub struct Attributes<'a> {
     schema: &'a Schema,
     request: &'a Request<'a>,
     read: Box<[OnceCell<Result<Values<'a>, Unusable>>]>,
+    missed_body: Cell<Option<AttributeId>>,
 }
 
 impl<'a> Attributes<'a> {
     pub fn new(schema: &'a Schema, request: &'a Request<'a>) -> Self {
-        Self { schema, request, read: schema.iter().map(|_| OnceCell::new()).collect() }
+        Self { schema, request, read: schema.iter().map(|_| OnceCell::new()).collect(), missed_body: Cell::new(None) }
     }
 
     /// The attribute's different values: none if it is missing, and several only where the
@@ -87,6 +96,23 @@ impl<'a> Attributes<'a> {
             Ok([Value { datum: Datum::Address(address), .. }]) => Some(*address),
             _ => None,
         }
+    }
+
+    /// An attribute that a rule needed from a body which the door does not carry.
+    pub fn missed_body(&self) -> Option<AttributeId> {
+        self.missed_body.get()
+    }
+
+    /// `name=value,…` for people, with private values masked.
+    pub fn describe<'v>(&self, values: impl IntoIterator<Item = (AttributeId, &'v Value<'a>)>) -> String
+    where
+        'a: 'v,
+    {
+        let describe = |(id, value): (AttributeId, &Value<'_>)| {
+            let Attribute { name, kind, .. } = &self.schema[id];
+            format!("{name}={}", kind.mask(&value.datum))
+        };
+        values.into_iter().map(describe).collect::<Vec<_>>().join(",")
     }
 
     fn read(&self, id: AttributeId) -> Result<Values<'a>, Unusable> {
@@ -111,7 +137,8 @@ impl<'a> Attributes<'a> {
         merge_equal(&mut values);
         // The client's own repeats must agree, since nobody knows which one the application reads.
         let several_allowed = (supplied && self.request.repeats == Repeats::EachCounts)
-            || (!supplied && matches!(attribute.sources[..], [Source::Routes | Source::Metadata { .. }]));
+            || (!supplied
+                && matches!(attribute.sources[..], [Source::Routes | Source::Phone(_) | Source::Metadata { .. }]));
         if values.len() > 1 && !several_allowed {
             return Err(Unusable::Ambiguous(id));
         }
@@ -130,15 +157,32 @@ impl<'a> Attributes<'a> {
                 found.values.extend(routes);
                 Ok(())
             }
-            Source::Header(name) => {
-                self.headers(name).try_for_each(|header| found.add(header.value.trim_ascii().into(), header.part))
-            }
-            Source::Query(name) => self.targets().try_for_each(|target| {
-                found.add_named(name, pairs::query_pairs(location::query(target.value)), target.part)
+            Source::Phone(number) => self.get(*number)?.iter().try_for_each(|number| {
+                let part = part_of_phone(&number.datum, found.attribute.kind).ok_or(Unusable::Unreadable(found.id))?;
+                found.values.push(Value { datum: Datum::Text(part), origin: number.origin });
+                Ok(())
             }),
-            Source::Cookie(name) => self
-                .headers("cookie")
-                .try_for_each(|header| found.add_named(name, pairs::cookies(header.value), header.part)),
+            Source::Header(name) => request
+                .headers_named(name)
+                .try_for_each(|header| found.add(header.value.trim_ascii().into(), header.part)),
+            Source::Query(wanted) => self.targets().try_for_each(|target| {
+                pairs::query_pairs(location::query(target.value)).try_for_each(|(name, value)| {
+                    let is_wanted = is_parameter(&name, wanted).map_err(|_| Unusable::Unreadable(found.id))?;
+                    if is_wanted { found.add(value, target.part) } else { Ok(()) }
+                })
+            }),
+            Source::Cookie(wanted) => request.headers_named("cookie").try_for_each(|header| {
+                let mut cookies = pairs::cookies(header.value).filter(|(name, _)| **name == *wanted.as_bytes());
+                cookies.try_for_each(|(_, value)| found.add(value, header.part))
+            }),
+            Source::Body(field) => {
+                if request.body == Body::Withheld {
+                    self.missed_body.set(Some(found.id));
+                }
+                let mut values = body::values(request, field).map_err(|_| Unusable::Unreadable(found.id))?;
+                values.dedup();
+                values.into_iter().try_for_each(|value| found.add(value, 0))
+            }
             Source::Metadata { namespace, path } => {
                 let values = request.metadata.map(|metadata| metadata.lookup(namespace, path));
                 values.into_iter().flatten().try_for_each(|value| found.add(value.into(), 0))
@@ -149,10 +193,6 @@ impl<'a> Attributes<'a> {
     fn supplied(&self, attribute: &'a Attribute) -> impl Iterator<Item = Field<'a>> + use<'a> {
         let (name, alias) = (attribute.name.as_bytes(), attribute.alias.as_deref().map(str::as_bytes));
         self.request.supplied.iter().copied().filter(move |field| field.name == name || Some(field.name) == alias)
-    }
-
-    fn headers<'n>(&self, name: &'n str) -> impl Iterator<Item = Field<'a>> + use<'a, 'n> {
-        self.request.headers.iter().copied().filter(|header| header.name.eq_ignore_ascii_case(name.as_bytes()))
     }
 
     /// Where a query may stand: in the request's own target, and after a supplied `path`.
@@ -188,15 +228,16 @@ impl<'a> Found<'a> {
         }
         Ok(())
     }
+}
 
-    fn add_named(
-        &mut self,
-        wanted: &str,
-        pairs: impl Iterator<Item = (Cow<'a, [u8]>, Cow<'a, [u8]>)>,
-        part: usize,
-    ) -> Result<(), Unusable> {
-        pairs.filter(|(name, _)| **name == *wanted.as_bytes()).try_for_each(|(_, value)| self.add(value, part))
-    }
+fn part_of_phone(number: &Datum<'_>, part: Kind) -> Option<Cow<'static, [u8]>> {
+    let Datum::Text(e164) = number else {
+        return None;
+    };
+    Some(match part {
+        Kind::Country => phone::parse(e164, None)?.country.as_bytes().into(),
+        _ => e164[..e164.len().saturating_sub(4)].to_vec().into(),
+    })
 }
 
 fn merge_equal(values: &mut Values<'_>) {

@@ -22,6 +22,12 @@ impl Digester {
         hex.truncate(HEX_DIGITS);
         hex
     }
+
+    /// 48 bits, which Lua holds exactly, and never 0.
+    pub fn fingerprint(&self, value: &[u8]) -> u64 {
+        let hash = blake3::keyed_hash(&self.key, value);
+        hash.as_bytes()[..6].iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte)).max(1)
+    }
 }
 
 impl fmt::Debug for Digester {

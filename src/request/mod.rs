@@ -4,10 +4,14 @@
 
 mod address;
 mod attributes;
+mod body;
 mod digest;
+mod field_name;
 mod forwarded;
+mod kind;
 mod location;
 mod pairs;
+mod phone;
 mod schema;
 mod wildcard;
 
@@ -17,10 +21,13 @@ use smallvec::SmallVec;
 
 pub use address::{AddressSet, canonical_network, is_internal};
 pub use attributes::{Attributes, Datum, Origin, Unusable, Value};
+pub use body::{Body, MAX_BODY_BYTES, scalar_text};
 pub use digest::Digester;
 pub use forwarded::ClientIp;
+pub use kind::Kind;
 pub use pairs::{query_pairs, split_joined};
-pub use schema::{Attribute, AttributeId, Kind, Routes, Schema, Source};
+pub use phone::{Region, digits_of};
+pub use schema::{Attribute, AttributeId, Routes, Schema, Source};
 pub use wildcard::Wildcards;
 
 /// What a door knows of a request.
@@ -38,6 +45,7 @@ pub struct Request<'a> {
     pub host: &'a [u8],
     /// The path and query, as sent.
     pub target: &'a [u8],
+    pub body: Body<'a>,
     pub metadata: Option<&'a dyn Metadata>,
     /// The cost of each part of the request. A part that has none costs 1.
     pub costs: SmallVec<[Cost; 4]>,
@@ -49,9 +57,13 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
+    pub fn headers_named<'r>(&'r self, name: &'r str) -> impl Iterator<Item = Field<'a>> + use<'a, 'r> {
+        self.headers.iter().copied().filter(|header| header.name.eq_ignore_ascii_case(name.as_bytes()))
+    }
+
     /// The first header of this name.
     pub fn header(&self, name: &str) -> Option<&'a [u8]> {
-        self.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name.as_bytes())).map(|header| header.value)
+        self.headers_named(name).next().map(|header| header.value)
     }
 
     pub fn cost(&self, part: usize) -> Cost {

@@ -1,8 +1,6 @@
 //! Which attributes a policy knows, where each comes from and how it is spelled.
 
-use std::borrow::Cow;
-
-use super::{ClientIp, Datum, Wildcards, address, location};
+use super::{ClientIp, Kind, Wildcards};
 
 /// An attribute's place in its [`Schema`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,30 +21,6 @@ pub struct Attribute {
     pub sources: Vec<Source>,
 }
 
-/// Decides which spellings are one value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Text,
-    Address,
-    Method,
-    Host,
-    Path,
-}
-
-impl Kind {
-    /// The one spelling of a value, or `None` if it is no value of this kind.
-    pub fn normalise(self, raw: Cow<'_, [u8]>) -> Option<Datum<'_>> {
-        Some(Datum::Text(match self {
-            Self::Address => return address::parse(&raw).map(Datum::Address),
-            Self::Method if raw.iter().all(u8::is_ascii_uppercase) => raw,
-            Self::Method => raw.trim_ascii().to_ascii_uppercase().into(),
-            Self::Host => location::host(&raw).into_owned().into(),
-            Self::Path => location::path(&raw).into(),
-            Self::Text => raw,
-        }))
-    }
-}
-
 #[derive(Debug, PartialEq, Eq)]
 pub enum Source {
     Peer,
@@ -57,7 +31,14 @@ pub enum Source {
     Header(String),
     Query(String),
     Cookie(String),
-    Metadata { namespace: String, path: String },
+    /// A field, which may be nested as `a.b`.
+    Body(String),
+    /// Worked out from a phone number, by the attribute's kind.
+    Phone(AttributeId),
+    Metadata {
+        namespace: String,
+        path: String,
+    },
 }
 
 /// Route names with their path patterns. The first match wins.
@@ -91,10 +72,18 @@ impl Default for Schema {
 }
 
 impl Schema {
-    /// Adds an attribute. One with a built-in's name takes its place, and keeps its spelling rules
-    /// unless it has a kind of its own.
-    pub fn declare(&mut self, mut attribute: Attribute) {
-        match self.attributes.iter_mut().find(|known| known.name == attribute.name) {
+    /// Adds an attribute, and for a phone number its `.country` and `.prefix`. One with a built-in's
+    /// name takes its place, and keeps its spelling rules unless it has a kind of its own.
+    pub fn declare(&mut self, mut attribute: Attribute) -> AttributeId {
+        let id = AttributeId(self.attributes.iter().take_while(|known| known.name != attribute.name).count());
+        let derived = [("country", Kind::Country), ("prefix", Kind::PhonePrefix)].map(|(part, kind)| Attribute {
+            name: format!("{}.{part}", attribute.name),
+            alias: None,
+            kind,
+            sources: vec![Source::Phone(id)],
+        });
+        let is_phone = matches!(attribute.kind, Kind::Phone(_));
+        match self.attributes.get_mut(id.0) {
             Some(built_in) => {
                 if attribute.kind == Kind::Text {
                     attribute.kind = built_in.kind;
@@ -107,6 +96,10 @@ impl Schema {
             }
             None => self.attributes.push(attribute),
         }
+        for attribute in derived.into_iter().filter(|_| is_phone) {
+            self.declare(attribute);
+        }
+        id
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (AttributeId, &Attribute)> + Clone {

@@ -26,6 +26,14 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
+pub fn listen_udp(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
+    let socket = std::net::UdpSocket::bind(address)?;
+    socket.set_nonblocking(true)?;
+    // A burst of outcomes waits here or is lost. The kernel may grant less.
+    socket2::SockRef::from(&socket).set_recv_buffer_size(8 << 20).ok();
+    Ok(socket)
+}
+
 pub async fn accept(listener: &TcpListener) -> TcpStream {
     static LOG: Throttle = Throttle::occasional();
     loop {

@@ -5,6 +5,7 @@
 //! that it is dealt, so that a request never crosses threads.
 
 mod admin;
+mod chores;
 mod connections;
 mod policies;
 mod settings;
@@ -21,12 +22,13 @@ use tokio::{
 
 use self::{
     admin::Admin,
+    chores::Chores,
     policies::Policies,
     stores::Stores,
     worker::{Port, Workers},
 };
 use crate::{
-    outbound::{MetricsError, install_metrics},
+    outbound::{MetricsError, Web, install_metrics},
     policy::FileProblem,
 };
 
@@ -61,7 +63,8 @@ async fn run(settings: &Settings) -> Result<(), ServeError> {
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let metrics = install_metrics()?;
-    let policies = Policies::load(settings.config.clone()).map_err(ServeError::Policy)?;
+    let web = Arc::new(Web::default());
+    let policies = Policies::load(settings.config.clone(), web.clone()).map_err(ServeError::Policy)?;
     if let Some(name) = &settings.default_domain
         && policies.domains().get(name.as_bytes()).is_none()
     {
@@ -70,9 +73,13 @@ async fn run(settings: &Settings) -> Result<(), ServeError> {
     let grpc = listen("grpc", settings.grpc)?;
     let http = listen("http", settings.http)?;
     let admin_listener = listen("admin", settings.admin)?;
+    let listen_udp = |address| {
+        connections::listen_udp(address).map_err(|source| ServeError::Listen { flag: "syslog", address, source })
+    };
+    let chores = Chores { syslog: settings.syslog.map(listen_udp).transpose()?, web };
 
     let admin = Arc::new(Admin::new(metrics.clone()).await);
-    let workers = Workers::start(settings, policies.domains(), &Stores::new(settings), &admin)?;
+    let workers = Workers::start(settings, policies.domains(), &Stores::new(settings), &admin, chores)?;
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         grpc = %grpc.local_addr()?,

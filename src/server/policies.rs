@@ -15,7 +15,7 @@ use tokio::signal::unix::Signal;
 
 use crate::{
     engine::{Domain, Domains},
-    outbound::Reporter,
+    outbound::{self, Web},
     policy::{self, DomainClaims, FileProblem, Position, Severity},
 };
 
@@ -48,6 +48,7 @@ impl InForce {
 
 pub struct Policies {
     paths: Vec<PathBuf>,
+    web: Arc<Web>,
     domains: Arc<Domains>,
     in_force: Vec<InForce>,
     /// The files as they were at the latest attempt to load them.
@@ -57,9 +58,10 @@ pub struct Policies {
 }
 
 impl Policies {
-    pub fn load(paths: Vec<PathBuf>) -> Result<Self, Vec<FileProblem>> {
+    pub fn load(paths: Vec<PathBuf>, web: Arc<Web>) -> Result<Self, Vec<FileProblem>> {
         let seen = list(&paths);
-        let mut policies = Self { paths, domains: Arc::default(), in_force: Vec::new(), attempted: seen.clone(), seen };
+        let mut policies =
+            Self { paths, web, domains: Arc::default(), in_force: Vec::new(), attempted: seen.clone(), seen };
         let errors = policies.apply(false);
         if !errors.is_empty() {
             return Err(errors);
@@ -116,7 +118,7 @@ impl Policies {
         let versions = listing.iter().map(|(file, stamp)| {
             let old = self.in_force.iter().find(|old| old.file == *file);
             let changed = reread_all || old.is_none_or(|old| old.stamp != *stamp);
-            (changed.then(|| load(file, *stamp, &mut errors)).flatten(), old.cloned())
+            (changed.then(|| load(file, *stamp, &self.web, &mut errors)).flatten(), old.cloned())
         });
         let mut versions: Vec<_> = versions.collect();
         // Files that keep their domain claim it first.
@@ -144,7 +146,7 @@ impl Policies {
     }
 }
 
-fn load(file: &Path, stamp: Option<Stamp>, errors: &mut Vec<FileProblem>) -> Option<InForce> {
+fn load(file: &Path, stamp: Option<Stamp>, web: &Arc<Web>, errors: &mut Vec<FileProblem>) -> Option<InForce> {
     let (loaded, problems) = policy::load_file(file);
     for problem in problems {
         match problem.problem.severity {
@@ -153,8 +155,9 @@ fn load(file: &Path, stamp: Option<Stamp>, errors: &mut Vec<FileProblem>) -> Opt
         }
     }
     let policy::Loaded { policy, domain_at } = loaded?;
-    let reporter = Box::new(Reporter::new(&policy));
-    Some(InForce { file: file.into(), stamp, domain: Arc::new(Domain::new(policy, reporter)), domain_at })
+    let domain = outbound::put_in_service(policy, web)
+        .map_err(|problem| errors.push(FileProblem { file: file.into(), problem }));
+    Some(InForce { file: file.into(), stamp, domain: Arc::new(domain.ok()?), domain_at })
 }
 
 fn list(paths: &[PathBuf]) -> Listing {

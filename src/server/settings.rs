@@ -12,8 +12,6 @@ use std::{
 use clap::{builder::TypedValueParser, error::ErrorKind};
 use redis::{ConnectionInfo, IntoConnectionInfo};
 
-use crate::request::Digester;
-
 const MAX_STORE_TIMEOUT: Duration = Duration::from_mins(1);
 
 #[derive(Debug, clap::Args)]
@@ -39,6 +37,10 @@ pub struct Settings {
     #[arg(long, env = "TIDEGATE_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:6070", value_parser = address)]
     pub admin: SocketAddr,
 
+    /// Where to take outcomes from NGINX's `access_log syslog:`, over UDP
+    #[arg(long, env = "TIDEGATE_SYSLOG", value_name = "ADDR", value_parser = address)]
+    pub syslog: Option<SocketAddr>,
+
     /// The domain for ext_authz calls that name none
     #[arg(long, env = "TIDEGATE_DEFAULT_DOMAIN", value_name = "DOMAIN")]
     pub default_domain: Option<String>,
@@ -62,8 +64,8 @@ pub struct Settings {
 
 impl Settings {
     /// The secret has no flag, since a process's arguments are open to every user.
-    pub fn digester() -> Digester {
-        Digester::new(std::env::var_os("TIDEGATE_SECRET").unwrap_or_default().as_encoded_bytes().trim_ascii())
+    pub fn secret() -> Vec<u8> {
+        std::env::var_os("TIDEGATE_SECRET").unwrap_or_default().as_encoded_bytes().trim_ascii().into()
     }
 }
 

@@ -7,7 +7,8 @@ use tokio::runtime::Runtime;
 use super::{Settings, StoreUrl};
 use crate::{
     limit::SystemClock,
-    store::{Fallback, MemoryStore, RecentRefusals, RedisSettings, RedisStore, Store},
+    request::Digester,
+    store::{Fallback, MemoryStore, RecentRefusals, RedisSettings, RedisStore, Store, watch_secrets},
 };
 
 pub struct Stores {
@@ -28,7 +29,17 @@ impl Stores {
                 None
             }
             StoreUrl::Redis(server) => {
-                Some(RedisSettings { server: server.clone(), key_prefix: settings.key_prefix.clone(), clock: None })
+                let redis =
+                    RedisSettings { server: server.clone(), key_prefix: settings.key_prefix.clone(), clock: None };
+                let secret = Settings::secret();
+                if secret.is_empty() {
+                    tracing::warn!(
+                        "TIDEGATE_SECRET is not set: whoever can read Redis can work out the phone numbers and \
+                         emails behind its keys; give every instance the same long random one"
+                    );
+                }
+                tokio::spawn(watch_secrets(redis.clone(), Digester::new(&secret).digest(b"").as_ref().into()));
+                Some(redis)
             }
         };
         Self { memory: Arc::new(MemoryStore::new(settings.max_keys, Arc::new(SystemClock))), redis }

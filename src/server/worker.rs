@@ -10,10 +10,11 @@ use tokio::{
 };
 use tonic::service::Routes;
 
-use super::{ServeError, Settings, admin::Admin, connections, stores::Stores};
+use super::{ServeError, Settings, admin::Admin, chores::Chores, connections, stores::Stores};
 use crate::{
     doors::{Doors, grpc_routes, serve_http},
     engine::{Domains, Engine},
+    request::Digester,
 };
 
 /// How long calls in flight may take at shutdown.
@@ -40,23 +41,29 @@ impl Workers {
         domains: &Arc<Domains>,
         stores: &Stores,
         admin: &Admin,
+        chores: Chores,
     ) -> Result<Self, ServeError> {
         let count = settings.workers.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
         let mut workers = Self { inboxes: Vec::new(), threads: Vec::new() };
+        let mut chores = Some(chores);
         for index in 0..count {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let engine = Engine {
                 domains: domains.clone(),
                 store: stores.for_worker(&runtime),
                 store_timeout: settings.store_timeout,
-                digester: Settings::digester(),
+                digester: Digester::new(&Settings::secret()),
             };
             let doors = Arc::new(Doors { engine, default_domain: settings.default_domain.clone() });
             let routes = admin.add_grpc_introspection(grpc_routes(&doors))?.prepare();
 
             let (inbox, arrivals) = mpsc::channel(INBOX_SIZE);
             let thread = thread::Builder::new().name(format!("worker-{index}"));
-            workers.threads.push(thread.spawn(move || runtime.block_on(work(arrivals, doors, routes)))?);
+            let (work, chores) = (work(arrivals, doors.clone(), routes), chores.take());
+            workers.threads.push(thread.spawn(move || match chores {
+                Some(chores) => runtime.block_on(chores.beside(work, doors)),
+                None => runtime.block_on(work),
+            })?);
             workers.inboxes.push(inbox);
         }
         Ok(workers)

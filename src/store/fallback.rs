@@ -1,8 +1,8 @@
 //! A layer that follows each charge's `on_store_error` when the store below it fails.
 
-use std::{sync::Arc, time::Instant};
+use std::{future, sync::Arc, time::Instant};
 
-use super::{Applying, Charge, MemoryStore, Mode, OnStoreError, Plan, Readings, Store, StoreError};
+use super::{Applying, Charge, Key, MemoryStore, Mode, OnStoreError, Plan, Readings, Redeeming, Store, StoreError};
 use crate::throttle::Throttle;
 
 pub struct Fallback<S> {
@@ -21,7 +21,9 @@ impl<S> Fallback<S> {
         let doomed = plan.mode == Mode::Decide && plan.charges.iter().any(Charge::fails_closed);
         let local_plan = Plan {
             charges: plan.charges.iter().filter(|charge| is_local(charge)).cloned().collect(),
+            marks: plan.marks.clone(),
             mode: if doomed { Mode::Refused } else { plan.mode },
+            ticket: plan.ticket.clone(),
         };
         let mut local = self.local.apply_now(&local_plan)?.into_iter();
         Ok(plan.charges.iter().map(|charge| if is_local(charge) { local.next()? } else { None }).collect())
@@ -36,6 +38,13 @@ impl<S: Store> Store for Fallback<S> {
                 self.apply_locally(plan)
             })
         })
+    }
+
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a> {
+        match self.local.redeem_now(ticket) {
+            Some(redeemed) => Box::pin(future::ready(Ok(Some(redeemed)))),
+            None => self.primary.redeem(ticket, deadline),
+        }
     }
 }
 

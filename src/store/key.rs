@@ -25,6 +25,34 @@ pub struct Key {
 impl Key {
     pub const SHARDS: usize = 64;
 
+    /// One of Tidegate's own keys. No domain's name starts with `#`.
+    pub fn own(name: &str, shard: usize) -> Self {
+        Self::stored(format!("#{name}"), shard)
+    }
+
+    pub(super) fn stored(name: String, shard: usize) -> Self {
+        Self { name, shard: u8::try_from(shard % Self::SHARDS).unwrap_or(0) }
+    }
+
+    /// This key, moved to the shard of `other`, so that one script can reach both.
+    pub fn beside(self, other: &Self) -> Self {
+        Self { shard: other.shard, ..self }
+    }
+
+    /// A key in the same shard whose name goes on from this one's.
+    pub fn suffixed(&self, suffix: &str) -> Self {
+        Self { name: format!("{}#{suffix}", self.name), shard: self.shard }
+    }
+
+    /// `DOMAIN:RULE:LIMIT`.
+    pub fn stem(&self) -> &str {
+        self.name.match_indices(':').nth(2).map_or(&self.name, |(end, _)| &self.name[..end])
+    }
+
+    pub fn domain(&self) -> Vec<u8> {
+        percent_encoding::percent_decode_str(self.name.split(':').next().unwrap_or_default()).collect()
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

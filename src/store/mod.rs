@@ -12,24 +12,39 @@ mod transaction;
 
 use std::{pin::Pin, sync::Arc, time::Instant};
 
-pub use self::redis::{RedisSettings, RedisStore};
+pub use self::redis::{RedisSettings, RedisStore, watch_secrets};
 pub use fallback::Fallback;
 pub use key::{Key, KeyBuilder, escape_name};
 pub use memory::MemoryStore;
-pub use plan::{Charge, Effect, Mode, OnStoreError, Plan, Reading, Readings};
+pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Plan, Reading, Readings, Receipts};
 pub use refusals::RecentRefusals;
 
 pub type Applying<'a> = Pin<Box<dyn Future<Output = Result<Readings, StoreError>> + Send + 'a>>;
+pub type Redeeming<'a> = Pin<Box<dyn Future<Output = Result<Option<Redeemed<'a>>, StoreError>> + Send + 'a>>;
+
+/// A ticket that has been spent.
+pub struct Redeemed<'a> {
+    pub receipts: Receipts,
+    /// The store that made the charges, which is where they are settled.
+    pub store: &'a dyn Store,
+}
 
 pub trait Store: Send + Sync {
     /// Checks every charge and makes those that are due, as one step. It answers by `deadline`, and
     /// charges nothing after it.
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a>;
+
+    /// Takes a ticket out of the store, so that only one caller ever gets it.
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a>;
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a> {
         (**self).apply(plan, deadline)
+    }
+
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a> {
+        (**self).redeem(ticket, deadline)
     }
 }
 

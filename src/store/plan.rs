@@ -1,22 +1,27 @@
 //! What the engine asks of a store, and what it gets back.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 
 use super::Key;
-use crate::limit::{Algorithm, Wait};
+use crate::limit::{Algorithm, BanTerms, Time, Wait};
 
 /// All of one request's charges. No two have the same key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     pub charges: Vec<Charge>,
+    /// The bans and passes that the charges refer to, each once.
+    pub marks: Vec<Key>,
     pub mode: Mode,
+    /// If the request passes, its receipts are stored under this key, for this long.
+    pub ticket: Option<(Key, Duration)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
     /// The request passes if every enforced charge fits.
+    #[default]
     Decide,
     /// Something else has refused the request, so only attempts count.
     Refused,
@@ -25,16 +30,24 @@ pub enum Mode {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent of each other")]
 pub struct Charge {
     pub key: Key,
     pub algorithm: Algorithm,
+    /// For [`Algorithm::Distinct`], the fingerprint of the value, which is never 0.
     pub cost: u64,
     pub effect: Effect,
     /// The request is refused if this does not fit.
     pub enforced: bool,
-    /// Room may come back at any moment, so no refusal may be repeated from memory.
+    /// Room may come back at any moment, so its refusal may not be repeated from memory.
     pub refundable: bool,
+    /// The plan's ticket records what this counted.
+    pub receipt: bool,
+    /// No flood of other counters may push this one out of a bounded store.
+    pub vital: bool,
     pub on_store_error: OnStoreError,
+    pub ban: Option<Ban>,
+    pub pass: Option<Pass>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +56,12 @@ pub enum Effect {
     Charge,
     /// Counts in any case.
     Attempt,
-    /// Takes the cost off if the request passes. It always fits.
+    /// Takes the cost off the latest charges, if the request passes.
     GiveBack,
+    /// Undoes the charge of this cost that was made at this time, where it still counts.
+    Refund(Time),
+    /// Empties the counter.
+    Clear,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,24 +72,81 @@ pub enum OnStoreError {
     Error,
 }
 
+/// While the mark stands, the charge's attempts do not count.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ban {
+    /// An index into the plan's marks.
+    pub mark: usize,
+    /// With these, the charge does not fit while the mark stands; and an attempt that finds no
+    /// room sets the mark and clears the counter.
+    pub terms: Option<Arc<BanTerms>>,
+}
+
+/// While the mark stands, the charge refuses nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass {
+    /// An index into the plan's marks.
+    pub mark: usize,
+    /// Sets the mark for this long, whatever becomes of the request.
+    pub grant: Option<Duration>,
+}
+
 impl Charge {
+    /// An enforced charge with nothing special about it, counted in process if the store fails.
+    pub fn new(key: Key, algorithm: Algorithm, cost: u64) -> Self {
+        Self {
+            key,
+            algorithm,
+            cost,
+            effect: Effect::Charge,
+            enforced: true,
+            refundable: false,
+            receipt: false,
+            vital: false,
+            on_store_error: OnStoreError::Local,
+            ban: None,
+            pass: None,
+        }
+    }
+
     /// Whether the request is refused when this charge cannot be counted.
     pub fn fails_closed(&self) -> bool {
         self.enforced && self.on_store_error == OnStoreError::Deny
     }
 }
 
+impl Plan {
+    pub fn of(charges: Vec<Charge>, mode: Mode) -> Arc<Self> {
+        Arc::new(Self { charges, mode, ..Self::default() })
+    }
+}
+
 /// One for each charge, in order. `None` where the store was down and nothing counted it.
-pub type Readings = SmallVec<[Option<Reading>; 3]>;
+pub type Readings = SmallVec<[Option<Reading>; 1]>;
 
 /// A counter as the plan left it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reading {
-    /// Whether there was room for the cost.
+    /// Whether the charge lets the request pass.
     pub fit: bool,
+    /// The cost, if it added to the counter; else 0.
+    pub counted: u64,
+    pub used: u64,
     pub remaining: u64,
     /// Until `remaining` next grows.
     pub reset: Duration,
     /// Until the same cost fits again.
     pub wait: Wait,
+    /// How long the charge's ban stands yet.
+    pub ban: Option<Wait>,
+    /// The store's time.
+    pub at: Time,
+}
+
+/// What a ticket holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Receipts {
+    pub charged: Time,
+    /// Each counter, with [`Reading::counted`].
+    pub counters: Vec<(Key, u64)>,
 }

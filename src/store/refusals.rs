@@ -9,7 +9,7 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{Applying, Effect, Mode, Plan, Reading, Readings, Store};
+use super::{Applying, Effect, Key, Mode, Plan, Reading, Readings, Redeeming, Store};
 use crate::limit::{Clock, Time, Wait};
 
 /// The longest that an instance can be unaware of room that appeared ahead of time.
@@ -33,8 +33,16 @@ struct Refusal {
 }
 
 /// Equal plans have the same counters, numbers and costs, so a changed policy misses.
-#[derive(PartialEq, Eq)]
 struct SamePlan(Arc<Plan>);
+
+/// Each request has its own ticket, which a refusal never uses.
+impl PartialEq for SamePlan {
+    fn eq(&self, Self(other): &Self) -> bool {
+        self.0.charges == other.charges && self.0.marks == other.marks
+    }
+}
+
+impl Eq for SamePlan {}
 
 impl Hash for SamePlan {
     fn hash<H: Hasher>(&self, state: &mut H) {
@@ -54,12 +62,12 @@ impl<S> RecentRefusals<S> {
         let refusals = self.refusals.lock();
         let refusal = refusals.get(&SamePlan(plan.clone()))?;
         let age = now.since(refusal.answered);
+        let shortened = |wait| if let Wait::For(wait) = wait { Wait::For(wait.saturating_sub(age)) } else { wait };
         let aged = |reading: Reading| Reading {
             reset: reading.reset.saturating_sub(age),
-            wait: match reading.wait {
-                Wait::For(wait) => Wait::For(wait.saturating_sub(age)),
-                Wait::Never => Wait::Never,
-            },
+            wait: shortened(reading.wait),
+            ban: reading.ban.map(shortened),
+            at: reading.at + age,
             ..reading
         };
         (refusal.answered..refusal.until)
@@ -68,10 +76,8 @@ impl<S> RecentRefusals<S> {
     }
 
     fn remember(&self, plan: &Arc<Plan>, readings: &Readings, asked: Time) {
-        let refusing = plan.charges.iter().zip(readings).filter(|(charge, _)| charge.enforced);
-        let waits = refusing.filter_map(|(_, reading)| reading.filter(|reading| !reading.fit)).map(|r| r.wait);
         // Counted from the question, so that it cannot outlast the store's own refusal.
-        let until = match waits.min() {
+        let until = match repeatable_for(plan, readings) {
             None => return,
             Some(Wait::For(wait)) => asked + wait.min(MAX_AGE),
             Some(Wait::Never) => asked + MAX_AGE,
@@ -88,7 +94,7 @@ impl<S> RecentRefusals<S> {
 
 impl<S: Store> Store for RecentRefusals<S> {
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a> {
-        if !refusal_changes_nothing(plan) {
+        if plan.mode != Mode::Decide || plan.charges.len() > MAX_CHARGES {
             return self.store.apply(plan, deadline);
         }
         Box::pin(async move {
@@ -102,11 +108,30 @@ impl<S: Store> Store for RecentRefusals<S> {
             Ok(readings)
         })
     }
+
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a> {
+        self.store.redeem(ticket, deadline)
+    }
 }
 
-/// Whether refusing this plan leaves every count as it is, and only time can end the refusal.
-fn refusal_changes_nothing(plan: &Plan) -> bool {
-    plan.mode == Mode::Decide
-        && plan.charges.len() <= MAX_CHARGES
-        && plan.charges.iter().all(|charge| charge.effect == Effect::Charge && !charge.refundable)
+/// For how long the store would refuse this plan in the same way and count nothing, whatever
+/// outcomes and solved captchas arrive meanwhile.
+fn repeatable_for(plan: &Plan, readings: &Readings) -> Option<Wait> {
+    let (mut shortest, mut banned, mut may_end_early) = (None, false, false);
+    for (charge, reading) in plan.charges.iter().zip(readings) {
+        let reading = reading.as_ref()?;
+        let holds_for = match reading.ban {
+            Some(ban) => ban,
+            None if charge.effect != Effect::Charge => return None,
+            None if charge.enforced && !reading.fit => reading.wait,
+            None => continue,
+        };
+        let refuses = charge.enforced && !reading.fit;
+        banned |= refuses && reading.ban.is_some();
+        may_end_early |= refuses && (charge.refundable || charge.pass.is_some());
+        shortest = Some(shortest.map_or(holds_for, |shortest: Wait| shortest.min(holds_for)));
+    }
+    let refused =
+        plan.charges.iter().zip(readings.iter().flatten()).any(|(charge, reading)| charge.enforced && !reading.fit);
+    shortest.filter(|_| banned || (refused && !may_end_early))
 }

@@ -1,30 +1,114 @@
-//! All or nothing: how a plan changes its counters. `redis/batch.lua` repeats this.
+//! All or nothing: how a plan changes its counters and marks. `redis/lua/batch.lua` repeats this.
 
-use super::{Charge, Effect, Mode, Plan, Reading, Readings};
-use crate::limit::{Counter, Wait};
+use std::ops::{Index, IndexMut};
 
-/// Applies `plan`, and tells whether the request passed. `slot` maps a charge's index to its
-/// counter's.
-pub fn run(plan: &Plan, counters: &mut [Counter], slot: impl Fn(usize) -> usize) -> (bool, Readings) {
-    let charges = || plan.charges.iter().enumerate().map(|(index, charge)| (charge, slot(index)));
-    let passed =
-        plan.mode == Mode::Decide && charges().all(|(charge, slot)| !charge.enforced || fits(charge, &counters[slot]));
+use smallvec::SmallVec;
 
-    let readings = charges().map(|(charge, slot)| {
-        let counter = &mut counters[slot];
-        let fit = fits(charge, counter);
-        match charge.effect {
-            Effect::Charge if passed && fit => counter.charge(charge.cost),
-            Effect::Attempt if plan.mode != Mode::DryRun => counter.charge(charge.cost),
-            Effect::GiveBack if passed => counter.give_back(charge.cost),
-            _ => {}
-        }
-        let wait = if charge.effect == Effect::GiveBack { Wait::NONE } else { counter.wait(charge.cost) };
-        Some(Reading { fit, remaining: counter.remaining(), reset: counter.reset(), wait })
+use super::{Ban, Charge, Effect, Mode, Plan, Reading, Readings};
+use crate::limit::{Counter, Mark, Wait};
+
+/// A plan's counters or marks, in its own order, among those that a store has opened.
+pub struct View<'s, T> {
+    pub opened: &'s mut [T],
+    /// Where each lies in `opened`. With none, they lie in order.
+    pub slots: Option<&'s [usize]>,
+}
+
+impl<'s, T> View<'s, T> {
+    pub fn in_order(opened: &'s mut [T]) -> Self {
+        Self { opened, slots: None }
+    }
+}
+
+impl<T> Index<usize> for View<'_, T> {
+    type Output = T;
+
+    fn index(&self, index: usize) -> &T {
+        &self.opened[self.slots.map_or(index, |slots| slots[index])]
+    }
+}
+
+impl<T> IndexMut<usize> for View<'_, T> {
+    fn index_mut(&mut self, index: usize) -> &mut T {
+        &mut self.opened[self.slots.map_or(index, |slots| slots[index])]
+    }
+}
+
+/// How a charge stands before the plan changes anything.
+#[derive(Clone, Copy)]
+struct Found {
+    room: bool,
+    banned: bool,
+    fit: bool,
+}
+
+/// Applies `plan`, and tells whether the request passed.
+pub fn run(plan: &Plan, mut counters: View<'_, Counter>, mut marks: View<'_, Mark>) -> (bool, Readings) {
+    let charges = || plan.charges.iter().enumerate();
+    let found: SmallVec<[Found; 8]> =
+        charges().map(|(index, charge)| inspect(charge, &counters[index], &marks)).collect();
+    let passed = plan.mode == Mode::Decide && charges().all(|(index, charge)| found[index].fit || !charge.enforced);
+
+    let readings = charges().map(|(index, charge)| {
+        let counter = &mut counters[index];
+        let added =
+            if plan.mode == Mode::DryRun { 0 } else { change(charge, found[index], passed, counter, &mut marks) };
+        Some(read(charge, found[index], added, counter, &marks))
     });
     (passed, readings.collect())
 }
 
-fn fits(charge: &Charge, counter: &Counter) -> bool {
-    charge.effect == Effect::GiveBack || counter.fits(charge.cost)
+fn inspect(charge: &Charge, counter: &Counter, marks: &View<'_, Mark>) -> Found {
+    let room = !takes(charge) || counter.fits(charge.cost);
+    let banned = charge.ban.as_ref().is_some_and(|ban| marks[ban.mark].remaining().is_some());
+    let lifted = charge.pass.is_some_and(|pass| pass.grant.is_some() || marks[pass.mark].remaining().is_some());
+    let barred = banned && matches!(charge.ban, Some(Ban { terms: Some(_), .. }));
+    Found { room, banned, fit: (room || lifted) && !barred }
+}
+
+/// Returns what was counted.
+fn change(charge: &Charge, found: Found, passed: bool, counter: &mut Counter, marks: &mut View<'_, Mark>) -> u64 {
+    if let Some(pass) = charge.pass
+        && let Some(duration) = pass.grant
+    {
+        marks[pass.mark].extend(duration);
+    }
+    match (charge.effect, &charge.ban) {
+        (Effect::Attempt, _) if found.banned => {}
+        (Effect::Attempt, Some(Ban { mark, terms: Some(terms) })) if !found.room => {
+            marks[*mark].ban(terms);
+            counter.clear();
+        }
+        (Effect::Attempt, _) => return counter.charge(charge.cost),
+        _ if !passed => {}
+        (Effect::Charge, _) if found.room => return counter.charge(charge.cost),
+        (Effect::Charge, _) => {}
+        (Effect::GiveBack, _) => counter.give_back(charge.cost),
+        (Effect::Refund(charged), _) => counter.refund(charge.cost, charged),
+        (Effect::Clear, _) => counter.clear(),
+    }
+    0
+}
+
+fn read(charge: &Charge, found: Found, added: u64, counter: &Counter, marks: &View<'_, Mark>) -> Reading {
+    let ban = charge.ban.as_ref().and_then(|Ban { mark, terms }| {
+        // A dry run has set no ban, but tells of the one that it would.
+        marks[*mark]
+            .remaining()
+            .or_else(|| terms.as_ref().filter(|_| !found.room).map(|terms| marks[*mark].sentence(terms)))
+    });
+    Reading {
+        fit: found.fit,
+        counted: added,
+        used: counter.used(),
+        remaining: if ban.is_some() { 0 } else { counter.remaining() },
+        reset: counter.reset(),
+        wait: if takes(charge) { counter.wait(charge.cost) } else { Wait::NONE },
+        ban,
+        at: counter.now(),
+    }
+}
+
+fn takes(charge: &Charge) -> bool {
+    matches!(charge.effect, Effect::Charge | Effect::Attempt)
 }

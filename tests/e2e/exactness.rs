@@ -29,7 +29,7 @@ fn two_instances_behind_envoy_and_nginx_admit_exactly_the_limit() {
     let (redis, app) = (Redis::start(), App::start());
     let instances = [(); 2].map(|()| Tidegate::on_redis(HUNDREDS, &redis));
     // A machine busy with other tests must not make a proxy give up and fail open.
-    let patient = [("timeout: 1s", "timeout: 60s")];
+    let patient = [("timeout: 3s", "timeout: 60s")];
     let proxies = [
         Proxy::edited(ENVOY_RLS, &instances[0], &app, &patient),
         Proxy::start(NGINX, &instances[1], &app),

@@ -25,6 +25,7 @@ fn every_service_is_listed_and_answers() {
         serde_json::from_str(&output).unwrap_or_else(|_| panic!("{output}"))
     };
     let services = [
+        "envoy.service.accesslog.v3.AccessLogService",
         "envoy.service.auth.v3.Authorization",
         "envoy.service.ratelimit.v3.RateLimitService",
         "grpc.health.v1.Health",
@@ -61,6 +62,28 @@ fn every_service_is_listed_and_answers() {
     let context = json!({ "request": { "http": { "headers": { "x-user-id": "a" } } } });
     let denied = call("envoy.service.auth.v3.Authorization/Check", json!({ "attributes": context }));
     assert!(denied["deniedResponse"]["body"].as_str().unwrap().contains("reject"));
+}
+
+#[test]
+#[ignore = "needs grpcurl; run scripts/test --all"]
+fn outcomes_are_reported() {
+    let tidegate = Tidegate::on_memory(&per_user("{ budget: 1.5/10y, refund_on: 5xx }"));
+    let call = |method, body: Value| grpcurl(&tidegate, Some(&body), method);
+    let question = json!({ "domain": "quickstart", "attributes": { "user": "a" } });
+    let check = || serde_json::from_str::<Value>(&call("tidegate.v1.Tidegate/Check", question.clone())).unwrap();
+
+    let answer = check();
+    assert_eq!(answer["limits"][0]["remainingMoney"], "0.5");
+    let report = || call("tidegate.v1.Tidegate/Report", json!({ "ticket": answer["ticket"], "status": 500 }));
+    assert!(report().trim() == "{}" && report().contains("NotFound"));
+
+    let metadata = json!({ "filter_metadata": { "envoy.filters.http.ext_authz": { "ticket": check()["ticket"] } } });
+    let entry = json!({ "common_properties": { "metadata": metadata }, "response": { "response_code": 503 } });
+    call(
+        "envoy.service.accesslog.v3.AccessLogService/StreamAccessLogs",
+        json!({ "http_logs": { "log_entry": [entry] } }),
+    );
+    assert_eq!(check()["decision"], "allow");
 }
 
 #[test]

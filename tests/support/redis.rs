@@ -39,9 +39,10 @@ impl Redis {
         redis::Cmd::new().arg(words).query(&mut self.connect()).unwrap()
     }
 
-    /// In order.
+    /// In order, without the one by which instances compare their secrets.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.query(&["KEYS", "*"]);
+        keys.retain(|key| !key.ends_with("#secret"));
         keys.sort();
         keys
     }

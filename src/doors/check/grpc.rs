@@ -1,15 +1,18 @@
-//! `tidegate.v1.Tidegate/Check`.
+//! `tidegate.v1.Tidegate`.
 
 use tonic::{Response, Status};
 
-use super::Answer;
+use super::{Answer, Remaining, token_field};
 use crate::{
     doors::{
         Doors, grpc,
-        proto::tidegate::v1::{CheckRequest, CheckResponse, LimitStatus, tidegate_server::Tidegate},
+        proto::tidegate::v1::{
+            CheckRequest, CheckResponse, LimitStatus, ReportRequest, ReportResponse, tidegate_server::Tidegate,
+        },
         reply,
     },
     engine::Decision,
+    limit::Money,
     request::{Cost, Field, Request},
 };
 
@@ -23,6 +26,7 @@ impl Tidegate for Doors {
                 .attributes
                 .iter()
                 .map(|(name, value)| Field::new(name.as_bytes(), value.as_bytes()))
+                .chain([token_field(message.captcha_token.as_bytes())])
                 .collect(),
             costs: message.cost.map(Cost::of).into_iter().collect(),
             dry_run: message.dry_run,
@@ -32,16 +36,24 @@ impl Tidegate for Doors {
         };
         Ok(Response::new(response_of(&self.engine.decide(&domain, &request).await?)))
     }
+
+    async fn report(&self, call: tonic::Request<ReportRequest>) -> Result<Response<ReportResponse>, Status> {
+        let ReportRequest { ticket, status } = call.into_inner();
+        // A status that was left out is no outcome.
+        Doors::report(self, ticket.as_bytes(), (status > 0).then_some(status.into()), "report").await?;
+        Ok(Response::new(ReportResponse {}))
+    }
 }
 
 fn response_of(decision: &Decision<'_>) -> CheckResponse {
     let answer = Answer::of(decision);
-    let limits = answer.limits.iter().map(|status| LimitStatus {
-        rule: status.rule.into(),
-        limit: status.limit.into(),
-        remaining: status.remaining,
-        reset: status.reset,
-        shadow: status.shadow,
+    let limits = answer.limits.iter().map(|status| {
+        let (remaining, remaining_money) = match status.remaining {
+            Remaining::Count(count) => (count, String::new()),
+            Remaining::Money(money) => (money.0 / Money::UNIT, money.to_string()),
+        };
+        let (rule, limit) = (status.rule.into(), status.limit.into());
+        LimitStatus { rule, limit, remaining, remaining_money, reset: status.reset, shadow: status.shadow }
     });
     let headers = reply::headers(decision);
     let headers = headers.iter().filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.into())));
@@ -51,6 +63,9 @@ fn response_of(decision: &Decision<'_>) -> CheckResponse {
         rule: answer.rule.unwrap_or_default().into(),
         message: answer.message.unwrap_or_default().into(),
         retry_after: answer.retry_after,
+        redirect: answer.redirect.unwrap_or_default().into(),
+        tags: answer.tags.iter().map(ToString::to_string).collect(),
+        ticket: answer.ticket.unwrap_or_default().into(),
         limits: limits.collect(),
         headers: headers.collect(),
     }

@@ -1,19 +1,22 @@
-//! `POST /v1/check`.
+//! `POST /v1/check` and `POST /v1/report`.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
 use http::{HeaderValue, StatusCode};
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, IgnoredAny},
+};
 use serde_json::value::RawValue;
 
-use super::Answer;
+use super::{Answer, token_field};
 use crate::{
     doors::{
         Doors,
         http::{HttpError, HttpRequest, HttpResponse, json_response, read_body},
-        reply,
+        outcomes, reply,
     },
-    request::{Cost, Field, Request},
+    request::{Cost, Field, Request, scalar_text},
 };
 
 #[derive(Deserialize)]
@@ -24,38 +27,46 @@ struct Question<'b> {
     attributes: Option<BTreeMap<Cow<'b, str>, Scalar<'b>>>,
     #[serde(borrow)]
     cost: Option<Scalar<'b>>,
+    #[serde(borrow)]
+    captcha_token: Option<Scalar<'b>>,
     dry_run: Option<bool>,
 }
 
-/// A JSON scalar as text. A number keeps its digits, however many; `null` is empty.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with `ticket` and `status`")]
+struct Outcome<'b> {
+    ticket: Cow<'b, str>,
+    #[serde(borrow)]
+    status: Scalar<'b>,
+    /// What the request used. No limit reads it.
+    #[serde(rename = "usage")]
+    _usage: Option<IgnoredAny>,
+}
+
 struct Scalar<'b>(Cow<'b, [u8]>);
 
 impl<'de: 'b, 'b> Deserialize<'de> for Scalar<'b> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let json = <&RawValue>::deserialize(deserializer)?.get();
-        match json.as_bytes() {
-            b"null" => Ok(Self(Cow::Borrowed(b""))),
-            [b'[' | b'{', ..] => Err(D::Error::custom("a value must be a string, number, boolean or null")),
-            // As bytes, since an end user's text may hold half a surrogate pair.
-            [b'"', ..] => serde_json::from_str::<bytes::Bytes>(json)
-                .map(|text| Self(text.to_vec().into()))
-                .map_err(D::Error::custom),
-            literal => Ok(Self(literal.into())),
-        }
+        let text = scalar_text(<&RawValue>::deserialize(deserializer)?);
+        text.map(Self).ok_or_else(|| D::Error::custom("a value must be a string, number, boolean or null"))
     }
+}
+
+fn parse<'b, T: Deserialize<'b>>(body: &'b [u8]) -> Result<T, HttpError> {
+    serde_json::from_slice(body).map_err(|error| HttpError::BadRequest(error.to_string()))
 }
 
 impl Doors {
     pub(in crate::doors) async fn check_over_http(&self, call: HttpRequest) -> Result<HttpResponse, HttpError> {
         let (head, body) = call.into_parts();
         let body = read_body(body).await?;
-        let question: Question<'_> =
-            serde_json::from_slice(&body).map_err(|error| HttpError::BadRequest(error.to_string()))?;
+        let question: Question<'_> = parse(&body)?;
         let domain = self.domain(question.domain.as_bytes(), "check")?;
 
         let attributes = question.attributes.iter().flatten();
+        let token = question.captcha_token.as_ref().map(|token| token_field(&token.0));
         let request = Request {
-            supplied: attributes.map(|(name, value)| Field::new(name.as_bytes(), &value.0)).collect(),
+            supplied: attributes.map(|(name, value)| Field::new(name.as_bytes(), &value.0)).chain(token).collect(),
             costs: question.cost.iter().map(|cost| Cost::parse(&cost.0)).collect(),
             dry_run: question.dry_run.unwrap_or(false),
             id: head.headers.get("x-request-id").map_or(&[], HeaderValue::as_bytes),
@@ -68,6 +79,15 @@ impl Doors {
         for (name, value) in reply::headers(&decision) {
             response.headers_mut().insert(name, value);
         }
+        Ok(response)
+    }
+
+    pub(in crate::doors) async fn report_over_http(&self, call: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let body = read_body(call.into_body()).await?;
+        let outcome: Outcome<'_> = parse(&body)?;
+        self.report(outcome.ticket.as_bytes(), outcomes::parse_status(&outcome.status.0), "report").await?;
+        let mut response = HttpResponse::default();
+        *response.status_mut() = StatusCode::NO_CONTENT;
         Ok(response)
     }
 }

@@ -3,9 +3,19 @@
 mod grpc;
 mod http;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer, ser::Error};
+use serde_json::value::RawValue;
 
-use crate::{engine::Decision, limit::seconds_up};
+use crate::{
+    engine::Decision,
+    limit::{Money, seconds_up},
+    request::Field,
+};
+
+/// A `captcha_token` supplies the attribute of that name.
+fn token_field(token: &[u8]) -> Field<'_> {
+    Field::new(b"captcha_token", token)
+}
 
 #[derive(Serialize)]
 struct Answer<'d> {
@@ -16,6 +26,11 @@ struct Answer<'d> {
     message: Option<&'d str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     retry_after: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    redirect: Option<&'d str>,
+    tags: Vec<&'d str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ticket: Option<&'d str>,
     limits: Vec<LimitStatus<'d>>,
 }
 
@@ -23,22 +38,44 @@ struct Answer<'d> {
 struct LimitStatus<'d> {
     rule: &'d str,
     limit: &'d str,
-    remaining: u64,
+    remaining: Remaining,
     reset: u64,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     shadow: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Remaining {
+    Count(u64),
+    Money(Money),
+}
+
+/// Money is written as its exact digits, never through a float.
+impl Serialize for Remaining {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Count(count) => count.serialize(serializer),
+            Self::Money(money) => {
+                RawValue::from_string(money.to_string()).map_err(S::Error::custom)?.serialize(serializer)
+            }
+        }
+    }
 }
 
 impl<'d> Answer<'d> {
     fn of(decision: &'d Decision<'_>) -> Self {
         let refusal = decision.refusal.as_ref();
         let limits = decision.standings.iter().filter_map(|standing| {
-            let reading = standing.reading?;
+            let remaining = standing.reading?.remaining;
             Some(LimitStatus {
                 rule: &standing.rule.name,
                 limit: &standing.limit.label,
-                remaining: reading.remaining,
-                reset: seconds_up(reading.reset),
+                remaining: if standing.limit.budget.is_some() {
+                    Remaining::Money(Money(remaining))
+                } else {
+                    Remaining::Count(remaining)
+                },
+                reset: seconds_up(standing.reset()?),
                 shadow: standing.limit.shadow,
             })
         });
@@ -47,6 +84,9 @@ impl<'d> Answer<'d> {
             rule: refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| rule.name.as_str()),
             message: refusal.map(|refusal| refusal.message.as_str()),
             retry_after: refusal.and_then(|refusal| refusal.retry_after),
+            redirect: refusal.and_then(|refusal| refusal.redirect),
+            tags: decision.tags(),
+            ticket: decision.ticket.as_deref(),
             limits: limits.collect(),
         }
     }

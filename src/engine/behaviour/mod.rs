@@ -1,11 +1,12 @@
 //! What a policy means. Every test here runs on both stores, under a clock that it moves itself.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use super::{Decision, Domain, Engine, Observer};
+use self::outside::Outside;
+use super::{Domain, Engine};
 use crate::{
-    limit::{Clock, Time},
-    policy::{self, Policy},
+    limit::{Clock, Time, seconds_up},
+    policy,
     request::{Cost, Digester, Field, Request},
     store::{MemoryStore, RecentRefusals, Store},
     testing::{ManualClock, Redis, redis_store},
@@ -32,24 +33,32 @@ macro_rules! on_both_stores {
     )*};
 }
 
+mod budgets;
+mod identities;
+mod ladder;
 mod limits;
 mod matching;
+mod outcomes;
+mod outside;
 mod shared_store;
 
 struct Rig {
     engine: Engine,
     clock: Arc<ManualClock>,
     redis: Option<Redis>,
+    outside: Outside,
 }
 
 /// A decision, as far as tests compare it.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default)]
 struct Answer {
-    /// The verdict, then the rule and `retry_after` where there are any: `reject api 60`.
+    /// The verdict, then the rule, `retry_after` and tags where there are any: `reject api 60 #bulk`.
     summary: String,
     status: u16,
     message: String,
     remaining: Vec<u64>,
+    reset: Vec<u64>,
+    ticket: Option<String>,
 }
 
 impl PartialEq<&str> for Answer {
@@ -58,18 +67,14 @@ impl PartialEq<&str> for Answer {
     }
 }
 
-struct Unobserved;
-
-impl Observer for Unobserved {
-    fn decided(&self, _: &Policy, _: &Request<'_>, _: Option<&Decision<'_>>, _: Duration) {}
-
-    fn saw_address(&self, _: &Policy, _: IpAddr) {}
-}
-
 impl Rig {
     fn on_memory() -> Self {
+        Self::on_memory_for(100_000)
+    }
+
+    fn on_memory_for(max_keys: usize) -> Self {
         let clock = ManualClock::new();
-        Self::new(Box::new(MemoryStore::new(100_000.try_into().unwrap(), clock.clone())), clock, None)
+        Self::new(Box::new(MemoryStore::new(max_keys.try_into().unwrap(), clock.clone())), clock, None)
     }
 
     fn on_redis() -> Self {
@@ -83,6 +88,7 @@ impl Rig {
             engine: Engine { domains: Arc::default(), store, store_timeout, digester: Digester::new(b"") },
             clock,
             redis,
+            outside: Outside::default(),
         }
     }
 
@@ -97,7 +103,11 @@ impl Rig {
         }
         let (loaded, problems) = policy::parse(&lines.join("\n"));
         let policy = loaded.unwrap_or_else(|| panic!("{problems:#?}")).policy;
-        self.engine.domains.replace([Arc::new(Domain::new(policy, Box::new(Unobserved)))]);
+        self.engine.domains.replace([Arc::new(Domain::new(
+            policy,
+            Box::new(self.outside.clone()),
+            Some(Box::new(self.outside.clone())),
+        ))]);
     }
 
     /// Loads one rule, `r`, keyed by user.
@@ -130,7 +140,7 @@ impl Rig {
     async fn send(&self, request: Request<'_>) -> Answer {
         let domain = self.engine.domains.sole().unwrap();
         let Ok(decision) = self.engine.decide(&domain, &request).await else {
-            return Answer { summary: "error".into(), status: 0, message: String::new(), remaining: Vec::new() };
+            return Answer { summary: "error".into(), ..Answer::default() };
         };
         let refusal = decision.refusal.as_ref();
         let words = [
@@ -139,10 +149,17 @@ impl Rig {
             refusal.and_then(|refusal| Some(refusal.retry_after?.to_string())),
         ];
         Answer {
-            summary: words.into_iter().flatten().collect::<Vec<_>>().join(" "),
+            summary: words
+                .into_iter()
+                .flatten()
+                .chain(decision.tags().iter().map(|tag| format!("#{tag}")))
+                .collect::<Vec<_>>()
+                .join(" "),
             status: decision.status(),
             message: refusal.map(|refusal| refusal.message.clone()).unwrap_or_default(),
             remaining: decision.standings.iter().filter_map(|standing| Some(standing.reading?.remaining)).collect(),
+            reset: decision.standings.iter().filter_map(|standing| standing.reset().map(seconds_up)).collect(),
+            ticket: decision.ticket.clone(),
         }
     }
 }

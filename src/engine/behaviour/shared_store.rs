@@ -150,3 +150,67 @@ async fn each_limit_chooses_what_an_outage_means() {
     rig.limit("{ fixed: 2/hour, on_store_error: deny, shadow: true }");
     assert_eq!(rig.ask("user=a").await, "allow");
 }
+
+/// Later releases must read these too.
+#[tokio::test]
+async fn the_stored_format_of_identities_marks_and_tickets_is_stable() {
+    let mut rig = Rig::on_redis();
+    rig.load(
+        "
+        attributes: { phone: { type: phone } }
+        rules:
+          - { name: b, when: { path: /ban }, key: phone, limits: [{ fixed: 0/day, action: ban, for: forever }] }
+          - { name: r, limits: [{ distinct: 1/hour, of: phone }, { budget: 1/day, cost: 0.045, refund_on: 5xx }] }",
+    );
+    let ticket = rig.ask("phone=+8613800138000").await.ticket.unwrap();
+    rig.ask("phone=+8613800138000 path=/ban").await;
+    let redis = rig.redis();
+    let read = "local value = redis.call('GET', KEYS[1]); if tonumber(value) then return value end; \
+                local list = cmsgpack.unpack(value); \
+                for i, item in ipairs(list) do list[i] = tonumber(item) and string.format('%d', item) or item end; \
+                return table.concat(list, ' ')";
+    let describe = |key: &String| {
+        let (value, expires): (String, i64) =
+            (redis.query(&["EVAL", read, "1", key]), redis.query(&["EXPIRETIME", key]));
+        format!("{} = {value}, until {expires}", key.replace(&ticket, "TICKET"))
+    };
+    assert_eq!(
+        redis.keys().iter().map(describe).collect::<Vec<_>>(),
+        [
+            "tg:1:{ain}:d:b:ban:phone=#3063144fb9b9f2be0dd1dace0a9ef9d7 = 9007199254740991 1, until -1",
+            "tg:1:{axl}:#ticket:TICKET = 3471292800000000 tg:1:{axl}:d:r:budget.1d.cost@3471292800 45000, until 3471296401",
+            "tg:1:{axl}:d:r:budget.1d.cost@3471292800 = 45000, until 3471379201",
+            "tg:1:{axl}:d:r:distinct.1h.of=phone = 3471292800000000 53202100664761, until 3471296401"
+        ]
+    );
+}
+
+#[tokio::test]
+async fn a_standing_ban_is_repeated_but_not_what_an_outcome_or_captcha_could_free() {
+    let mut rig = Rig::on_redis();
+    for (limit, calls) in [
+        ("{ fixed: 1/day, action: ban, for: 1h, reset_on: 2xx }", 2),
+        ("{ fixed: 1/week }, { budget: 9/day, refund_on: 5xx }", 2),
+        ("{ fixed: 1/hour, refund_on: 5xx }", 5),
+        ("{ fixed: 1/year }, { fixed: 9/year, count: attempts }", 5),
+        ("{ fixed: 1/day, action: challenge, pass: 1m }", 5),
+    ] {
+        rig.limit(limit);
+        let before = rig.calls();
+        for _ in 0..5 {
+            rig.ask(&format!("user={before}")).await;
+        }
+        assert_eq!(rig.calls() - before, calls, "{limit}");
+    }
+}
+
+#[tokio::test]
+async fn in_an_outage_budgets_close_and_local_tickets_still_settle() {
+    let mut rig = Rig::with_fallback();
+    rig.redis().process.kill();
+    rig.limit("{ budget: 9/day }");
+    assert_eq!(rig.ask("user=a").await, "unavailable r 1");
+    rig.limit("{ sliding: 1/day, action: ban, for: 1h, reset_on: 2xx }");
+    rig.complete("user=a", 200).await;
+    assert_eq!([rig.ask("user=a").await, rig.ask("user=a").await], ["allow", "ban r 3600"]);
+}

@@ -9,13 +9,13 @@ use super::{
 };
 use crate::{
     policy::Problem,
-    request::{Attribute, AttributeId, ClientIp, Kind, Routes, Schema, Source},
+    request::{Attribute, AttributeId, ClientIp, Kind, Region, Routes, Schema, Source},
 };
 
 /// Each decision sets aside a little room for every attribute.
 const MAX_ATTRIBUTES: usize = 256;
 
-const KEYS: &[&str] = &["header", "query", "cookie", "metadata", "descriptor", "type"];
+pub const SOURCES: &[&str] = &["header", "query", "cookie", "body", "metadata", "descriptor"];
 
 pub fn read_schema(policy: &Fields<'_>, report: &mut Report) -> Schema {
     let mut schema = Schema::default();
@@ -54,11 +54,22 @@ pub fn read_schema(policy: &Fields<'_>, report: &mut Report) -> Schema {
     schema
 }
 
+/// The attribute that a node names.
+pub fn reference(node: &Node, schema: &Schema) -> Result<AttributeId, Problem> {
+    resolve(node, node.word("an attribute")?, schema)
+}
+
 /// The attribute that `name` refers to; `node` is where it was written.
 pub fn resolve(node: &Node, name: &str, schema: &Schema) -> Result<AttributeId, Problem> {
     let name = name.trim();
     let named = |same: fn(&str, &str) -> bool| schema.iter().find(|(_, attribute)| same(&attribute.name, name));
     named(str::eq).or_else(|| named(str::eq_ignore_ascii_case)).map(|(id, _)| id).ok_or_else(|| {
+        if let Some((number, "country" | "prefix")) = name.rsplit_once('.') {
+            return node.problem(
+                format!("the attribute `{name}` is not declared"),
+                format!("declare `{number}` with `type: phone`"),
+            );
+        }
         let header = name.trim_start_matches("x-").replace('_', "-");
         let declare = format!("declare it under `attributes`, such as `{name}: {{ header: x-{header} }}`");
         let by_alias = schema.iter().find(|(_, attribute)| attribute.alias.as_deref() == Some(name));
@@ -80,13 +91,35 @@ fn attribute_name(key: &Node) -> Result<&str, Problem> {
 }
 
 fn read_attribute(node: &Node, attribute: &mut Attribute) -> Result<(), Problem> {
-    let fields = node.fields("an attribute such as `{ header: x-user-id }`", KEYS)?;
+    let fields =
+        node.fields("an attribute such as `{ header: x-user-id }`", &[SOURCES, &["type", "region"]].concat())?;
+    let kinds = [("text", Kind::Text), ("secret", Kind::Secret), ("email", Kind::Email), ("phone", Kind::Phone(None))];
+    attribute.kind = fields.read("type", |node| node.choice(&kinds))?.unwrap_or(Kind::Text);
+    match (attribute.kind, fields.entry("region")) {
+        (Kind::Phone(_), Some((_, code))) => attribute.kind = Kind::Phone(Some(region(code)?)),
+        (Kind::Phone(_), None) => Region::load(),
+        (_, Some((key, _))) => return Err(key.problem("only a phone number can use `region`", "add `type: phone`")),
+        (_, None) => {}
+    }
+    read_sources(&fields, attribute)
+}
+
+pub fn region(node: &Node) -> Result<&'static Region, Problem> {
+    let code = node.word("a country's code")?;
+    Region::all().find(|region| region.id().eq_ignore_ascii_case(code)).ok_or_else(|| {
+        let mend =
+            if code.eq_ignore_ascii_case("uk") { "did you mean `GB`?" } else { "use an ISO code such as `CN` or `US`" };
+        node.problem(format!("`{code}` is no country with phone numbers"), mend)
+    })
+}
+
+pub fn read_sources(fields: &Fields<'_>, attribute: &mut Attribute) -> Result<(), Problem> {
     let word = |key, what| fields.read(key, |node| node.word(what).map(String::from));
     attribute.alias = word("descriptor", "a descriptor's key")?;
-    attribute.kind = fields.read("type", |node| node.choice(&[("text", Kind::Text)]))?.unwrap_or(Kind::Text);
     attribute.sources.extend(fields.read("header", header_name)?.map(Source::Header));
     attribute.sources.extend(word("query", "a parameter's name")?.map(Source::Query));
     attribute.sources.extend(word("cookie", "a cookie's name")?.map(Source::Cookie));
+    attribute.sources.extend(word("body", "a field's name")?.map(Source::Body));
     attribute.sources.extend(fields.read("metadata", metadata_source)?);
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     policy::{Condition, Patterns, Problem},
-    request::{AttributeId, Datum, Kind, Schema, Wildcards, canonical_network},
+    request::{AttributeId, Datum, Kind, Schema, Wildcards, canonical_network, digits_of},
 };
 
 /// A map of attributes to patterns, or a list of such maps.
@@ -24,11 +24,16 @@ pub fn read_list(node: &Node, schema: &Schema, report: &mut Report) -> Result<Co
                 return Err(entry.problem("an empty map would match every request", "name an attribute, or remove it"));
             }
             [(name, patterns)] => {
-                single_tests.entry(attribute(name, schema)?).or_default().extend(patterns_of(patterns)?);
+                single_tests.entry(attributes::reference(name, schema)?).or_default().extend(patterns_of(patterns)?);
             }
             tests => {
                 let test = |(name, patterns): &(Node, Node)| {
-                    read_test(attribute(name, schema)?, patterns_of(patterns)?.iter().collect(), schema, report)
+                    read_test(
+                        attributes::reference(name, schema)?,
+                        patterns_of(patterns)?.iter().collect(),
+                        schema,
+                        report,
+                    )
                 };
                 alternatives.push(tests.iter().map(test).collect::<Result<_, _>>()?);
             }
@@ -49,10 +54,6 @@ pub fn patterns_of(node: &Node) -> Result<&[Node], Problem> {
     }
 }
 
-fn attribute(name: &Node, schema: &Schema) -> Result<AttributeId, Problem> {
-    attributes::resolve(name, name.word("an attribute")?, schema)
-}
-
 fn read_test(
     id: AttributeId,
     patterns: Vec<&Node>,
@@ -62,11 +63,14 @@ fn read_test(
     if id == AttributeId::ROUTE && !schema.routes.is_empty() {
         patterns.iter().filter_map(|pattern| unknown_route(pattern, schema)).for_each(|warning| report.add(warning));
     }
-    let patterns = match schema[id].kind {
-        Kind::Address => Patterns::Addresses(patterns.into_iter().map(network).collect::<Result<_, _>>()?),
-        kind => Patterns::Text(wildcards(patterns, kind)?),
-    };
-    Ok((id, patterns))
+    Ok((id, self::patterns(patterns, schema[id].kind)?))
+}
+
+pub fn patterns<'n>(nodes: impl IntoIterator<Item = &'n Node>, kind: Kind) -> Result<Patterns, Problem> {
+    Ok(match kind {
+        Kind::Address => Patterns::Addresses(nodes.into_iter().map(network).collect::<Result<_, _>>()?),
+        _ => Patterns::Text(wildcards(nodes, kind)?),
+    })
 }
 
 /// Only a warning, since a caller may supply routes of its own.
@@ -80,22 +84,44 @@ fn unknown_route(pattern: &Node, schema: &Schema) -> Option<Problem> {
     Some(pattern.problem(format!("`routes` has no `{name}`"), mend).into_warning())
 }
 
-/// Patterns get the spelling that values of their kind get.
 pub fn wildcards<'n>(patterns: impl IntoIterator<Item = &'n Node>, kind: Kind) -> Result<Wildcards, Problem> {
     let mut wildcards = Wildcards::default();
     for node in patterns {
-        let text = if kind == Kind::Text { node.text("a pattern")? } else { node.word("a pattern")? };
-        check_pattern(node, text, kind)?;
-        let Some(Datum::Text(pattern)) = kind.normalise(text.as_bytes().into()) else {
-            return Err(node.problem(format!("`{text}` can match nothing"), "correct or remove it"));
-        };
+        let pattern = spelling(node, kind)?;
         if kind == Kind::Path {
-            insert_path(&mut wildcards, &pattern, text.starts_with('*'));
+            insert_path(&mut wildcards, &pattern, node.word("a pattern")?.starts_with('*'));
         } else {
             wildcards.insert(&pattern);
         }
     }
     Ok(wildcards)
+}
+
+/// A pattern in the spelling that values of its kind get.
+pub fn spelling(node: &Node, kind: Kind) -> Result<Vec<u8>, Problem> {
+    let text = if kind == Kind::Text { node.text("a pattern")? } else { node.word("a pattern")? };
+    check_pattern(node, text, kind)?;
+    match kind {
+        Kind::Country if !text.contains('*') => Ok(attributes::region(node)?.id().into()),
+        Kind::PhonePrefix => partial_number(node, text),
+        Kind::Phone(_) if text.contains('*') => partial_number(node, text),
+        // The text is not repeated, since it may be private.
+        _ => match kind.normalise(text.as_bytes().into()) {
+            Some(Datum::Text(pattern)) if !pattern.is_empty() => Ok(pattern.into()),
+            _ => Err(node.problem("no value of this attribute is spelled so", "correct or remove it")),
+        },
+    }
+}
+
+fn partial_number(node: &Node, text: &str) -> Result<Vec<u8>, Problem> {
+    let piece = |piece| digits_of(piece).map(|(plus, digits)| [if plus { &b"+"[..] } else { b"" }, &digits].concat());
+    let pattern = text.split('*').map(piece).collect::<Option<Vec<_>>>().map(|pieces| pieces.join(&b'*'));
+    pattern.filter(|pattern| matches!(pattern[..], [b'+' | b'*', ..])).ok_or_else(|| {
+        node.problem(
+            "part of a number is matched in its international form",
+            "start with the calling code, as in `+86138*`",
+        )
+    })
 }
 
 fn insert_path(wildcards: &mut Wildcards, pattern: &[u8], open_start: bool) {

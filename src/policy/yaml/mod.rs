@@ -2,29 +2,46 @@
 
 mod attributes;
 mod conditions;
+mod consequences;
+mod costs;
 mod limits;
 mod node;
+mod options;
 mod quantities;
 mod rules;
+mod services;
 mod syntax;
 
 use jiff::tz::TimeZone;
 
 use self::node::{Node, suggest};
-use super::{Condition, HeaderStyle, Loaded, Policy, Problem, Severity};
+use super::{Action, Challenge, Condition, HeaderStyle, Loaded, Policy, Problem, Rule, Severity};
 use crate::request::Schema;
 
 /// More than this many errors are rarely different errors.
 const MAX_ERRORS: usize = 20;
 
-const KEYS: &[&str] =
-    &["domain", "timezone", "headers", "client_ip", "attributes", "routes", "block", "allow", "rules"];
+const KEYS: &[&str] = &[
+    "domain",
+    "timezone",
+    "headers",
+    "client_ip",
+    "attributes",
+    "routes",
+    "block",
+    "allow",
+    "rules",
+    "challenge",
+    "alerts",
+];
 
 /// The policy unless it has errors, and its errors and warnings in the order of the file.
 pub fn parse(text: &str) -> (Option<Loaded>, Vec<Problem>) {
     let mut report = Report::default();
     let loaded = syntax::parse(text).and_then(|root| read_policy(&root, &mut report));
     let loaded = report.keep(loaded).filter(|_| report.errors == 0);
+    // What looks doubtful may only follow from an error.
+    report.problems.retain(|problem| loaded.is_some() || problem.severity == Severity::Error);
     report.problems.sort_by_key(|problem| problem.at);
     report.problems.dedup();
     (loaded, report.problems)
@@ -59,6 +76,7 @@ struct Context<'a> {
     domain: &'a str,
     zone: &'a TimeZone,
     schema: &'a Schema,
+    challenge: Option<&'a Challenge>,
 }
 
 fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
@@ -69,22 +87,34 @@ fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
     let styles = [("none", HeaderStyle::None), ("ietf", HeaderStyle::Ietf), ("legacy", HeaderStyle::Legacy)];
     let headers = report.keep(fields.read("headers", |node| node.choice(&styles))).flatten().unwrap_or_default();
 
-    let schema = attributes::read_schema(&fields, report);
+    let mut schema = attributes::read_schema(&fields, report);
+    let challenge = report.keep(fields.read("challenge", |node| services::read_challenge(node, &mut schema))).flatten();
+    let webhook = report.keep(fields.read("alerts", services::read_alerts)).flatten();
     let mut list = |key| -> Condition {
         let condition = fields.read(key, |node| conditions::read_list(node, &schema, report));
         report.keep(condition).flatten().unwrap_or_default()
     };
     let (block, allow) = (list("block"), list("allow"));
 
-    let context = Context { domain, zone: &zone, schema: &schema };
+    let context = Context { domain, zone: &zone, schema: &schema, challenge: challenge.as_ref() };
     let rule_nodes = fields.list("rules");
     if rule_nodes.is_empty() && block.alternatives.is_empty() {
         let problem = domain_node.problem("this policy lets every request pass", "add `rules` or a `block` list");
         report.add(problem.into_warning());
     }
     let rules = rules::read_all(rule_nodes, &context, report)?;
+    let challenges = |rule: &Rule| rule.limits.iter().any(|limit| matches!(limit.action, Action::Challenge(_)));
+    let sections = [
+        ("challenge", rules.iter().any(challenges), "add `action: challenge` to a limit"),
+        ("alerts", rules.iter().any(Rule::has_budget), "add a `budget`"),
+    ];
+    for (section, used, mend) in sections {
+        if let Some((key, _)) = fields.entry(section).filter(|_| !used) {
+            report.add(key.problem(format!("`{section}` has no effect"), mend).into_warning());
+        }
+    }
 
-    let policy = Policy { domain: domain.into(), headers, schema, block, allow, rules };
+    let policy = Policy { domain: domain.into(), headers, schema, block, allow, rules, challenge, webhook };
     Ok(Loaded { policy, domain_at: domain_node.at })
 }
 

@@ -1,8 +1,10 @@
-//! Counts, periods and quotas, in the spellings that people use.
+//! Counts, money, periods and quotas, in the spellings that people use.
+
+use std::time::Duration;
 
 use super::node::{Node, suggest};
 use crate::{
-    limit::{MAX_COUNT, Period},
+    limit::{MAX_COUNT, Money, Period},
     policy::{Problem, Quota},
 };
 
@@ -20,8 +22,14 @@ const UNITS: &[(Period, &[&str])] = &[
 /// Words that may follow a count, as in NGINX's `10r/s`.
 const COUNTED_THINGS: &[&str] = &["requests", "request", "reqs", "req", "r"];
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unit {
+    Count,
+    Money,
+}
+
 /// `N/PERIOD`, and its tidy spelling.
-pub fn quota(node: &Node) -> Result<(Quota, String), Problem> {
+pub fn quota(node: &Node, unit: Unit) -> Result<(Quota, String), Problem> {
     let text = node.word("a quota such as `100/minute`")?;
     let per = text.to_ascii_lowercase().find(" per ").map(|at| (&text[..at], &text[at + " per ".len()..]));
     let Some((amount_text, period_text)) = text.split_once('/').or(per) else {
@@ -31,16 +39,50 @@ pub fn quota(node: &Node) -> Result<(Quota, String), Problem> {
     };
     let amount_text = amount_text.trim().to_ascii_lowercase();
     let bare = COUNTED_THINGS.iter().find_map(|thing| amount_text.strip_suffix(thing));
-    let amount = parse_count(node, bare.unwrap_or(&amount_text))?;
+    let amount = parse_amount(node, bare.unwrap_or(&amount_text), unit)?;
     let (period, spelling) = parse_period(node, period_text)?;
-    Ok((Quota { amount, period }, format!("{amount}/{spelling}")))
+    if period.length().is_zero() {
+        return Err(out_of_range(node, period_text));
+    }
+    let shown = if unit == Unit::Money { Money(amount).to_string() } else { amount.to_string() };
+    Ok((Quota { amount, period }, format!("{shown}/{spelling}")))
 }
 
 pub fn count(node: &Node) -> Result<u64, Problem> {
-    parse_count(node, node.word("a number")?)
+    amount(node, Unit::Count)
 }
 
-fn parse_count(node: &Node, text: &str) -> Result<u64, Problem> {
+pub fn amount(node: &Node, unit: Unit) -> Result<u64, Problem> {
+    parse_amount(node, node.word("a number")?, unit)
+}
+
+/// From 1 to 100.
+pub fn percentage(node: &Node) -> Result<u8, Problem> {
+    let text = node.word("a percentage")?;
+    match text.strip_suffix(['%', '％']).map(|digits| digits.trim().parse()) {
+        Some(Ok(percent @ 1..=100)) => Ok(percent),
+        _ => Err(node.problem(format!("`{text}` is not a whole percentage from 1 to 100"), "write it like `80%`")),
+    }
+}
+
+/// Like a period, but it may be zero, and may be in milliseconds.
+pub fn duration(node: &Node) -> Result<Duration, Problem> {
+    let text = node.word("a duration such as `10m`")?;
+    let millis = text.strip_suffix("ms").and_then(|digits| u32::try_from(scaled(digits.trim(), 0)?).ok());
+    match millis {
+        Some(millis) => Ok(Duration::from_millis(millis.into())),
+        None if text == "0" => Ok(Duration::ZERO),
+        None => Ok(parse_period(node, text)?.0.length()),
+    }
+}
+
+pub fn positive_duration(node: &Node) -> Result<Duration, Problem> {
+    Some(duration(node)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| node.problem("this cannot be zero", "write one like `10m`"))
+}
+
+fn parse_amount(node: &Node, text: &str, unit: Unit) -> Result<u64, Problem> {
     let text = text.trim();
     let (digits, zeros) = match text.as_bytes().last().map(u8::to_ascii_lowercase) {
         Some(b'k') => (&text[..text.len() - 1], 3),
@@ -48,14 +90,29 @@ fn parse_count(node: &Node, text: &str) -> Result<u64, Problem> {
         Some(b'g') => (&text[..text.len() - 1], 9),
         _ => (text, 0),
     };
-    // With no suffix a point is refused, since `1.000` is a thousand to some and one to others.
-    match scaled(digits.trim_end(), zeros) {
-        Some(count) if count <= u128::from(MAX_COUNT) => Ok(u64::try_from(count).unwrap_or(MAX_COUNT)),
-        Some(_) => Err(node.problem(format!("`{text}` is more than can be counted exactly"), "stay at or below 10^15")),
-        None => Err(node.problem(
-            format!("`{text}` is not a whole number of 0 or more"),
+    let (decimals, most, cause, mend) = match unit {
+        // With no suffix a point is refused, since `1.000` is a thousand to some and one to others.
+        Unit::Count => (
+            0,
+            "10^15",
+            "a whole number of 0 or more",
             "write it as `1500`, `1_500` or `1.5k`; for less than one in a period, lengthen the period",
-        )),
+        ),
+        Unit::Money => (
+            Money::DECIMALS,
+            "10^9",
+            "an amount with at most six decimals",
+            "write it like `0.045` or `1_500`, with no comma or currency",
+        ),
+    };
+    // In money, `1,500` may be one and a half.
+    match scaled(digits.trim_end(), zeros + decimals).filter(|_| unit == Unit::Count || !digits.contains(',')) {
+        Some(amount) if amount <= u128::from(MAX_COUNT) => Ok(u64::try_from(amount).unwrap_or(MAX_COUNT)),
+        Some(_) => {
+            Err(node
+                .problem(format!("`{text}` is more than can be counted exactly"), format!("stay at or below {most}")))
+        }
+        None => Err(node.problem(format!("`{text}` is not {cause}"), mend)),
     }
 }
 
@@ -64,7 +121,8 @@ fn scaled(number: &str, zeros: usize) -> Option<u128> {
     let (whole, decimals) = number.split_once('.').unwrap_or((number, ""));
     let mut groups = whole.split([',', ' ', '\'', '\u{a0}', '\u{202f}']);
     let first_group = groups.next()?;
-    if !first_group.starts_with(|digit: char| digit.is_ascii_digit()) || groups.clone().any(|group| group.len() != 3) {
+    let starts_well = number.trim_start_matches('.').starts_with(|digit: char| digit.is_ascii_digit());
+    if !starts_well || groups.clone().any(|group| group.len() != 3) || decimals.contains('_') {
         return None;
     }
     let padding = std::iter::repeat_n('0', zeros.checked_sub(decimals.len())?);
@@ -72,6 +130,10 @@ fn scaled(number: &str, zeros: usize) -> Option<u128> {
     digits
         .filter(|&digit| digit != '_')
         .try_fold(0_u128, |sum, digit| Some(sum.saturating_mul(10).saturating_add(digit.to_digit(10)?.into())))
+}
+
+fn out_of_range(node: &Node, text: &str) -> Problem {
+    node.problem(format!("`{}` is out of range", text.trim()), "choose a time from a second to ten years")
 }
 
 fn parse_period(node: &Node, text: &str) -> Result<(Period, String), Problem> {
@@ -94,10 +156,8 @@ fn parse_period(node: &Node, text: &str) -> Result<(Period, String), Problem> {
         Period::Seconds(seconds) => Period::Seconds(seconds * times),
         Period::Months(months) => Period::Months(months * times),
     };
-    if times == 0 || period.length() > Period::MAX.length() {
-        return Err(
-            node.problem(format!("the period `{text}` is out of range"), "choose one from a second to ten years")
-        );
+    if period.length() > Period::MAX.length() {
+        return Err(out_of_range(node, text));
     }
     let spelling = match (digits, spellings[0]) {
         ("", "s") if unit.len() < "second".len() => "s".into(),

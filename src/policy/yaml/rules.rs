@@ -3,9 +3,9 @@
 use foldhash::{HashMap, HashSet};
 
 use super::{
-    Context, Report, attributes, conditions,
-    limits::{self, Options},
+    Context, Report, attributes, conditions, limits,
     node::{Fields, Node, suggest},
+    options,
 };
 use crate::{
     policy::{Condition, IfMissing, Limit, Problem, Rule},
@@ -23,7 +23,7 @@ pub fn read_all(nodes: &[Node], context: &Context<'_>, report: &mut Report) -> R
     if let Some(excess) = nodes.get(MAX_RULES) {
         return Err(excess.problem("more than 100,000 rules", "split the policy by domain"));
     }
-    let known_keys = [KEYS, limits::OPTIONS].concat();
+    let known_keys: Vec<_> = KEYS.iter().copied().chain(options::names()).collect();
     let mut names = Names::default();
     let mut entries = Vec::new();
     for (index, node) in nodes.iter().enumerate() {
@@ -58,7 +58,7 @@ pub fn read_all(nodes: &[Node], context: &Context<'_>, report: &mut Report) -> R
 fn rule_fields<'n>(node: &'n Node, known: &[&'static str]) -> Result<Fields<'n>, Problem> {
     for (key, _) in node.entries("a rule")? {
         let word = key.word("a key")?;
-        if limits::OWN_KEYS.contains(&word) {
+        if limits::own_keys().any(|own| own == word) {
             let mend = "move it into an entry of `limits`, such as `- { rate: 10/s, burst: 20 }`";
             return Err(key.problem(format!("`{word}` belongs to a limit, not to a rule"), mend));
         }
@@ -99,8 +99,7 @@ fn read_rule(
         None => Vec::new(),
     };
 
-    let defaults = Options::default().overridden_by(fields, schema)?;
-    let limits = limits::read_all(fields.list("limits"), name, &defaults, context, report);
+    let limits = limits::read_all(fields, name, context, report);
     let rule = Rule { name: name.into(), when, unless, key, if_missing, replaces, limits };
     check_effect(&rule, fields, report)?;
     Ok(rule)

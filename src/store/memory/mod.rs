@@ -9,58 +9,119 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use self::table::Table;
-use super::{Applying, Plan, Readings, Store, StoreError, transaction};
-use crate::limit::{Clock, Counter};
+use super::{
+    Applying, Charge, Key, Plan, Readings, Receipts, Redeemed, Redeeming, Store, StoreError,
+    transaction::{self, View},
+};
+use crate::limit::{Clock, Counter, Mark, Record, State, Time};
 
-/// Many tables keep workers apart and each rehash short.
-const MAX_TABLES: usize = 64;
-/// Large tables fill evenly, so that none evicts while the store is far from its bound.
-const MIN_TABLE_SIZE: usize = 8192;
+/// Many shards keep workers apart and each rehash short.
+const MAX_SHARDS: usize = 64;
+/// Large shards fill evenly, so that none evicts while the store is far from its bound.
+const MIN_SHARD_SIZE: usize = 8192;
+/// Vital counters, marks and tickets each get a quarter of a shard's size again, and at least this.
+const MIN_RESERVE: usize = 4096;
 
 type Few<T> = SmallVec<[T; 4]>;
 
+/// Each kind of key has a bound of its own, so that a flood of one evicts none of the others.
+struct Shard {
+    counters: Table<State>,
+    vital: Table<State>,
+    marks: Table<State>,
+    tickets: Table<Receipts>,
+}
+
+impl Shard {
+    fn new(size: usize) -> Self {
+        let reserve = (size / 4).max(MIN_RESERVE);
+        Self {
+            counters: Table::new(size),
+            vital: Table::new(reserve),
+            marks: Table::new(reserve),
+            tickets: Table::new(reserve),
+        }
+    }
+
+    fn table_for(&mut self, charge: &Charge) -> &mut Table<State> {
+        if charge.vital { &mut self.vital } else { &mut self.counters }
+    }
+}
+
 pub struct MemoryStore {
-    tables: Box<[Mutex<Table>]>,
+    shards: Box<[Mutex<Shard>]>,
     hasher: RandomState,
     clock: Arc<dyn Clock>,
 }
 
 impl MemoryStore {
     pub fn new(max_keys: NonZeroUsize, clock: Arc<dyn Clock>) -> Self {
-        let count = (max_keys.get() / MIN_TABLE_SIZE).clamp(1, MAX_TABLES);
-        let tables = (0..count).map(|_| Mutex::new(Table::new(max_keys.get() / count))).collect();
-        Self { tables, hasher: RandomState::default(), clock }
+        let count = (max_keys.get() / MIN_SHARD_SIZE).clamp(1, MAX_SHARDS);
+        let shards = (0..count).map(|_| Mutex::new(Shard::new(max_keys.get() / count))).collect();
+        Self { shards, hasher: RandomState::default(), clock }
     }
 
     pub(super) fn apply_now(&self, plan: &Plan) -> Result<Readings, StoreError> {
-        let homes: Few<usize> = plan.charges.iter().map(|charge| self.home(charge.key.name())).collect();
-        let mut locked = Locked::new(&self.tables, &homes);
+        let keys = plan.charges.iter().map(|charge| &charge.key).chain(&plan.marks);
+        let homes: Few<usize> = keys.map(|key| self.home(key)).collect();
+        let (counter_homes, mark_homes) = homes.split_at(plan.charges.len());
+        let mut locked = Locked::new(&self.shards, &homes);
         // Read under the locks, so that counters see time in the order of their changes.
         let now = self.clock.now();
+        let malformed = |key: &Key| StoreError::Malformed(key.name().into());
 
-        let mut names = Few::new();
-        let mut counters = Few::new();
-        for (charge, &home) in plan.charges.iter().zip(&homes) {
+        let (mut names, mut counters, mut marks) = (Few::new(), Few::new(), Vec::new());
+        for (charge, &home) in plan.charges.iter().zip(counter_homes) {
             let mut name = Vec::with_capacity(charge.key.name().len() + "@0123456789".len());
             charge.key.write_to(&mut name, charge.algorithm.window(now));
-            let counter = Counter::open(&charge.algorithm, locked.table(home).read(&name, now), now);
-            counters.push(counter.map_err(|_| StoreError::Malformed(charge.key.name().into()))?);
+            let state = locked.shard(home).table_for(charge).read(&name, now).map_or(&[][..], |state| state);
+            counters.push(Counter::open(&charge.algorithm, state, now).map_err(|_| malformed(&charge.key))?);
             names.push(name);
         }
+        for (key, &home) in plan.marks.iter().zip(mark_homes) {
+            let state = locked.shard(home).marks.read(key.name().as_bytes(), now).map_or(&[][..], |state| state);
+            marks.push(Mark::open(state, now).map_err(|_| malformed(key))?);
+        }
 
-        let (_, readings) = transaction::run(plan, &mut counters, |index| index);
+        let (passed, readings) = transaction::run(plan, View::in_order(&mut counters), View::in_order(&mut marks));
 
-        for ((name, counter), &home) in names.into_iter().zip(&counters).zip(&homes) {
-            if let Some(record) = counter.record() {
-                locked.table(home).write(name, record, counter.remaining() == 0, now);
+        for (index, name) in names.into_iter().enumerate() {
+            if let Some(Record { state, expires }) = counters[index].record() {
+                let table = locked.shard(counter_homes[index]).table_for(&plan.charges[index]);
+                table.write(name, state, expires, counters[index].remaining() == 0, now);
             }
+        }
+        for ((key, mark), &home) in plan.marks.iter().zip(&marks).zip(mark_homes) {
+            if let Some(Record { state, expires }) = mark.record() {
+                locked.shard(home).marks.write(key.name().into(), state, expires, expires == Time::NEVER, now);
+            }
+        }
+        drop(locked);
+        if passed {
+            self.issue_ticket(plan, &readings, now);
         }
         Ok(readings)
     }
 
-    fn home(&self, name: &str) -> usize {
-        let [low_byte, next_byte, ..] = self.hasher.hash_one(name).to_le_bytes();
-        usize::from(u16::from_le_bytes([low_byte, next_byte])) % self.tables.len()
+    fn issue_ticket(&self, plan: &Plan, readings: &Readings, now: Time) {
+        let Some((key, lifetime)) = &plan.ticket else {
+            return;
+        };
+        let with_receipts = plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.receipt);
+        let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.counted)).collect();
+        let tickets = &mut self.shards[self.home(key)].lock().tickets;
+        tickets.write(key.name().into(), Receipts { charged: now, counters }, now + *lifetime, false, now);
+    }
+
+    pub(super) fn redeem_now(&self, ticket: &Key) -> Option<Redeemed<'_>> {
+        let receipts =
+            self.shards[self.home(ticket)].lock().tickets.take(ticket.name().as_bytes(), self.clock.now())?;
+        Some(Redeemed { receipts, store: self })
+    }
+
+    fn home(&self, key: &Key) -> usize {
+        let [low_byte, next_byte, ..] = self.hasher.hash_one(key.name()).to_le_bytes();
+        usize::from(u16::from_le_bytes([low_byte, next_byte])) % self.shards.len()
     }
 }
 
@@ -68,23 +129,27 @@ impl Store for MemoryStore {
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, _deadline: Instant) -> Applying<'a> {
         Box::pin(future::ready(self.apply_now(plan)))
     }
+
+    fn redeem<'a>(&'a self, ticket: &'a Key, _deadline: Instant) -> Redeeming<'a> {
+        Box::pin(future::ready(Ok(self.redeem_now(ticket))))
+    }
 }
 
-/// The tables that one plan touches. They are locked in ascending order, so plans cannot deadlock.
+/// The shards that one plan touches. They are locked in ascending order, so plans cannot deadlock.
 struct Locked<'a> {
     homes: Few<usize>,
-    guards: Few<MutexGuard<'a, Table>>,
+    guards: Few<MutexGuard<'a, Shard>>,
 }
 
 impl<'a> Locked<'a> {
-    fn new(tables: &'a [Mutex<Table>], homes: &[usize]) -> Self {
+    fn new(shards: &'a [Mutex<Shard>], homes: &[usize]) -> Self {
         let mut homes = Few::from_slice(homes);
         homes.sort_unstable();
         homes.dedup();
-        Self { guards: homes.iter().map(|&home| tables[home].lock()).collect(), homes }
+        Self { guards: homes.iter().map(|&home| shards[home].lock()).collect(), homes }
     }
 
-    fn table(&mut self, home: usize) -> &mut Table {
+    fn shard(&mut self, home: usize) -> &mut Shard {
         &mut self.guards[self.homes.partition_point(|&locked| locked < home)]
     }
 }

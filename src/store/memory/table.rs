@@ -1,50 +1,51 @@
-//! A bounded map of expiring records.
+//! A bounded map of expiring values.
 //!
-//! A hand circles the entries and moves a few steps for each new key, so expired records go as fast
+//! A hand circles the entries and moves a few steps for each new key, so expired values go as fast
 //! as new ones come, with no timer and no pause.
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use crate::{
-    limit::{Record, Time},
-    throttle::Throttle,
-};
+use crate::{limit::Time, throttle::Throttle};
 
 /// Looking at more than one entry for each new key lets the table shrink again.
 const SWEEP_STEPS: usize = 3;
 const EVICTION_CANDIDATES: usize = 8;
 
-struct Entry {
-    record: Record,
+struct Entry<V> {
+    value: V,
+    expires: Time,
     exhausted: bool,
     last_used: Time,
 }
 
-pub struct Table {
-    entries: IndexMap<Box<[u8]>, Entry, RandomState>,
+pub struct Table<V> {
+    entries: IndexMap<Box<[u8]>, Entry<V>, RandomState>,
     capacity: usize,
     hand: usize,
 }
 
-impl Table {
+impl<V> Table<V> {
     pub fn new(capacity: usize) -> Self {
         Self { entries: IndexMap::default(), capacity, hand: 0 }
     }
 
-    /// The state under `name`; empty if there is none.
-    pub fn read(&mut self, name: &[u8], now: Time) -> &[u64] {
+    pub fn read(&mut self, name: &[u8], now: Time) -> Option<&V> {
         match self.entries.get_mut(name) {
-            Some(entry) if now < entry.record.expires => {
+            Some(entry) if now < entry.expires => {
                 entry.last_used = now;
-                &entry.record.state
+                Some(&entry.value)
             }
-            _ => &[],
+            _ => None,
         }
     }
 
-    pub fn write(&mut self, name: Vec<u8>, record: Record, exhausted: bool, now: Time) {
-        let entry = Entry { record, exhausted, last_used: now };
+    pub fn take(&mut self, name: &[u8], now: Time) -> Option<V> {
+        self.entries.swap_remove(name).filter(|entry| now < entry.expires).map(|entry| entry.value)
+    }
+
+    pub fn write(&mut self, name: Vec<u8>, value: V, expires: Time, exhausted: bool, now: Time) {
+        let entry = Entry { value, expires, exhausted, last_used: now };
         if let Some(known) = self.entries.get_mut(name.as_slice()) {
             *known = entry;
             return;
@@ -61,7 +62,7 @@ impl Table {
             if self.hand >= self.entries.len() {
                 self.hand = 0;
             }
-            if self.entries.get_index(self.hand).is_some_and(|(_, entry)| entry.record.expires <= now) {
+            if self.entries.get_index(self.hand).is_some_and(|(_, entry)| entry.expires <= now) {
                 self.entries.swap_remove_index(self.hand);
             } else {
                 self.hand += 1;
@@ -74,11 +75,11 @@ impl Table {
         let candidates = (self.hand..self.hand + EVICTION_CANDIDATES).map(|index| index % self.entries.len());
         let victim = candidates.min_by_key(|&index| {
             let entry = &self.entries[index];
-            (now < entry.record.expires, entry.exhausted, entry.last_used)
+            (now < entry.expires, entry.exhausted, entry.last_used)
         });
         self.hand = (self.hand + EVICTION_CANDIDATES) % self.entries.len();
         let evicted = victim.and_then(|index| self.entries.swap_remove_index(index));
-        if evicted.is_some_and(|(_, entry)| now < entry.record.expires) {
+        if evicted.is_some_and(|(_, entry)| now < entry.expires) {
             report_eviction();
         }
     }
@@ -88,7 +89,7 @@ fn report_eviction() {
     static LOG: Throttle = Throttle::occasional();
     metrics::counter!("tidegate_memory_evictions_total").increment(1);
     if let Some(suppressed) = LOG.admit() {
-        tracing::warn!(suppressed, "the memory store is full and forgot a live counter; raise --max-keys");
+        tracing::warn!(suppressed, "the memory store is full and forgot a live key; raise --max-keys");
     }
 }
 
@@ -96,9 +97,8 @@ fn report_eviction() {
 mod tests {
     use super::*;
 
-    fn write(table: &mut Table, name: &str, expires: u64, exhausted: bool, now: u64) {
-        let record = Record { state: [1].into_iter().collect(), expires: Time(expires) };
-        table.write(name.into(), record, exhausted, Time(now));
+    fn write(table: &mut Table<u8>, name: &str, expires: u64, exhausted: bool, now: u64) {
+        table.write(name.into(), 1, Time(expires), exhausted, Time(now));
     }
 
     #[test]
@@ -109,7 +109,7 @@ mod tests {
             write(&mut table, &now.to_string(), u64::MAX, false, now);
         }
         assert_eq!(table.entries.len(), 100);
-        assert_eq!(table.read(b"exhausted", Time(10_000)), [1]);
+        assert_eq!(table.read(b"exhausted", Time(10_000)), Some(&1));
     }
 
     #[test]

@@ -5,13 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::{
-    RedisSettings,
+    RedisSettings, arguments,
     batch::{Batch, Job},
     clock::StoreClock,
-    connection::Connection,
+    connection::{Commands, Connection},
     keyspace::Keyspace,
     reply::Reply,
 };
@@ -34,6 +34,8 @@ pub struct Batcher {
     /// Jobs taken from the queue and still to be sent, in order.
     waiting: VecDeque<Job>,
     connection: Option<Connection>,
+    /// Lends the connection for single commands, or tells why there is none.
+    commands: watch::Sender<Option<Result<Commands, StoreError>>>,
     last_failure_to_connect: Option<(Instant, StoreError)>,
     healthy: Option<bool>,
     latency: metrics::Histogram,
@@ -41,13 +43,18 @@ pub struct Batcher {
 }
 
 impl Batcher {
-    pub fn new(settings: RedisSettings, queue: mpsc::Receiver<Job>) -> Self {
+    pub fn new(
+        settings: RedisSettings,
+        queue: mpsc::Receiver<Job>,
+        commands: watch::Sender<Option<Result<Commands, StoreError>>>,
+    ) -> Self {
         Self {
             keyspace: Keyspace::new(&settings.key_prefix),
             settings,
             queue,
             waiting: VecDeque::new(),
             connection: None,
+            commands,
             last_failure_to_connect: None,
             healthy: None,
             latency: metrics::histogram!("tidegate_store_duration_seconds"),
@@ -108,6 +115,7 @@ impl Batcher {
         }
         let opened = Connection::open(&self.settings.server).await;
         self.last_failure_to_connect = opened.as_ref().err().map(|error| (Instant::now(), error.clone()));
+        self.commands.send_replace(Some(opened.as_ref().map(Connection::commands).map_err(Clone::clone)));
         opened
     }
 
@@ -117,17 +125,18 @@ impl Batcher {
         let given_time = self.settings.clock.as_ref().map(|clock| clock.now());
         let clock = given_time.map_or(connection.clock, |time| StoreClock { time, sent, answered: sent });
         let batch = Batch::of(self.waiting.make_contiguous(), clock.at_arrival(sent));
-        let failed = |error| (batch.jobs.len(), error);
+        let failed = |error| (batch.size(), error);
 
-        let deadline = batch.jobs.iter().map(|job| job.deadline).max().unwrap_or(sent);
-        let arguments = |command: &mut redis::Cmd| batch.encode(command, &self.keyspace, &clock, given_time);
+        let deadline = batch.jobs().map(|placed| placed.job.deadline).max().unwrap_or(sent);
+        let arguments =
+            |command: &mut redis::Cmd| arguments::write(command, &batch, &self.keyspace, &clock, given_time);
         let packed = connection.run_script(arguments, deadline).await.map_err(failed)?;
         let reply = Reply::read(&packed).ok_or(StoreError::Protocol).map_err(failed)?;
 
         connection.clock = StoreClock { time: reply.now, sent, answered: Instant::now() };
-        if !batch.jobs.is_empty() {
+        if batch.size() > 0 {
             self.latency.record(connection.clock.answered - sent);
-            self.batch_size.record(u32::try_from(batch.jobs.len()).unwrap_or(u32::MAX));
+            self.batch_size.record(u32::try_from(batch.size()).unwrap_or(u32::MAX));
         }
         reply.outcomes(&batch).map_err(failed)
     }

@@ -9,8 +9,8 @@ use std::{
 };
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, ProtocolVersion, PushInfo, PushKind, RedisError,
-    ServerErrorKind, aio::MultiplexedConnection,
+    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, FromRedisValue, ProtocolVersion, PushInfo, PushKind,
+    RedisError, ServerErrorKind, aio::MultiplexedConnection,
 };
 
 use super::{
@@ -45,13 +45,16 @@ impl Connection {
                 flag.fetch_or(push.kind == PushKind::Disconnection, Ordering::Relaxed);
                 Ok::<_, ()>(())
             });
-        let mut redis = Client::open(server)?.get_multiplexed_async_connection_with_config(&config).await?;
+        let redis = Client::open(server)?.get_multiplexed_async_connection_with_config(&config).await?;
 
         let sent = Instant::now();
-        let time = tokio::time::timeout(PATIENCE, redis::cmd("TIME").query_async(&mut redis)).await;
-        let (seconds, micros) = time.map_err(|_| StoreError::TimedOut)??;
+        let (seconds, micros) = Commands(redis.clone()).query(&redis::cmd("TIME"), (sent + PATIENCE).into()).await?;
         let time = Time(micros) + Duration::from_secs(seconds);
         Ok(Self { redis, closed, clock: StoreClock { time, sent, answered: Instant::now() } })
+    }
+
+    pub fn commands(&self) -> Commands {
+        Commands(self.redis.clone())
     }
 
     pub fn is_closed(&self) -> bool {
@@ -82,6 +85,22 @@ impl Connection {
         let mut command = redis::cmd(verb);
         arguments(command.arg(script));
         command.query_async(&mut self.redis).await
+    }
+}
+
+/// Sends single commands down a connection, beside its batches.
+#[derive(Clone)]
+pub struct Commands(MultiplexedConnection);
+
+impl Commands {
+    pub async fn query<T: FromRedisValue>(
+        mut self,
+        command: &Cmd,
+        deadline: tokio::time::Instant,
+    ) -> Result<T, StoreError> {
+        Ok(tokio::time::timeout_at(deadline, command.query_async(&mut self.0))
+            .await
+            .map_err(|_| StoreError::TimedOut)??)
     }
 }
 

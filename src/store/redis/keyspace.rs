@@ -23,6 +23,14 @@ impl Keyspace {
         Self { prefixes: TAGS.map(|tag| format!("{prefix}{FORMAT_VERSION}:{{{tag}}}:")) }
     }
 
+    /// The key that [`Self::write`] made this name of.
+    pub fn read(&self, name: &[u8]) -> Option<Key> {
+        let name = str::from_utf8(name).ok()?;
+        let (shard, name) =
+            self.prefixes.iter().enumerate().find_map(|(shard, prefix)| Some((shard, name.strip_prefix(prefix)?)))?;
+        Some(Key::stored(name.split('@').next()?.into(), shard))
+    }
+
     pub fn write(&self, out: &mut Vec<u8>, key: &Key, window: Option<Window>) {
         out.extend_from_slice(self.prefixes[key.shard()].as_bytes());
         key.write_to(out, window);

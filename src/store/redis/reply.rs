@@ -4,20 +4,22 @@
 //! writes. It returns its time and the values it found, and the batch is run again here, by the
 //! Rust algorithms, to learn what remains and how long to wait. Both runs must reach one verdict.
 
-use rmp::Marker;
-
-use super::{batch::Batch, batcher::Outcome};
+use super::{
+    batch::{Batch, Placed},
+    batcher::Outcome,
+    values,
+};
 use crate::{
-    limit::{Algorithm, Counter, Malformed, State, Time},
-    store::{StoreError, transaction},
+    limit::{Counter, Malformed, Mark, State, Time},
+    store::{
+        Key, StoreError,
+        transaction::{self, View},
+    },
 };
 
 const PASSED: u8 = b'+';
 const NOT_PASSED: u8 = b'-';
 const UNTIMELY: u8 = b't';
-
-/// Lua's numbers are exact below this.
-const EXACT: u64 = 1 << 53;
 
 pub struct Reply<'b> {
     pub now: Time,
@@ -30,43 +32,52 @@ pub struct Reply<'b> {
 impl<'b> Reply<'b> {
     pub fn read(mut packed: &'b [u8]) -> Option<Self> {
         let now = Time(rmp::decode::read_int(&mut packed).ok()?);
-        let verdicts = string_or_false(&mut packed)??;
+        let verdicts = values::string(&mut packed)?;
         let count = rmp::decode::read_array_len(&mut packed).ok()?;
-        Some(Self { now, verdicts, values: (0..count).map(|_| string_or_false(&mut packed)).collect::<Option<_>>()? })
+        let value =
+            |_| if values::skip_false(&mut packed) { Some(None) } else { values::string(&mut packed).map(Some) };
+        Some(Self { now, verdicts, values: (0..count).map(value).collect::<Option<_>>()? })
     }
 
     pub fn outcomes(&self, batch: &Batch<'_>) -> Result<Vec<Outcome>, StoreError> {
         // A batch planned for the wrong window comes back unread.
         if self.verdicts.is_empty() {
-            return Ok(vec![None; batch.jobs.len()]);
+            return Ok(vec![None; batch.size()]);
         }
-        if self.verdicts.len() != batch.jobs.len() || self.values.len() != batch.keys.len() {
+        if self.verdicts.len() != batch.size() || self.values.len() != batch.counters.len() + batch.marks.len() {
             return Err(StoreError::Protocol);
         }
 
-        let mut counters = Vec::with_capacity(batch.keys.len());
+        let (counter_values, mark_values) = self.values.split_at(batch.counters.len());
         let mut malformed = Vec::new();
-        for (slot, (&(_, limit), &value)) in batch.keys.iter().zip(&self.values).enumerate() {
+        let mut counters = Vec::with_capacity(counter_values.len());
+        for (&(key, limit), &value) in batch.counters.iter().zip(counter_values) {
             let (algorithm, _) = batch.limits[limit];
             let open = |state: &[u64]| Counter::open(algorithm, state, self.now);
-            let counter = decode(algorithm, value).and_then(|state| open(&state)).or_else(|Malformed| {
-                malformed.push(slot);
-                open(&[])
-            });
-            counters.push(counter.map_err(|Malformed| StoreError::Protocol)?);
+            counters.push(open_or_note(values::counter_state(algorithm, value), open, key, &mut malformed)?);
+        }
+        let mut marks = Vec::with_capacity(mark_values.len());
+        for (&key, &value) in batch.marks.iter().zip(mark_values) {
+            marks.push(open_or_note(
+                values::list_state(value),
+                |state| Mark::open(state, self.now),
+                key,
+                &mut malformed,
+            )?);
         }
 
-        let mut later_slots = batch.slots.as_slice();
-        let outcomes = batch.jobs.iter().zip(self.verdicts).map(|(job, &verdict)| {
-            let slots;
-            (slots, later_slots) = later_slots.split_at(job.plan.charges.len());
+        let outcomes = batch.jobs().zip(self.verdicts).map(|(placed, &verdict)| {
+            let Placed { job, counters: counter_slots, marks: mark_slots } = placed;
             if verdict == UNTIMELY {
                 return None;
             }
-            if let Some(&slot) = slots.iter().find(|slot| malformed.binary_search(slot).is_ok()) {
-                return Some(Err(StoreError::Malformed(batch.keys[slot].0.name().into())));
+            let mut keys = job.plan.charges.iter().map(|charge| &charge.key).chain(&job.plan.marks);
+            if let Some(key) = keys.find(|key| malformed.contains(key)) {
+                return Some(Err(StoreError::Malformed(key.name().into())));
             }
-            Some(match (transaction::run(&job.plan, &mut counters, |index| slots[index]), verdict) {
+            let counters = View { opened: &mut counters, slots: Some(counter_slots) };
+            let marks = View { opened: &mut marks, slots: Some(mark_slots) };
+            Some(match (transaction::run(&job.plan, counters, marks), verdict) {
                 ((true, readings), PASSED) | ((false, readings), NOT_PASSED) => Ok(readings),
                 _ => Err(StoreError::Protocol),
             })
@@ -75,34 +86,15 @@ impl<'b> Reply<'b> {
     }
 }
 
-/// A fixed window is a decimal integer; any other state is a MessagePack list of integers.
-pub fn decode(algorithm: &Algorithm, value: Option<&[u8]>) -> Result<State, Malformed> {
-    let Some(bytes) = value else {
-        return Ok(State::new());
-    };
-    let state = match algorithm {
-        Algorithm::Fixed { .. } => decimal(bytes).map(|count| State::from_slice(&[count])),
-        Algorithm::Sliding { .. } | Algorithm::Rate { .. } => list(bytes),
-    };
-    state.filter(|state| state.iter().all(|&number| number < EXACT)).ok_or(Malformed)
-}
-
-fn decimal(digits: &[u8]) -> Option<u64> {
-    matches!(digits, b"0" | [b'1'..=b'9', ..]).then(|| str::from_utf8(digits).ok()?.parse().ok())?
-}
-
-fn list(mut bytes: &[u8]) -> Option<State> {
-    let length = rmp::decode::read_array_len(&mut bytes).ok()?;
-    let state = (0..length).map(|_| rmp::decode::read_int(&mut bytes).ok()).collect::<Option<_>>()?;
-    bytes.is_empty().then_some(state)
-}
-
-#[expect(clippy::option_option, reason = "the outer one is for a reply that cannot be read")]
-fn string_or_false<'b>(packed: &mut &'b [u8]) -> Option<Option<&'b [u8]>> {
-    if let Some(rest) = packed.strip_prefix(&[Marker::False.to_u8()]) {
-        *packed = rest;
-        return Some(None);
-    }
-    let length = rmp::decode::read_str_len(packed).ok()?;
-    packed.split_off(..length as usize).map(Some)
+/// A malformed key is noted, and opened as a new one only to keep its slot.
+fn open_or_note<'k, T>(
+    state: Result<State, Malformed>,
+    open: impl Fn(&[u64]) -> Result<T, Malformed>,
+    key: &'k Key,
+    malformed: &mut Vec<&'k Key>,
+) -> Result<T, StoreError> {
+    state.and_then(|state| open(&state)).or_else(|Malformed| {
+        malformed.push(key);
+        open(&[]).map_err(|Malformed| StoreError::Protocol)
+    })
 }

@@ -11,6 +11,8 @@ pub const SCRIPT: &str = concat!(
     include_str!("lua/fixed.lua"),
     include_str!("lua/sliding.lua"),
     include_str!("lua/rate.lua"),
+    include_str!("lua/distinct.lua"),
+    include_str!("lua/mark.lua"),
     include_str!("lua/batch.lua"),
 );
 

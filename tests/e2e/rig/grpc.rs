@@ -2,9 +2,14 @@
 
 use std::sync::LazyLock;
 
+use bytes::{Buf, BufMut};
 use envoy_types::pb::envoy::{
     extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor::Entry},
     service::ratelimit::v3::{RateLimitRequest, RateLimitResponse},
+};
+use prost::{
+    DecodeError,
+    encoding::{DecodeContext, WireType},
 };
 use tokio::runtime::Runtime;
 use tonic::{Request, Status, client::Grpc, transport::Channel};
@@ -34,8 +39,45 @@ impl Client {
         })
     }
 
+    /// Sends messages as they are, so that they can be ones that no encoder would make.
+    pub fn stream_encoded(&self, method: &'static str, messages: Vec<Vec<u8>>) {
+        let messages = futures_util::stream::iter(messages.into_iter().map(Encoded));
+        RUNTIME.block_on(async {
+            let mut grpc = Grpc::new(self.0.clone());
+            grpc.ready().await.unwrap();
+            let codec = ProstCodec::<Encoded, ()>::default();
+            grpc.client_streaming(Request::new(messages), method.try_into().unwrap(), codec).await.unwrap();
+        });
+    }
+
     pub fn rate_limit(&self, descriptors: Vec<RateLimitDescriptor>) -> RateLimitResponse {
         self.call(SHOULD_RATE_LIMIT, Request::new(rate_limit_request(descriptors))).unwrap()
+    }
+}
+
+struct Encoded(Vec<u8>);
+
+impl prost::Message for Encoded {
+    fn encode_raw(&self, buffer: &mut impl BufMut) {
+        buffer.put_slice(&self.0);
+    }
+
+    fn merge_field(
+        &mut self,
+        tag: u32,
+        wire: WireType,
+        buffer: &mut impl Buf,
+        context: DecodeContext,
+    ) -> Result<(), DecodeError> {
+        prost::encoding::skip_field(wire, tag, buffer, context)
+    }
+
+    fn encoded_len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn clear(&mut self) {
+        self.0.clear();
     }
 }
 

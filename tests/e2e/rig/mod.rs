@@ -1,9 +1,11 @@
 //! The servers and clients that the tests put together.
 
 pub mod app;
+pub mod captcha;
 pub mod grpc;
 pub mod http;
 pub mod proxy;
+pub mod stack;
 pub mod tidegate;
 
 use std::{
@@ -33,4 +35,12 @@ pub fn per_user(limits: &str) -> String {
         "domain: quickstart\nattributes: {{ user: {{ header: x-user-id }} }}\n\
          rules: [{{ name: r, key: [user], limits: [{limits}] }}]\n"
     )
+}
+
+/// Replaces each old text, which must be there, with the new.
+fn edit(text: String, edits: &[(&str, &str)]) -> String {
+    edits.iter().fold(text, |text, (old, new)| {
+        assert!(text.contains(old), "the shipped file has no `{old}`");
+        text.replace(old, new)
+    })
 }

@@ -1,6 +1,6 @@
 //! Envoy and NGINX, running the shipped configs with only their addresses changed.
 
-use std::{fs, os::unix::fs::symlink, process::Command};
+use std::{fs, process::Command};
 
 use tempfile::TempDir;
 
@@ -28,21 +28,28 @@ impl Proxy {
 
     /// Makes the changes that an operator would, each of which must apply.
     pub fn edited(config: &str, tidegate: &Tidegate, app: &App, edits: &[(&str, &str)]) -> Self {
-        let mut text = fs::read_to_string(repository().join(config)).unwrap();
-        for (old, new) in edits {
-            assert!(text.contains(old), "{config} has no `{old}`");
-            text = text.replace(old, new);
-        }
+        let text = super::edit(fs::read_to_string(repository().join(config)).unwrap(), edits);
         let (port, folder) = (free_port(), TempDir::new().unwrap());
-        let ports = [("10000", port), ("9000", app.port), ("8080", tidegate.http), ("8081", tidegate.grpc)];
+        let ports = [
+            ("10000", port),
+            ("9000", app.port),
+            ("8080", tidegate.http),
+            ("8081", tidegate.grpc),
+            ("5140", tidegate.syslog),
+        ];
         let readdress = |word: &str| {
             let number = word.trim_end_matches(|letter: char| !letter.is_ascii_digit());
             let known = ports.iter().find(|(shipped, _)| *shipped == number);
             known.map_or_else(|| word.into(), |(_, port)| format!("{port}{}", &word[number.len()..]))
         };
-        let text: String = text.split_inclusive(|letter: char| !letter.is_ascii_digit()).map(readdress).collect();
+        let readdressed =
+            |text: &str| text.split_inclusive(|letter: char| !letter.is_ascii_digit()).map(readdress).collect();
 
-        let mut command = if config.starts_with("nginx/") { nginx(&folder, &text) } else { envoy(&folder, &text) };
+        let mut command = if config.starts_with("nginx/") {
+            nginx(&folder, &text, readdressed)
+        } else {
+            envoy(&folder, &readdressed(&text))
+        };
         Self { process: Process::start(&mut command, port), port, folder }
     }
 
@@ -59,10 +66,14 @@ fn envoy(folder: &TempDir, config: &str) -> Command {
     command
 }
 
-fn nginx(folder: &TempDir, config: &str) -> Command {
+fn nginx(folder: &TempDir, config: &str, readdressed: impl Fn(&str) -> String) -> Command {
     let file = folder.path().join("nginx.conf");
-    fs::write(&file, config).unwrap();
-    symlink(repository().join("nginx/tidegate"), folder.path().join("tidegate")).unwrap();
+    fs::write(&file, readdressed(config)).unwrap();
+    fs::create_dir(folder.path().join("tidegate")).unwrap();
+    for included in fs::read_dir(repository().join("nginx/tidegate")).unwrap().flatten() {
+        let text = readdressed(&fs::read_to_string(included.path()).unwrap());
+        fs::write(folder.path().join("tidegate").join(included.file_name()), text).unwrap();
+    }
     let mut command = tool("nginx");
     command.args(["-e", "stderr", "-g", "daemon off; master_process off; error_log stderr warn;"]);
     command.arg("-p").arg(folder.path()).arg("-c").arg(file);

@@ -9,7 +9,10 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::http::{self, Message};
+use super::{
+    captcha,
+    http::{self, Message},
+};
 use crate::support::{
     process::{Process, eventually, free_port},
     redis::Redis,
@@ -27,6 +30,7 @@ pub struct Tidegate {
     pub grpc: u16,
     pub http: u16,
     pub admin: u16,
+    pub syslog: u16,
     folder: TempDir,
 }
 
@@ -48,13 +52,14 @@ impl Tidegate {
 
     /// Serves the policies in `folder`.
     pub fn start_in(folder: TempDir, configure: impl FnOnce(&mut Command) -> &mut Command) -> Self {
-        let [grpc, http, admin] = [(); 3].map(|()| free_port());
+        let [grpc, http, admin, syslog] = [(); 4].map(|()| free_port());
         let mut command = command();
-        command.arg("serve").env("TIDEGATE_CONFIG", folder.path());
-        for (flag, port) in [("--grpc", grpc), ("--http", http), ("--admin", admin)] {
+        command.arg("serve").env("TIDEGATE_CONFIG", folder.path()).env("TURNSTILE_SECRET", captcha::SECRET);
+        for (flag, port) in [("--grpc", grpc), ("--http", http), ("--admin", admin), ("--syslog", syslog)] {
             command.args([flag, &format!("127.0.0.1:{port}")]);
         }
-        let tidegate = Self { process: Process::start(configure(&mut command), admin), grpc, http, admin, folder };
+        let tidegate =
+            Self { process: Process::start(configure(&mut command), admin), grpc, http, admin, syslog, folder };
         assert_eq!(http::get(admin, "/readyz").status(), 200);
         tidegate
     }

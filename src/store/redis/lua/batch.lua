@@ -1,72 +1,159 @@
 -- Decides a batch of requests in order; the twin of store/transaction.rs.
 -- Each key is read once and written at most once, after everything is decided.
 --
--- KEYS     every counter of the batch, once.
--- ARGV[1]  four MessagePack lists. Times are microseconds since the epoch.
+-- KEYS     every counter and mark of the batch, once; then the tickets.
+-- ARGV[1]  five MessagePack values. Times are microseconds since the epoch.
 --   timing     {time to use or 0 for Redis's own, start and end of the windows that the keys name}
 --   limits     a list for each limit: its algorithm's number, its capacity, then its own numbers
---   limit_of   for each key, the index of its limit
+--   limit_of   for each counter and mark, the index of its limit
 --   decisions  for each: deadline, mode, number of charges; then for each charge: key, cost, role
+--   extras     what few decisions and charges have, by the index where they begin in `decisions`.
+--              A decision's is {ticket's key, lifetime}; a charge's has the fields named below,
+--              with 0 for none.
 --
 -- Returns, in MessagePack, its time, the verdicts, and the values that the keys held. The verdicts
 -- are a byte for each decision: `+` passed, `-` did not, `t` was past its deadline, `!` met a
 -- malformed key; the last two change nothing. There are none if the time is outside the windows.
 
-local ALGORITHMS = { fixed, sliding, rate }
+local ALGORITHMS = { fixed, sliding, rate, distinct, mark }
+local DISTINCT = 4
 local DECIDE, DRY_RUN = 1, 3
 -- The first two roles can refuse a request.
-local CHARGE, ATTEMPT, OBSERVED_CHARGE, GIVE_BACK = 1, 2, 3, 5
+local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND = 1, 2, 3, 4, 5, 6
+local BAN_KEY, PASS_KEY, GRANT, CHARGED_AT, RECEIPT, BAN_TERMS = 1, 2, 3, 4, 5, 6
 
 local keys = KEYS
-local timing, limits, limit_of, decisions = cmsgpack.unpack(ARGV[1])
+local timing, limits, limit_of, decisions, extras = cmsgpack.unpack(ARGV[1])
 local now = timing[1]
 if now == 0 then
   local time = call('TIME')
   now = time[1] * 1e6 + time[2]
 end
-if #keys == 0 or now < timing[2] or now >= timing[3] then
+if #limit_of == 0 or now < timing[2] or now >= timing[3] then
   return cmsgpack.pack(now, '', {})
 end
 
-local values = call('MGET', unpack(keys))
+local values = call('MGET', unpack(keys, 1, #limit_of))
 -- Copying a list makes one of the right size in a single step.
 local used, states, changed = { unpack(values) }, { unpack(values) }, { unpack(values) }
-for key = 1, #keys do
+for key = 1, #values do
   local limit = limits[limit_of[key]]
   limit_of[key], changed[key] = limit, false
   used[key], states[key] = ALGORITHMS[limit[1]].open(limit, values[key], now)
 end
 
--- The charges of one decision stand from `first` to `last`.
----@param mode integer
----@param first integer
+-- Notes in `extra` whether the charge's ban stands. Returns whether the charge fits, or nil if one
+-- of its marks is malformed.
+---@param extra table
+---@param room boolean
+---@return boolean?
+local function inspect_marks(extra, room)
+  local ban_key, pass_key = extra[BAN_KEY], extra[PASS_KEY]
+  if (ban_key > 0 and not used[ban_key]) or (pass_key > 0 and not used[pass_key]) then
+    return nil
+  end
+  extra.banned = ban_key > 0 and now < states[ban_key][1]
+  local lifted = pass_key > 0 and (extra[GRANT] > 0 or now < states[pass_key][1])
+  return (room or lifted) and not (extra.banned and extra[BAN_TERMS] ~= nil)
+end
+
+-- Returns whether the charge is still to be counted.
+---@param extra table
+---@param attempt boolean
+---@param room boolean
+---@return boolean counts
+---@return boolean? clears
+local function change_marks(extra, attempt, room)
+  if extra[GRANT] > 0 then
+    stand_until(states[extra[PASS_KEY]], now + extra[GRANT], 0)
+    changed[extra[PASS_KEY]] = true
+  end
+  if attempt and not extra.banned and not room and extra[BAN_TERMS] then
+    ban(states[extra[BAN_KEY]], extra[BAN_TERMS], now)
+    changed[extra[BAN_KEY]] = true
+    return false, true
+  end
+  return not (attempt and extra.banned)
+end
+
+---@param key integer
+---@param amount number
+local function give_back(key, amount)
+  if amount > 0 then
+    used[key], changed[key] = ALGORITHMS[limit_of[key][1]].give_back(used[key], amount, states[key]), true
+  end
+end
+
+-- The roles that take something off a counter.
+---@param key integer
+---@param cost number
+---@param role integer
+---@param extra table
+local function release(key, cost, role, extra)
+  if role ~= REFUND then
+    give_back(key, role == GIVE_BACK and math.min(cost, used[key]) or used[key])
+  elseif cost > 0 and used[key] > 0 then
+    local limit = limit_of[key]
+    local left = ALGORITHMS[limit[1]].refund(used[key], cost, states[key], limit, now, extra[CHARGED_AT])
+    used[key], changed[key] = left or used[key], changed[key] or left ~= nil
+  end
+end
+
+-- What each charge of the decision under way would add to its counter, by its place in the decision.
+local needs, tickets = {}, {}
+
+-- The decision begins at `at`, and its last charge at `last`.
+---@param at integer
 ---@param last integer
 ---@return string verdict
-local function decide(mode, first, last)
-  local passed = mode == DECIDE
-  for i = first, last, 3 do
-    local key = decisions[i]
+local function decide(at, last)
+  local passed = decisions[at + 1] == DECIDE
+  for i = at + 3, last, 3 do
+    local key, need, extra = decisions[i], decisions[i + 1], extras[i]
+    local limit = limit_of[key]
     if not used[key] then
       return '!'
-    elseif decisions[i + 2] <= ATTEMPT and used[key] + decisions[i + 1] > limit_of[key][2] then
-      passed = false
+    elseif limit[1] == DISTINCT then
+      need = distinct.needs(need, states[key])
     end
+    needs[i - at] = need
+    ---@type boolean?
+    local fit = used[key] + need <= limit[2]
+    if extra then
+      fit = inspect_marks(extra, fit == true)
+      if fit == nil then
+        return '!'
+      end
+    end
+    passed = passed and (fit or decisions[i + 2] > ATTEMPT)
   end
-  if mode == DRY_RUN then
+  if decisions[at + 1] == DRY_RUN then
     return '-'
   end
 
-  for i = first, last, 3 do
-    local key, cost, role = decisions[i], decisions[i + 1], decisions[i + 2]
-    local limit, change, due = limit_of[key], 'charge', true
-    if role == CHARGE or role == OBSERVED_CHARGE then
-      due = passed and used[key] + cost <= limit[2]
-    elseif role == GIVE_BACK then
-      due, cost, change = passed, math.min(cost, used[key]), 'give_back'
+  local receipts = passed and extras[at] and { now }
+  for i = at + 3, last, 3 do
+    local key, cost, role, extra = decisions[i], decisions[i + 1], decisions[i + 2], extras[i]
+    local limit, need = limit_of[key], needs[i - at]
+    local attempt, room = role == ATTEMPT or role == OBSERVED_ATTEMPT, used[key] + need <= limit[2]
+    local counts = attempt or (passed and room and (role == CHARGE or role == OBSERVED_CHARGE))
+    if extra then
+      local may_count, clears = change_marks(extra, attempt, room)
+      counts = counts and may_count
+      give_back(key, clears and used[key] or 0)
+      if receipts and extra[RECEIPT] > 0 then
+        table.insert(receipts, keys[key])
+        table.insert(receipts, counts and need > 0 and cost or 0)
+      end
     end
-    if due and cost > 0 then
-      used[key], changed[key] = ALGORITHMS[limit[1]][change](used[key], cost, states[key], limit, now), true
+    if counts and cost > 0 then
+      used[key], changed[key] = ALGORITHMS[limit[1]].charge(used[key], cost, states[key], limit, now), true
+    elseif passed and role >= GIVE_BACK then
+      release(key, cost, role, extra)
     end
+  end
+  if receipts then
+    tickets[#tickets + 1] = { keys[extras[at][1]], cmsgpack.pack(receipts), expiry(now + extras[at][2]) }
   end
   return passed and '+' or '-'
 end
@@ -75,14 +162,17 @@ local verdicts, count, at, length = {}, 0, 1, #decisions
 while at <= length do
   local last = at + 3 * decisions[at + 2]
   count = count + 1
-  verdicts[count] = now > decisions[at] and 't' or decide(decisions[at + 1], at + 3, last)
+  verdicts[count] = now > decisions[at] and 't' or decide(at, last)
   at = last + 3
 end
 
-for key = 1, #keys do
+for key = 1, #values do
   if changed[key] then
     local limit = limit_of[key]
     ALGORITHMS[limit[1]].write(keys[key], used[key], states[key], limit, now)
   end
+end
+for _, ticket in ipairs(tickets) do
+  call('SET', ticket[1], ticket[2], 'PXAT', ticket[3])
 end
 return cmsgpack.pack(now, table.concat(verdicts), values)

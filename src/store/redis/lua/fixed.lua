@@ -1,4 +1,4 @@
--- The twin of limit/fixed.rs. A limit is {1, capacity, end of the window}.
+-- The twin of limit/fixed.rs. A limit is {1, capacity, end of the window, its start}.
 -- A counter's state is the count that was found, or false.
 
 local fixed = {} --[[@as Algorithm<number|false>]]
@@ -22,6 +22,12 @@ end
 
 function fixed.give_back(used, amount)
   return used - amount
+end
+
+function fixed.refund(used, cost, _, limit, _, charged)
+  if charged >= limit[4] and charged < limit[3] then
+    return math.max(used - cost, 0)
+  end
 end
 
 -- An increment leaves the expiry alone, which halves the cost of a write.

@@ -11,12 +11,15 @@
 -- that a fixed window costs no table: making one takes longer than all of its arithmetic.
 ---@class Algorithm<S>
 ---@field open fun(limit: Limit, value: string|false, now: number): number?, S? Nil if the value is malformed.
+---@field needs fun(cost: number, state: S): number Only where that is not the cost.
 ---@field charge fun(used: number, cost: number, state: S, limit: Limit, now: number): number
 ---@field give_back fun(used: number, amount: number, state: S): number
+---@field refund fun(used: number, cost: number, state: S, limit: Limit, now: number, charged: number): number?
 ---@field write fun(key: string, used: number, state: S, limit: Limit, now: number)
 
 local call, find, floor, format = redis.call, string.find, math.floor, string.format
 local EXACT = 2 ^ 53
+local NEVER = EXACT - 1
 local EMPTY_LIST = '\144'
 
 -- The quotient and remainder of (a * b + c) / d, where the product may be too large to hold.
@@ -83,5 +86,12 @@ end
 ---@param time number
 local function write_list(key, list, time)
   call('SET', key, cmsgpack.pack(list), 'PXAT', expiry(time))
+end
+
+---@param list number[]
+---@param index integer
+local function remove_pair(list, index)
+  table.remove(list, index)
+  table.remove(list, index)
 end
 

@@ -27,6 +27,12 @@ function rate.charge(debt, cost, _, limit)
   return math.min(debt + cost, limit[2] + limit[4])
 end
 
+function rate.refund(debt, cost, state, limit, _, charged)
+  if mul_div(math.max(state[3] - charged, 0), limit[4], 0, limit[3]) < limit[2] then
+    return rate.give_back(debt, cost, state)
+  end
+end
+
 function rate.write(key, debt, state, limit)
   local period, units, drains_in = limit[3], limit[4], 0
   if debt > 0 then

@@ -9,6 +9,14 @@
 local sliding = {} --[[@as Algorithm<Log>]]
 local RESOLUTION = 64
 
+-- Charges in the same slice of time share an entry.
+---@param time number
+---@param limit Limit
+---@return number
+local function slice(time, limit)
+  return limit[2] <= RESOLUTION and time or floor(time / (limit[3] / RESOLUTION))
+end
+
 function sliding.open(limit, value, now)
   local entries = read_list(value)
   if not entries or #entries % 2 == 1 then
@@ -28,9 +36,8 @@ function sliding.charge(total, cost, log, limit, now)
   local entries, first, last = log.entries, log.first, log.last
   local capacity, at, amount = limit[2], now, 0
   if first <= last then
-    local slice = capacity <= RESOLUTION and 1 or limit[3] / RESOLUTION
     at = math.max(now, entries[last])
-    if floor(entries[last] / slice) == floor(at / slice) then
+    if slice(entries[last], limit) == slice(at, limit) then
       amount = entries[last + 1]
       total, last = total - amount, last - 2
     end
@@ -56,6 +63,21 @@ function sliding.give_back(total, amount, log)
   end
   log.last = last
   return total - amount
+end
+
+function sliding.refund(total, cost, log, limit, _, charged)
+  local entries = log.entries
+  for i = log.first, log.last, 2 do
+    if slice(entries[i], limit) == slice(charged, limit) then
+      local taken = math.min(cost, entries[i + 1])
+      entries[i + 1] = entries[i + 1] - taken
+      if entries[i + 1] == 0 then
+        remove_pair(entries, i)
+        log.last = log.last - 2
+      end
+      return total - taken
+    end
+  end
 end
 
 function sliding.write(key, _, log, limit, now)

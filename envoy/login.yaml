@@ -1,0 +1,107 @@
+# A login behind ext_authz, with outcomes from the access log. It goes with examples/login.yaml.
+#
+#   envoy -c envoy/login.yaml
+
+static_resources:
+  listeners:
+    - name: public
+      address:
+        socket_address: { address: 127.0.0.1, port_value: 10000 } # 0.0.0.0 to serve others
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: public
+                # Report the connection's real peer, and leave X-Forwarded-For as it arrived. The
+                # policy's `trusted_proxies` then decides whom to believe. Without the first line
+                # any client can choose its own address.
+                use_remote_address: true
+                skip_xff_append: true
+                # Tidegate resolves `..` in a path, so the application should get it resolved too.
+                normalize_path: true
+                # Only Tidegate may tag a request, also when it gives no answer.
+                early_header_mutation_extensions:
+                  - name: envoy.http.early_header_mutation.header_mutation
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                      mutations: [{ remove: x-tidegate-tags }]
+
+                # Outcomes. Each entry carries the ticket that Tidegate gave the filter.
+                access_log:
+                  - name: envoy.access_loggers.http_grpc
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.access_loggers.grpc.v3.HttpGrpcAccessLogConfig
+                      common_config:
+                        log_name: tidegate
+                        transport_api_version: V3
+                        grpc_service: { envoy_grpc: { cluster_name: tidegate } }
+                        # Send each at once, not up to a second later.
+                        buffer_size_bytes: 0
+
+                route_config:
+                  # The application still learns the peer.
+                  request_headers_to_add:
+                    - header: { key: x-forwarded-for, value: "%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%" }
+                  virtual_hosts:
+                    - name: app
+                      domains: ["*"]
+                      routes:
+                        - match: { prefix: / }
+                          route: { cluster: app }
+                      typed_per_filter_config:
+                        envoy.filters.http.ext_authz:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthzPerRoute
+                          check_settings:
+                            # Any other entry supplies the attribute of that name.
+                            context_extensions: { domain: login }
+
+                http_filters:
+                  - name: envoy.filters.http.ext_authz
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthz
+                      transport_api_version: V3
+                      grpc_service:
+                        envoy_grpc: { cluster_name: tidegate }
+                        # Longer than Tidegate waits for Redis and a captcha provider together, so that
+                        # the policy decides when they are slow.
+                        timeout: 3s
+                      # Keeps repeated headers apart and their bytes as they are. Joined by commas,
+                      # a header sent twice would be a new value with a new counter.
+                      encode_raw_headers: true
+                      # A longer body is cut off, and then `invalid` where a rule needs it. Envoy
+                      # buffers this much of every request, so on routes that carry uploads set
+                      # `disable_request_body_buffering` in check_settings.
+                      with_request_body: { max_request_bytes: 1048577, allow_partial_message: true, pack_as_bytes: true }
+                      # The namespaces that `metadata` attributes may read.
+                      metadata_context_namespaces: [envoy.filters.http.jwt_authn]
+                      # When Tidegate gives no answer: true fails open; false fails closed, with
+                      # the status below.
+                      failure_mode_allow: true
+                      status_on_error: { code: ServiceUnavailable }
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+
+  clusters:
+    - name: app
+      load_assignment:
+        cluster_name: app
+        endpoints:
+          - lb_endpoints:
+              - endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 9000 } } }
+
+    - name: tidegate
+      connect_timeout: 0.25s
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: { http2_protocol_options: {} }
+      # A call past Envoy's default of 1,024 at once would be an error, and so could fail open.
+      circuit_breakers:
+        thresholds: [{ max_requests: 100000, max_pending_requests: 100000 }]
+      load_assignment:
+        cluster_name: tidegate
+        endpoints:
+          - lb_endpoints: # one line for each instance
+              - endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 8081 } } }

@@ -1,0 +1,79 @@
+//! Phones, emails, secrets, bodies and `distinct`.
+
+use super::{Rig, fields, request};
+use crate::request::{Body, Field, Request};
+
+on_both_stores! {
+    async fn a_phone_has_a_country_and_a_prefix(rig) {
+        rig.load("
+            attributes: { phone: { type: phone, region: cn } }
+            block: [{ phone: 139 0013 9000 }, { phone: +86 170* }]
+            rules:
+              - { name: countries, unless: { phone.country: [CN, no] }, key: phone, limits: [{ fixed: 0/day }] }
+              - { name: number, key: phone, limits: [{ fixed: 1/day }] }
+              - { name: prefix, key: phone.prefix, limits: [{ fixed: 2/day }] }");
+        assert_eq!(rig.ask("phone=13800138000").await, "allow");
+        assert_eq!(rig.ask("phone=+86-138-0013-8000").await, "reject number 86400");
+        assert_eq!(rig.ask("phone=13800139999").await, "allow");
+        assert_eq!(rig.ask("phone=13800130000").await, "reject prefix 86400");
+        assert_eq!(rig.ask("phone=004740612345").await, "allow");
+        assert_eq!(rig.ask("phone=+447400123456").await, "reject countries");
+        assert_eq!(rig.ask("phone=+8613900139000").await, "block");
+        assert_eq!(rig.ask("phone=17012345678").await, "block");
+        assert_eq!(rig.ask("phone=12345").await, "invalid");
+    }
+
+    async fn emails_and_secrets_have_one_spelling(rig) {
+        rig.load("
+            attributes: { login: { type: email }, api_key: { header: authorization, type: secret } }
+            rules: [{ name: r, key: [login|api_key], limits: [{ fixed: 9/day }] }]");
+        assert_eq!(rig.ask("login=Ada@Example.com").await.remaining, [8]);
+        assert_eq!(rig.ask("login=ada@example.COM").await.remaining, [7]);
+        assert_eq!(rig.ask("api_key=k1").await.remaining, [8]);
+        let headers = vec![Field::new(b"authorization", b"bearer  k1")];
+        assert_eq!(rig.send(Request { headers, ..Request::default() }).await.remaining, [7]);
+    }
+
+    async fn a_body_must_agree_with_the_other_sources(rig) {
+        rig.load("
+            attributes: { phone: { body: to.phone, query: phone, type: phone, region: CN } }
+            rules: [{ name: r, when: { path: /send }, key: phone, if_missing: refuse, limits: [{ fixed: 9/day }] }]");
+        let send = |target: &'static str, body| {
+            rig.send(Request { target: target.as_bytes(), body, headers: fields("content-type=text/plain"), ..request("") })
+        };
+        let json = Body::Whole(br#"{"to": {"phone": 13800138000}}"#);
+        assert_eq!(send("/send", json).await.remaining, [8]);
+        assert_eq!(send("/send?phone=%2B8613800138000", json).await.remaining, [7]);
+        assert_eq!(send("/send?Phone=13900139000", json).await, "invalid r");
+        assert_eq!(send("/send?phone=13800138000", Body::CutOff).await, "invalid r");
+        assert_eq!(send("/other", Body::CutOff).await, "allow");
+        assert_eq!(send("/other", Body::Withheld).await, "allow");
+        assert_eq!(rig.outside.events(), [""; 0]);
+        assert_eq!(send("/send", Body::Withheld).await, "invalid r");
+        assert_eq!(rig.outside.events(), ["no body for phone"]);
+    }
+
+    async fn distinct_counts_values_and_passes_those_it_has_seen(rig) {
+        rig.limit("{ distinct: 2/minute, of: plan }");
+        assert_eq!(rig.passes("user=u plan=a", 5).await, 5);
+        rig.advance(10.0);
+        assert_eq!(rig.ask("user=u plan=b").await, "allow");
+        assert_eq!(rig.ask("user=u plan=c").await, "reject r 50");
+        assert_eq!(rig.ask("user=u").await, "allow");
+        rig.advance(20.0);
+        // Using a value again keeps its place taken.
+        assert_eq!(rig.ask("user=u plan=a").await, "allow");
+        rig.advance(30.0);
+        assert_eq!(rig.ask("user=u plan=c").await, "reject r 10");
+        rig.advance(10.0);
+        assert_eq!(rig.ask("user=u plan=c").await, "allow");
+    }
+
+    async fn a_refused_value_is_not_seen_even_where_attempts_count(rig) {
+        for limit in ["{ distinct: 1/minute, of: plan }", "{ distinct: 1/minute, of: plan, count: attempts }"] {
+            rig.limit(limit);
+            assert_eq!(rig.ask("user=u plan=a").await, "allow");
+            assert_eq!(rig.passes("user=u plan=b", 3).await, 0);
+        }
+    }
+}

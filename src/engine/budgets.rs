@@ -1,0 +1,162 @@
+//! Watches budgets, and raises each alert once in a window, across all instances.
+//!
+//! Any instance that sees a level reached tries to claim it in the store, off the request path.
+//! The one whose claim fits raises the alert.
+
+use std::{
+    fmt,
+    hash::BuildHasher,
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashSet, fast::RandomState};
+use parking_lot::Mutex;
+
+use super::{Domain, Engine, Standing};
+use crate::{
+    limit::{Algorithm, Money, Wait, Window},
+    policy::{Budget, Limit, Rule},
+    store::{Charge, Key, KeyBuilder, Mode, OnStoreError, Plan, Reading},
+};
+
+/// Forgetting a level only costs another claim, which fails.
+const MAX_NOTICED: usize = 10_000;
+/// A level that finds no room here is noticed again at its budget's next use.
+const MAX_UNCLAIMED: usize = 512;
+/// A claim outlives its window by this, in case it is made late.
+const CLAIM_GRACE: Duration = Duration::from_mins(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Level {
+    Percent(u8),
+    /// The budget is spent, or has refused a request for want of money.
+    Ceiling,
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Percent(percent) => write!(f, "{percent}%"),
+            Self::Ceiling => f.write_str("ceiling"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Alert {
+    /// The same on every instance, and for no other alert.
+    pub id: String,
+    pub rule: String,
+    pub limit: String,
+    /// The key's values, masked. Empty for a budget that everybody shares.
+    pub key: String,
+    pub level: Level,
+    pub spent: Money,
+    pub ceiling: Money,
+    pub window: Window,
+    pub shadow: bool,
+}
+
+#[derive(Default)]
+pub struct Alerts {
+    hasher: RandomState,
+    noticed: Mutex<HashSet<u64>>,
+    unclaimed: Mutex<Vec<Unclaimed>>,
+}
+
+struct Unclaimed {
+    identity: u64,
+    claim: Charge,
+    alert: Alert,
+}
+
+impl Alerts {
+    /// Queues the levels that the counter has reached, unless this instance has seen them before.
+    pub fn notice(&self, counter: &Key, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
+        let Standing { rule, limit, .. } = standing;
+        let (Some(budget), Some(reading)) = (&limit.budget, standing.reading) else {
+            return;
+        };
+        for level in levels_reached(budget, limit.quota.amount, reading) {
+            let window = limit.algorithm.window(reading.at).unwrap_or(Window::ALWAYS);
+            let identity = self.hasher.hash_one((counter, level, window.start));
+            let mut noticed = self.noticed.lock();
+            if noticed.contains(&identity) || self.unclaimed.lock().len() >= MAX_UNCLAIMED {
+                continue;
+            }
+            if noticed.len() == MAX_NOTICED {
+                noticed.clear();
+            }
+            noticed.insert(identity);
+
+            let key = counter.suffixed(&format!(
+                "alert.{}.{}",
+                level.to_string().trim_end_matches('%'),
+                window.start.unix_seconds()
+            ));
+            let alert = Alert {
+                id: key.name().into(),
+                rule: rule.name.clone(),
+                limit: limit.label.clone(),
+                key: describe_key(),
+                level,
+                spent: Money(reading.used),
+                ceiling: Money(limit.quota.amount),
+                window,
+                shadow: limit.shadow,
+            };
+            let once = Algorithm::Sliding { limit: 1, period: window.end.since(reading.at) + CLAIM_GRACE };
+            self.unclaimed.lock().push(Unclaimed { identity, claim: off_path(key, once, 1), alert });
+        }
+    }
+}
+
+fn levels_reached(budget: &Budget, ceiling: u64, reading: Reading) -> impl Iterator<Item = Level> {
+    let spent = reading.used;
+    let reached =
+        budget.alert_at.iter().take_while(move |&&percent| spent > 0 && spent * 100 >= ceiling * u64::from(percent));
+    // A cost that no window could hold says nothing of what is left.
+    let exhausted = (spent > 0 && spent >= ceiling) || (!reading.fit && reading.wait != Wait::Never);
+    reached.map(|&percent| Level::Percent(percent)).chain(exhausted.then_some(Level::Ceiling))
+}
+
+/// A charge that refuses nothing, and that only the real store may count.
+fn off_path(key: Key, algorithm: Algorithm, cost: u64) -> Charge {
+    Charge { enforced: false, vital: true, on_store_error: OnStoreError::Allow, ..Charge::new(key, algorithm, cost) }
+}
+
+impl Engine {
+    /// Keeps the gauges true through refunds, new windows and other instances' spending. A budget
+    /// with a key has no counter of this name, so its gauge learns only of the window.
+    pub(super) async fn read_budgets(&self, domain: &Domain) {
+        let budgets: Vec<(usize, &Rule, &Limit)> = domain.budgets().collect();
+        for budgets in budgets.chunks(MAX_UNCLAIMED) {
+            let read = |(.., limit): &(_, _, &Limit)| {
+                off_path(KeyBuilder::new(&limit.key_stem).finish(), limit.algorithm.clone(), 0)
+            };
+            let plan = Plan::of(budgets.iter().map(read).collect(), Mode::DryRun);
+            let readings = self.apply(&plan, Instant::now(), None).await.unwrap_or_default();
+            for ((&(rule_index, rule, limit), charge), reading) in budgets.iter().zip(&plan.charges).zip(readings) {
+                let standing = Standing { rule_index, rule, limit, part: 0, reading, waived: false };
+                domain.review_budget(&charge.key, &standing, String::new);
+            }
+        }
+    }
+
+    pub(super) async fn raise_alerts(&self, domain: &Domain) {
+        let mut unclaimed = std::mem::take(&mut *domain.alerts.unclaimed.lock());
+        // A level that was forgotten may have been queued twice, and a plan has each key once.
+        let mut identities = HashSet::default();
+        unclaimed.retain(|entry| identities.insert(entry.identity));
+
+        let claims = Plan::of(unclaimed.iter().map(|entry| entry.claim.clone()).collect(), Mode::Decide);
+        let mut readings = self.apply(&claims, Instant::now(), None).await.unwrap_or_default().into_iter();
+        for entry in unclaimed {
+            match readings.next().flatten() {
+                Some(claim) if claim.fit => domain.observer.alert(&domain.policy, &entry.alert),
+                Some(_) => {}
+                None => domain.alerts.unclaimed.lock().push(entry),
+            }
+        }
+    }
+}

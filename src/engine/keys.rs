@@ -1,0 +1,67 @@
+//! Names counters and marks after a request's values.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use smallvec::SmallVec;
+
+use crate::{
+    policy::KeyPart,
+    request::{AttributeId, Datum, Digester, Schema, Value},
+    store::{Key, KeyBuilder},
+};
+
+/// A longer value stands in its key as a digest.
+const MAX_PLAIN_VALUE_BYTES: usize = 64;
+
+/// One value for each part of a rule's key.
+pub type KeyValues<'v, 'a> = SmallVec<[(AttributeId, &'v Value<'a>); 2]>;
+
+#[derive(Clone, Copy)]
+pub struct Namer<'n> {
+    pub schema: &'n Schema,
+    pub digester: &'n Digester,
+}
+
+impl Namer<'_> {
+    pub fn key(self, stem: &str, values: &[(AttributeId, &Value<'_>)]) -> Key {
+        let mut key = KeyBuilder::new(stem);
+        for &(id, value) in values {
+            let attribute = &self.schema[id];
+            match &value.datum {
+                Datum::Address(address) => key.value(&attribute.name, self.client(*address).as_bytes()),
+                Datum::Text(text) if attribute.kind.is_private() || text.len() > MAX_PLAIN_VALUE_BYTES => {
+                    key.digest(&attribute.name, self.digester.digest(text).as_ref());
+                }
+                Datum::Text(text) => key.value(&attribute.name, text),
+            }
+        }
+        key.finish()
+    }
+
+    /// What stands for a value in a `distinct` limit.
+    pub fn fingerprint(self, datum: &Datum<'_>) -> u64 {
+        match datum {
+            Datum::Address(address) => self.digester.fingerprint(self.client(*address).as_bytes()),
+            Datum::Text(text) => self.digester.fingerprint(text),
+        }
+    }
+
+    /// An IPv4 address, or an IPv6 network.
+    fn client(self, address: IpAddr) -> String {
+        match IpNet::new(address, self.schema.client_ip.ipv6_prefix) {
+            Ok(network) if address.is_ipv6() => network.trunc().to_string(),
+            _ => address.to_string(),
+        }
+    }
+}
+
+/// Counts through the choices of one value from each part, like an odometer.
+pub fn nth_combination<'v, 'a>(key: &[KeyPart<'v, 'a>], mut index: usize) -> KeyValues<'v, 'a> {
+    let choose = |part: &KeyPart<'v, 'a>| {
+        let value = &part.values[index % part.values.len()];
+        index /= part.values.len();
+        (part.attribute, value)
+    };
+    key.iter().map(choose).collect()
+}

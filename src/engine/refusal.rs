@@ -1,0 +1,85 @@
+//! Why a request was refused, in the words that its client gets.
+
+use super::{Standing, Verdict};
+use crate::{
+    limit::{Wait, seconds_up},
+    policy::{Flaw, Policy, Rule},
+    request::Unusable,
+};
+
+const SEE_OTHER: u16 = 303;
+
+#[derive(Clone, Debug)]
+pub struct Refusal<'p> {
+    pub verdict: Verdict,
+    /// The rule, with its index, unless the refusal is the policy's own.
+    pub rule: Option<(usize, &'p Rule)>,
+    /// Whether one of the decision's standings made it.
+    pub by_limit: bool,
+    pub status: u16,
+    pub message: String,
+    /// Whole seconds, after which the same request passes if no other came between.
+    pub retry_after: Option<u64>,
+    /// Where a challenge can be solved.
+    pub redirect: Option<&'p str>,
+}
+
+impl<'p> Refusal<'p> {
+    fn plain(verdict: Verdict, rule: Option<(usize, &'p Rule)>) -> Self {
+        let (status, message) = (verdict.status(), verdict.message().into());
+        Self { verdict, rule, by_limit: false, status, message, retry_after: None, redirect: None }
+    }
+
+    pub(super) fn blocked() -> Self {
+        Self::plain(Verdict::Block, None)
+    }
+
+    pub(super) fn invalid(policy: &'p Policy, rule: Option<usize>, flaw: Flaw) -> Self {
+        let name = |id| &policy.schema[id].name;
+        let message = match flaw {
+            Flaw::Missing(id) => format!("The request has no {}.", name(id)),
+            Flaw::Unusable(Unusable::Unreadable(id)) => format!("The request's {} cannot be read.", name(id)),
+            Flaw::Unusable(Unusable::Ambiguous(id)) => format!("The request has more than one {}.", name(id)),
+            Flaw::Unpriced(id) => format!("The request's {} is not served.", name(id)),
+            Flaw::Cost => "The request's cost is not a whole number from 0 to 10^15.".into(),
+            Flaw::TooManyCounters => "The request has too many values to count.".into(),
+        };
+        Self { message, ..Self::plain(Verdict::Invalid, rule.map(|index| (index, &policy.rules[index]))) }
+    }
+
+    /// `wait` is the whole request's, which may be longer than this limit's.
+    pub(super) fn by(standing: &Standing<'p>, wait: Wait) -> Self {
+        let verdict = standing.verdict();
+        let mut refusal = Self { by_limit: true, ..Self::plain(verdict, Some((standing.rule_index, standing.rule))) };
+        refusal.retry_after = match wait {
+            Wait::NONE if verdict == Verdict::Challenge => None,
+            Wait::For(wait) => Some(seconds_up(wait).max(1)),
+            Wait::Never => None,
+        };
+        // A limit's own words are about its quota, not about an outage.
+        if verdict != Verdict::Unavailable {
+            refusal.status = standing.limit.status.unwrap_or(refusal.status);
+            match (&standing.limit.message, refusal.retry_after) {
+                (Some(message), Some(seconds)) => {
+                    refusal.message = message.replace("{retry_after}", &seconds.to_string());
+                }
+                (Some(message), None) if !message.contains("{retry_after}") => refusal.message.clone_from(message),
+                _ => {}
+            }
+        }
+        refusal
+    }
+
+    /// Names the policy's captcha page in a challenge, and sends a browser there.
+    pub(super) fn with_redirect(mut self, policy: &'p Policy, from_browser: bool) -> Self {
+        if self.verdict == Verdict::Challenge {
+            self.redirect = policy.challenge.as_ref().and_then(|challenge| challenge.redirect.as_deref());
+            self.status = if from_browser && self.redirect.is_some() { SEE_OTHER } else { self.status };
+        }
+        self
+    }
+
+    pub fn location(&self) -> Option<&'p str> {
+        self.redirect.filter(|_| self.status == SEE_OTHER)
+    }
+}

@@ -1,0 +1,68 @@
+//! How one counter stands after a decision, and what its limit says to that.
+
+use std::time::Duration;
+
+use super::Verdict;
+use crate::{
+    limit::Wait,
+    policy::{Action, Limit, Rule},
+    store::{OnStoreError, Reading},
+};
+
+/// A guess, since nobody knows when the store returns.
+const WAIT_FOR_STORE: Wait = Wait::For(Duration::from_secs(1));
+
+#[derive(Clone, Copy, Debug)]
+pub struct Standing<'p> {
+    pub rule_index: usize,
+    pub rule: &'p Rule,
+    pub limit: &'p Limit,
+    /// The part of the request that gave its key.
+    pub part: usize,
+    /// `None` where the store was down and nothing counted.
+    pub reading: Option<Reading>,
+    /// The limit has no say: the request gives cost back, or has just solved its challenge.
+    pub(super) waived: bool,
+}
+
+impl Standing<'_> {
+    /// What this limit alone would say, were it not a shadow.
+    pub fn verdict(&self) -> Verdict {
+        match (&self.limit.action, self.reading) {
+            (Action::Tag, _) => Verdict::Allow,
+            _ if self.fails_with(OnStoreError::Deny) => Verdict::Unavailable,
+            _ if !self.is_over() => Verdict::Allow,
+            (Action::Reject, _) => Verdict::Reject,
+            (Action::Challenge(_), _) => Verdict::Challenge,
+            (Action::Ban { .. }, Some(Reading { ban: Some(Wait::Never), .. })) => Verdict::Block,
+            (Action::Ban { .. }, _) => Verdict::Ban,
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        !self.waived && self.reading.is_some_and(|reading| !reading.fit)
+    }
+
+    /// Until this limit would neither reject nor ban the same request.
+    pub(super) fn wait(&self) -> Wait {
+        match (&self.limit.action, self.reading) {
+            (Action::Tag, _) => Wait::NONE,
+            _ if self.fails_with(OnStoreError::Deny) => WAIT_FOR_STORE,
+            (Action::Reject, Some(reading)) => reading.wait,
+            (Action::Ban { .. }, Some(reading)) => reading.wait.max(reading.ban.unwrap_or(Wait::NONE)),
+            _ => Wait::NONE,
+        }
+    }
+
+    /// Until there is more room, or until the ban ends.
+    pub fn reset(&self) -> Option<Duration> {
+        self.reading.map(|reading| if let Some(Wait::For(ban)) = reading.ban { ban } else { reading.reset })
+    }
+
+    pub(super) fn fails_with(&self, mode: OnStoreError) -> bool {
+        self.reading.is_none()
+            && !self.waived
+            && !matches!(self.limit.action, Action::Tag)
+            && self.limit.on_store_error == mode
+    }
+}

@@ -1,0 +1,41 @@
+//! The answers that a request can get.
+
+/// From the mildest to the gravest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Allow,
+    Challenge,
+    Unavailable,
+    Reject,
+    Ban,
+    Invalid,
+    Block,
+}
+
+impl Verdict {
+    pub const COUNT: usize = Self::Block as usize + 1;
+
+    pub fn name(self) -> &'static str {
+        self.defaults().0
+    }
+
+    pub(super) fn status(self) -> u16 {
+        self.defaults().1
+    }
+
+    pub(super) fn message(self) -> &'static str {
+        self.defaults().2
+    }
+
+    fn defaults(self) -> (&'static str, u16, &'static str) {
+        match self {
+            Self::Allow => ("allow", 200, ""),
+            Self::Challenge => ("challenge", 403, "Solve a captcha to go on."),
+            Self::Unavailable => ("unavailable", 503, "The service is unavailable. Try again shortly."),
+            Self::Reject => ("reject", 429, "Too many requests."),
+            Self::Ban => ("ban", 429, "Too many attempts. Access is suspended for a while."),
+            Self::Invalid => ("invalid", 400, "The request is invalid."),
+            Self::Block => ("block", 403, "Access is blocked."),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Drives the parsers of what clients and proxies send, for `fuzz/` and for a seeded test.
+
+use std::sync::LazyLock;
+
+use crate::{
+    doors::syslog,
+    policy::{self, Policy},
+    request::{Attributes, Body, Datum, Field, Kind, Request, split_joined},
+};
+
+/// Every kind of attribute, from every source.
+const POLICY: &str = "
+domain: fuzz
+client_ip: { trusted_proxies: [0.0.0.0/1, '::/1'], header: forwarded }
+routes: { any: /a/*/b* }
+attributes:
+  phone: { body: phone, query: phone, type: phone, region: AR }
+  abroad: { header: x, type: phone }
+  email: { body: a.b, cookie: e, type: email }
+  secret: { header: x, query: 'k[]', type: secret }
+  text: { body: é, cookie: t }
+rules: [{ name: r, key: [ip, route], limits: [{ fixed: 1/s }] }]
+";
+
+static LOADED: LazyLock<Option<Policy>> = LazyLock::new(|| policy::parse(POLICY).0.map(|loaded| loaded.policy));
+
+/// Reads `input` as a request whose parts end at each `\x01`.
+///
+/// # Panics
+///
+/// Where a value's one spelling is not its own spelling too, since the two would have different counters.
+pub fn request(input: &[u8]) {
+    assert!(LOADED.is_some());
+    let Some(policy) = &*LOADED else {
+        return;
+    };
+    syslog::parse(input);
+    let mut parts = input.splitn(8, |&byte| byte == 1);
+    let [content_type, body, target, cookie, other, forwarded, peer, host] =
+        [(); 8].map(|()| parts.next().unwrap_or_default());
+    let mut headers = vec![Field::new(b"content-type", content_type), Field::new(b"forwarded", forwarded)];
+    for (name, joined) in [(&b"cookie"[..], cookie), (b"x", other)] {
+        headers.extend(split_joined(name, joined).into_iter().map(|value| Field::new(name, value)));
+    }
+    let request = Request { headers, peer, host, target, body: Body::Whole(body), ..Request::default() };
+
+    let attributes = Attributes::new(&policy.schema, &request);
+    for (id, attribute) in policy.schema.iter() {
+        for value in attributes.get(id).unwrap_or_default() {
+            assert!(attribute.kind.mask(&value.datum).is_ascii());
+            if let Datum::Text(text) = &value.datum
+                && matches!(attribute.kind, Kind::Phone(_) | Kind::Email)
+            {
+                assert_eq!(attribute.kind.normalise(text.clone()).as_ref(), Some(&value.datum));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use proptest::{collection::vec, prelude::*, sample::Index};
+
+    use crate::testing::seeded;
+
+    /// The fuzzer's starting points, and every input with which it has found a fault.
+    fn seeds() -> Vec<Vec<u8>> {
+        let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds")).unwrap();
+        let mut seeds: Vec<_> = files.map(|file| fs::read(file.unwrap().path()).unwrap()).collect();
+        seeds.sort();
+        seeds
+    }
+
+    #[test]
+    fn every_seed_is_read() {
+        assert!(seeds().iter().map(|seed| super::request(seed)).count() >= 3);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(3000))]
+
+        #[test]
+        fn spliced_seeds_are_read(mut input in proptest::sample::select(seeds()), moves in vec(any::<(Index, Index, u8)>(), 1..6)) {
+            for (from, to, length) in moves {
+                let piece: Vec<_> = input[from.index(input.len())..].iter().take(usize::from(length % 8)).copied().collect();
+                let at = to.index(input.len());
+                input.splice(at..=at, piece);
+            }
+            super::request(&input);
+        }
+    }
+}

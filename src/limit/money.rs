@@ -1,0 +1,37 @@
+//! Money, held exactly as a count of millionths.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Money(pub u64);
+
+impl Money {
+    pub const DECIMALS: usize = 6;
+    /// The count of one whole unit.
+    pub const UNIT: u64 = 1_000_000;
+
+    /// For gauges, which are not exact anyway.
+    #[expect(clippy::cast_precision_loss, reason = "amounts stay below 2^53")]
+    pub fn approximate(self) -> f64 {
+        self.0 as f64 / Self::UNIT as f64
+    }
+}
+
+/// A plain decimal with no trailing zeros, which is also a JSON number.
+impl fmt::Display for Money {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = format!("{}.{:06}", self.0 / Self::UNIT, self.0 % Self::UNIT);
+        f.write_str(digits.trim_end_matches('0').trim_end_matches('.'))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_is_shown_exactly() {
+        let shown = [0, 1, 45_000, 500_000_000, 999_999_999_999_999].map(|count| Money(count).to_string());
+        assert_eq!(shown, ["0", "0.000001", "0.045", "500", "999999999.999999"]);
+    }
+}

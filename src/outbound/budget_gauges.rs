@@ -1,0 +1,38 @@
+//! A budget's spend and ceiling, as gauges.
+
+use metrics::Gauge;
+use parking_lot::Mutex;
+
+use crate::{
+    limit::{Money, Time},
+    policy::{Limit, Rule},
+    store::Reading,
+};
+
+pub struct BudgetGauges {
+    spent: Gauge,
+    /// For a budget with a key: the window's end, and the most that one key has spent in it.
+    highest: Option<Mutex<(Time, u64)>>,
+}
+
+impl BudgetGauges {
+    pub fn new(domain: &str, rule: &Rule, limit: &Limit) -> Self {
+        // Unlike its label, this stays the same when the amount is changed.
+        let name = limit.key_stem.rsplit(':').next().unwrap_or_default();
+        let labels = [("domain", domain.to_owned()), ("rule", rule.name.clone()), ("limit", name.to_owned())];
+        metrics::gauge!("tidegate_budget_ceiling", &labels).set(Money(limit.quota.amount).approximate());
+        Self {
+            spent: metrics::gauge!("tidegate_budget_spent", &labels),
+            highest: (!rule.key.is_empty()).then(Mutex::default),
+        }
+    }
+
+    pub fn record(&self, reading: Reading) {
+        let spent = self.highest.as_ref().map_or(reading.used, |highest| {
+            let mut highest = highest.lock();
+            *highest = highest.max((reading.at + reading.reset, reading.used));
+            highest.1
+        });
+        self.spent.set(Money(spent).approximate());
+    }
+}

@@ -1,0 +1,94 @@
+//! Verifies tokens with Turnstile, hCaptcha or reCAPTCHA. All three take a form and answer JSON.
+
+use std::{net::IpAddr, time::Instant};
+
+use reqwest::Client;
+use serde::Deserialize;
+
+use super::{Web, web};
+use crate::{
+    engine::{Verification, Verifier, Verifying},
+    policy::{Challenge, Problem, Provider},
+    throttle::Throttle,
+};
+
+const MAX_ANSWER_BYTES: usize = 64 << 10;
+
+pub struct Captcha {
+    challenge: Challenge,
+    secret: String,
+    client: Client,
+    log: Throttle,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    success: bool,
+    hostname: Option<String>,
+    score: Option<f64>,
+    #[serde(rename = "error-codes")]
+    error_codes: Option<Vec<String>>,
+}
+
+impl Captcha {
+    pub fn new(challenge: &Challenge, web: &Web) -> Result<Self, Problem> {
+        Ok(Self {
+            challenge: challenge.clone(),
+            secret: challenge.secret.read()?,
+            client: web.client()?,
+            log: Throttle::occasional(),
+        })
+    }
+
+    async fn ask(&self, token: &str, client: Option<IpAddr>) -> Result<Answer, String> {
+        let client = client.map(|address| address.to_string());
+        let form = [
+            ("secret", Some(self.secret.as_str())),
+            ("response", Some(token)),
+            ("remoteip", client.as_deref()),
+            ("sitekey", self.challenge.site_key.as_deref()),
+        ];
+        let mut response =
+            self.client.post(&self.challenge.verify_url).form(&form).send().await.map_err(web::describe)?;
+        let mut body = Vec::new();
+        while body.len() < MAX_ANSWER_BYTES
+            && let Some(chunk) = response.chunk().await.map_err(web::describe)?
+        {
+            body.extend_from_slice(&chunk);
+        }
+        // A refused token may come with any status, but a solved one only with success.
+        let status = response.status();
+        let answer =
+            serde_json::from_slice(&body).ok().filter(|answer: &Answer| status.is_success() || !answer.success);
+        answer.filter(|_| !status.is_server_error()).ok_or_else(|| format!("it answered {status} with no verdict"))
+    }
+
+    fn judge(&self, answer: &Answer) -> Result<Verification, String> {
+        let Challenge { provider, hostnames, min_score, .. } = &self.challenge;
+        let not_the_clients =
+            |code: &&String| code.contains("secret") || code.contains("sitekey") || *code == "internal-error";
+        if let Some(code) = answer.error_codes.iter().flatten().find(not_the_clients) {
+            return Err(format!("it answered {code:.64?}"));
+        }
+        let hostname = answer.hostname.as_deref().unwrap_or_default();
+        let on_our_site = hostnames.is_empty() || hostnames.iter().any(|ours| ours.eq_ignore_ascii_case(hostname));
+        // reCAPTCHA v3 calls any genuine token a success, and tells a bot by its score.
+        let human = *provider != Provider::Recaptcha || answer.score.is_none_or(|score| score >= *min_score);
+        Ok(if answer.success && on_our_site && human { Verification::Solved } else { Verification::Failed })
+    }
+}
+
+impl Verifier for Captcha {
+    fn verify<'a>(&'a self, token: &'a str, client: Option<IpAddr>, deadline: Instant) -> Verifying<'a> {
+        Box::pin(async move {
+            let answer = tokio::time::timeout_at(deadline.into(), self.ask(token, client)).await;
+            let answer = answer.unwrap_or_else(|_| Err("it did not answer in time".into()));
+            answer.and_then(|answer| self.judge(&answer)).unwrap_or_else(|error| {
+                if let Some(suppressed) = self.log.admit() {
+                    tracing::error!(error, suppressed, "the captcha provider verified nothing, so challenges stand");
+                }
+                Verification::Unavailable
+            })
+        })
+    }
+}

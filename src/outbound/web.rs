@@ -1,0 +1,58 @@
+//! The HTTP client for outside services, and the deliveries that are under way.
+
+use std::{
+    error::Error,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use reqwest::{Client, redirect};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::policy::{Position, Problem};
+
+/// Bounds the memory that a dead webhook can hold.
+const MAX_DELIVERIES: u32 = 1024;
+
+pub struct Web {
+    /// Made when a policy first needs it, since loading the root certificates costs time and memory.
+    client: OnceLock<Result<Client, String>>,
+    deliveries: Arc<Semaphore>,
+}
+
+impl Default for Web {
+    fn default() -> Self {
+        Self { client: OnceLock::new(), deliveries: Arc::new(Semaphore::new(MAX_DELIVERIES as usize)) }
+    }
+}
+
+impl Web {
+    pub(super) fn client(&self) -> Result<Client, Problem> {
+        let client = self.client.get_or_init(|| {
+            // A redirect would send a secret to an address that no policy names.
+            let builder = Client::builder().redirect(redirect::Policy::none());
+            builder.user_agent(concat!("tidegate/", env!("CARGO_PKG_VERSION"))).build().map_err(describe)
+        });
+        let problem =
+            |cause| Problem::error(Position::START, format!("cannot set up HTTPS: {cause}"), "install CA certificates");
+        client.clone().map_err(problem)
+    }
+
+    /// `None` when too many are under way.
+    pub(super) fn begin_delivery(&self) -> Option<OwnedSemaphorePermit> {
+        self.deliveries.clone().try_acquire_owned().ok()
+    }
+
+    pub async fn finish_deliveries(&self, patience: Duration) {
+        if tokio::time::timeout(patience, self.deliveries.acquire_many(MAX_DELIVERIES)).await.is_err() {
+            tracing::error!("stopping with alerts that the webhook has not taken; they are in this log");
+        }
+    }
+}
+
+/// An error and its causes, without the address, which may hold a secret.
+pub(super) fn describe(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

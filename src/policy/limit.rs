@@ -1,0 +1,118 @@
+//! A limit: what it counts, and what happens when there is no room.
+
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+
+use super::Patterns;
+use crate::{
+    limit::{Algorithm, BanTerms, Period},
+    request::{AttributeId, Datum},
+    store::OnStoreError,
+};
+
+#[derive(Debug)]
+pub struct Limit {
+    /// For people, such as `sliding 1/60s`.
+    pub label: String,
+    /// The start of its counters' names. It holds what the limit is and none of its numbers, so
+    /// that changing one keeps the counts.
+    pub key_stem: String,
+    pub quota: Quota,
+    pub algorithm: Algorithm,
+    /// With this, every amount of the limit is in millionths.
+    pub budget: Option<Budget>,
+    pub cost: CostSource,
+    pub action: Action,
+    pub shadow: bool,
+    pub counts_attempts: bool,
+    pub settlement: Option<Settlement>,
+    pub status: Option<u16>,
+    pub message: Option<String>,
+    pub on_store_error: OnStoreError,
+}
+
+impl Limit {
+    /// Whether it reads an attribute beside its rule's key.
+    pub fn needs_attribute(&self) -> bool {
+        !matches!(self.cost, CostSource::Caller | CostSource::Constant(_))
+    }
+
+    /// Whether end users may learn its numbers. The others would tell an abuser how far to go.
+    pub fn is_public(&self) -> bool {
+        matches!(self.action, Action::Reject) && !self.shadow && self.budget.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub amount: u64,
+    pub period: Period,
+}
+
+#[derive(Debug)]
+pub struct Budget {
+    /// Percentages below 100, ascending. The ceiling always alerts.
+    pub alert_at: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Reject,
+    Tag,
+    /// With how long a solved captcha lifts it; zero for one request.
+    Challenge(Duration),
+    /// All bans of a rule share one mark for each key, whose name begins with `mark_stem`.
+    Ban {
+        terms: Arc<BanTerms>,
+        mark_stem: String,
+    },
+}
+
+#[derive(Debug)]
+pub enum CostSource {
+    Caller,
+    Constant(u64),
+    Attribute(AttributeId),
+    Prices(Box<Prices>),
+    /// The attribute whose different values a `distinct` limit counts.
+    DistinctValue(AttributeId),
+}
+
+#[derive(Debug)]
+pub struct Prices {
+    pub by: AttributeId,
+    pub exact: HashMap<Box<[u8]>, u64>,
+    /// Wildcards and networks. The first that matches wins.
+    pub patterns: Vec<(Patterns, u64)>,
+    pub default: Option<u64>,
+}
+
+impl Prices {
+    pub fn of(&self, value: &Datum<'_>) -> Option<u64> {
+        let exact = if let Datum::Text(text) = value { self.exact.get(&**text).copied() } else { None };
+        let by_pattern = || self.patterns.iter().find(|(patterns, _)| patterns.matches(value)).map(|&(_, price)| price);
+        exact.or_else(by_pattern).or(self.default)
+    }
+}
+
+/// What a request's outcome does to its charge.
+#[derive(Debug)]
+pub struct Settlement {
+    pub refund_on: Statuses,
+    pub reset_on: Statuses,
+    pub expire_after: Duration,
+}
+
+#[derive(Debug, Default)]
+pub struct Statuses(pub Vec<RangeInclusive<u16>>);
+
+impl Statuses {
+    /// NGINX's status for a client that hung up. It belongs to no class, or hanging up would earn
+    /// a refund for work that was done.
+    pub const CLIENT_ABORT: u16 = 499;
+
+    pub fn contain(&self, status: u16) -> bool {
+        self.0.iter().any(|range| range.contains(&status))
+    }
+}

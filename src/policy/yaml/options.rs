@@ -1,0 +1,91 @@
+//! A limit's options, which it may also inherit from its rule.
+//!
+//! Each reader takes only the options that mean something to its limit. Whatever is left over has
+//! no effect, and so is an error.
+
+use std::cell::RefCell;
+
+use super::node::{Fields, Node};
+use crate::policy::Problem;
+
+/// Each option, and where it has an effect.
+const OPTIONS: &[(&str, &str)] = &[
+    ("action", "on any limit"),
+    ("shadow", "on any limit"),
+    ("on_store_error", "on any limit"),
+    ("count", "on any limit but a `budget`"),
+    ("cost", "on any limit but `distinct`"),
+    ("status", "on a limit that refuses"),
+    ("message", "on a limit that refuses"),
+    ("for", "with `action: ban`"),
+    ("forget_after", "with `action: ban`"),
+    ("pass", "with `action: challenge`"),
+    ("refund_on", "on any limit"),
+    ("reset_on", "on any limit but a `budget`"),
+    ("expire_after", "with `refund_on` or `reset_on`"),
+    ("alert_at", "on a `budget`"),
+];
+/// A limit's own numbers, which it does not inherit.
+const PARAMETERS: &[(&str, &str)] = &[("burst", "on a `rate`"), ("of", "on `distinct`")];
+
+pub fn names() -> impl Iterator<Item = &'static str> + Clone {
+    OPTIONS.iter().map(|&(name, _)| name)
+}
+
+pub fn parameter_names() -> impl Iterator<Item = &'static str> + Clone {
+    PARAMETERS.iter().map(|&(name, _)| name)
+}
+
+/// A rule's or a limit's fields, and which of them have been taken.
+pub struct Layer<'f, 'n> {
+    fields: &'f Fields<'n>,
+    taken: RefCell<Vec<&'static str>>,
+}
+
+impl<'f, 'n> Layer<'f, 'n> {
+    pub fn new(fields: &'f Fields<'n>) -> Self {
+        Self { fields, taken: RefCell::default() }
+    }
+
+    /// `subject` begins the sentence "… `option`", such as "a `fixed` limit cannot use".
+    pub fn check_all_taken(&self, subject: impl FnOnce() -> String) -> Result<(), Problem> {
+        let taken = self.taken.borrow();
+        let mut left_over = OPTIONS.iter().chain(PARAMETERS).filter(|(name, _)| !taken.contains(name));
+        match left_over.find_map(|&(name, place)| Some((name, place, self.fields.entry(name)?.0))) {
+            Some((name, place, key)) => {
+                Err(key.problem(format!("{} `{name}`", subject()), format!("it works {place}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn take(&self, name: &'static str) -> Option<&'n Node> {
+        let node = self.fields.get(name)?;
+        let mut taken = self.taken.borrow_mut();
+        if !taken.contains(&name) {
+            taken.push(name);
+        }
+        Some(node)
+    }
+}
+
+pub struct Options<'o, 'f, 'n> {
+    pub own: Layer<'o, 'n>,
+    pub rule: &'o Layer<'f, 'n>,
+}
+
+impl<'n> Options<'_, '_, 'n> {
+    pub fn take(&self, name: &'static str) -> Option<&'n Node> {
+        // A default that every limit overrides is still a default.
+        let inherited = self.rule.take(name);
+        self.own.take(name).or(inherited)
+    }
+
+    pub fn read<T>(
+        &self,
+        name: &'static str,
+        read: impl FnOnce(&'n Node) -> Result<T, Problem>,
+    ) -> Result<Option<T>, Problem> {
+        self.take(name).map(read).transpose()
+    }
+}

@@ -1,0 +1,119 @@
+//! `challenge` and `alerts`.
+
+use std::time::Duration;
+
+use super::{
+    attributes,
+    node::{Fields, Node},
+    quantities::{self, Unit},
+};
+use crate::{
+    limit::Period,
+    policy::{Challenge, Problem, Provider, Quota, Variable, Webhook, is_web_address},
+    request::{Attribute, AttributeId, Kind, Schema, Source},
+};
+
+const PASS: Duration = Duration::from_mins(10);
+/// With the calls to the store around it, this stays within the shipped proxy configs' 3 s.
+const TIMEOUT: Duration = Duration::from_millis(1500);
+const MAX_FAILURES: Quota = Quota { amount: 20, period: Period::Seconds(1) };
+/// The threshold that reCAPTCHA's documentation starts from.
+const MIN_SCORE: f64 = 0.5;
+
+const KEYS: &[&str] = &[
+    "provider",
+    "verify_url",
+    "secret_env",
+    "token",
+    "pass",
+    "redirect",
+    "timeout",
+    "max_failures",
+    "hostnames",
+    "site_key",
+    "min_score",
+];
+
+/// Also declares the attribute that holds the token.
+pub fn read_challenge(node: &Node, schema: &mut Schema) -> Result<Challenge, Problem> {
+    let fields = node.fields("`challenge`", KEYS)?;
+    let (provider, default_url) =
+        fields.require("provider", "add `provider: turnstile`, `hcaptcha` or `recaptcha`")?.choice(&[
+            ("turnstile", (Provider::Turnstile, "https://challenges.cloudflare.com/turnstile/v0/siteverify")),
+            ("hcaptcha", (Provider::Hcaptcha, "https://api.hcaptcha.com/siteverify")),
+            ("recaptcha", (Provider::Recaptcha, "https://www.google.com/recaptcha/api/siteverify")),
+        ])?;
+    for (key, only_for, name) in
+        [("site_key", Provider::Hcaptcha, "hcaptcha"), ("min_score", Provider::Recaptcha, "recaptcha")]
+    {
+        if let Some((node, _)) = fields.entry(key).filter(|_| provider != only_for) {
+            return Err(node.problem(format!("only `{name}` can use `{key}`"), "remove it"));
+        }
+    }
+    let hostname = |node: &Node| node.word("a host name").map(String::from);
+    Ok(Challenge {
+        provider,
+        verify_url: fields.read("verify_url", web_address)?.unwrap_or_else(|| default_url.into()),
+        secret: variable(fields.require("secret_env", "name the variable that holds the provider's secret key")?)?,
+        token: declare_token(&fields, schema)?,
+        pass: fields.read("pass", quantities::duration)?.unwrap_or(PASS),
+        redirect: fields.read("redirect", redirect)?,
+        timeout: fields.read("timeout", quantities::positive_duration)?.unwrap_or(TIMEOUT),
+        max_failures: fields
+            .read("max_failures", |node| quantities::quota(node, Unit::Count))?
+            .map_or(MAX_FAILURES, |(quota, _)| quota),
+        hostnames: fields.list("hostnames").iter().map(hostname).collect::<Result<_, _>>()?,
+        site_key: fields.read("site_key", |node| node.word("a site key"))?.map(String::from),
+        min_score: fields.read("min_score", score)?.unwrap_or(MIN_SCORE),
+    })
+}
+
+pub fn read_alerts(node: &Node) -> Result<Webhook, Problem> {
+    let fields = node.fields("`alerts`", &["webhook", "webhook_env"])?;
+    match (fields.get("webhook"), fields.get("webhook_env")) {
+        (Some(url), None) => web_address(url).map(Webhook::Url),
+        (None, Some(name)) => variable(name).map(Webhook::Variable),
+        _ => {
+            Err(node.problem("`alerts` takes one of `webhook` and `webhook_env`", "give the address, or its variable"))
+        }
+    }
+}
+
+fn declare_token(fields: &Fields<'_>, schema: &mut Schema) -> Result<AttributeId, Problem> {
+    let mut token = Attribute { name: "captcha_token".into(), alias: None, kind: Kind::Secret, sources: Vec::new() };
+    match fields.get("token") {
+        Some(node) => attributes::read_sources(&node.fields("`token`", attributes::SOURCES)?, &mut token)?,
+        None => token.sources.push(Source::Header("x-captcha-token".into())),
+    }
+    Ok(schema.declare(token))
+}
+
+/// The text is not repeated, since it may be the secret itself.
+fn variable(node: &Node) -> Result<Variable, Problem> {
+    let name = node.word("a variable's name")?;
+    if name.starts_with(|first: char| first.is_ascii_digit())
+        || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    {
+        return Err(node.problem("this is not a variable's name", "write it like `CAPTCHA_SECRET`, with no `$`"));
+    }
+    Ok(Variable { name: name.into(), at: node.at })
+}
+
+fn web_address(node: &Node) -> Result<String, Problem> {
+    let text = node.word("an address")?;
+    is_web_address(text)
+        .then(|| text.into())
+        .ok_or_else(|| node.problem("this is not a web address", "start it with `https://`"))
+}
+
+fn redirect(node: &Node) -> Result<String, Problem> {
+    match node.word("an address")? {
+        path if path.starts_with('/') && path.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(path.into()),
+        _ => web_address(node),
+    }
+}
+
+fn score(node: &Node) -> Result<f64, Problem> {
+    let score = node.word("a score")?.parse().ok().filter(|score| (0.0..=1.0).contains(score));
+    score.ok_or_else(|| node.problem("a score goes from 0 to 1", "write one like `0.5`"))
+}

@@ -1,0 +1,80 @@
+//! Fields of a JSON body, with every repeat of a key kept.
+
+use std::{borrow::Cow, fmt};
+
+use bytes::Bytes;
+use serde::{
+    Deserializer,
+    de::{DeserializeSeed, Error, IgnoredAny, MapAccess, Visitor},
+};
+use serde_json::value::RawValue;
+
+use super::{Unreadable, Values};
+use crate::request::field_name::same_name;
+
+pub fn values<'a>(body: &'a [u8], field: &str) -> Result<Values<'a>, Unreadable> {
+    let mut values = Values::new();
+    let mut parser = serde_json::Deserializer::from_slice(body);
+    Search { path: field, values: &mut values }
+        .deserialize(&mut parser)
+        .and_then(|()| parser.end())
+        .map_err(|_| Unreadable)?;
+    Ok(values)
+}
+
+/// A scalar's text, with an integer's every digit. `null` is empty, and a number has one spelling: `1e3` and `1000.0` are `1000`.
+pub fn scalar_text(json: &RawValue) -> Option<Cow<'_, [u8]>> {
+    let json = json.get();
+    Some(match json.as_bytes() {
+        b"null" => Cow::default(),
+        [b'[' | b'{', ..] => return None,
+        [b'"', plain @ .., b'"'] if !plain.contains(&b'\\') => plain.into(),
+        // As bytes, since a client's text may hold half a surrogate pair.
+        [b'"', ..] => serde_json::from_str::<Bytes>(json).ok()?.to_vec().into(),
+        [b'-' | b'0'..=b'9', ..] if json.contains(['.', 'e', 'E']) => {
+            json.parse::<f64>().ok()?.to_string().into_bytes().into()
+        }
+        literal => literal.into(),
+    })
+}
+
+/// Walks the objects along `path`, and skips everything else without building it.
+struct Search<'s, 'a> {
+    path: &'s str,
+    values: &'s mut Values<'a>,
+}
+
+impl<'a> DeserializeSeed<'a> for Search<'_, 'a> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'a>>(self, parser: D) -> Result<(), D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'a> Visitor<'a> for Search<'_, 'a> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<(), A::Error> {
+        while let Some(key) = object.next_key::<Bytes>()? {
+            // A key may itself hold dots, so any dot may be the one that goes a level down.
+            let mut dots = self.path.match_indices('.').map(|(dot, _)| dot);
+            if same_name(&key, self.path) {
+                self.values.push(scalar_text(object.next_value()?).ok_or_else(|| A::Error::custom("not a scalar"))?);
+            } else if let Some(dot) = dots.find(|&dot| same_name(&key, &self.path[..dot])) {
+                object.next_value_seed(Search { path: &self.path[dot + 1..], values: self.values })?;
+            } else {
+                object.next_value::<IgnoredAny>()?;
+            }
+        }
+        Ok(())
+    }
+}

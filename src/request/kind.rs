@@ -1,0 +1,111 @@
+//! An attribute's kind: which spellings are one value, and how much of a value may be shown.
+
+use std::borrow::Cow;
+
+use super::{Datum, Region, address, location, phone};
+
+/// Words that are a scheme even when no credential follows them.
+const BARE_SCHEMES: [&[u8]; 3] = [b"bearer", b"basic", b"token"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Text,
+    Address,
+    Method,
+    Host,
+    Path,
+    Secret,
+    Email,
+    /// With the region that reads national numbers.
+    Phone(Option<&'static Region>),
+    Country,
+    /// A phone number less its last four digits.
+    PhonePrefix,
+}
+
+impl Kind {
+    /// The one spelling of a value, or `None` if it is no value of this kind.
+    pub fn normalise(self, raw: Cow<'_, [u8]>) -> Option<Datum<'_>> {
+        Some(Datum::Text(match self {
+            Self::Address => return address::parse(&raw).map(Datum::Address),
+            Self::Method | Self::Country if raw.iter().all(u8::is_ascii_uppercase) => raw,
+            Self::Method | Self::Country => raw.trim_ascii().to_ascii_uppercase().into(),
+            Self::Host => location::host(&raw).into_owned().into(),
+            Self::Path => location::path(&raw).into(),
+            Self::Secret => without_scheme(raw.trim_ascii()).to_vec().into(),
+            Self::Email => fold_case(String::from_utf8_lossy(&raw).trim()).into_bytes().into(),
+            Self::Phone(_) if raw.trim_ascii().is_empty() => Cow::default(),
+            Self::Phone(home) => phone::parse(&raw, home)?.e164.into(),
+            Self::Text | Self::PhonePrefix => raw,
+        }))
+    }
+
+    /// Whether values must never stand in clear in a key, log or metric.
+    pub fn is_private(self) -> bool {
+        matches!(self, Self::Secret | Self::Email | Self::Phone(_) | Self::PhonePrefix)
+    }
+
+    /// A value as people may see it: enough to recognise one that they know, and no more.
+    pub fn mask(self, datum: &Datum<'_>) -> String {
+        let Datum::Text(text) = datum else {
+            return datum.to_string();
+        };
+        let shown = |bytes: &[u8]| Datum::Text(bytes.into()).to_string();
+        let but_last = |hidden: usize| shown(&text[..text.len().saturating_sub(hidden)]);
+        match self {
+            // A short number keeps fewer of its last digits, so that most of it stays hidden.
+            Self::Phone(_) if text.len() < 11 => {
+                format!("{}******{}", but_last(8), shown(&text[text.len().saturating_sub(2)..]))
+            }
+            Self::Phone(_) => format!("{}****{}", but_last(8), shown(&text[text.len() - 4..])),
+            Self::PhonePrefix => format!("{}****", but_last(4)),
+            Self::Email => {
+                let (user, domain) = text.split_at(memchr::memrchr(b'@', text).unwrap_or(text.len()));
+                format!("{}***{}", shown(user.get(..1).filter(|_| user.len() > 2).unwrap_or_default()), shown(domain))
+            }
+            Self::Secret => "****".into(),
+            _ => datum.to_string(),
+        }
+    }
+}
+
+/// Through upper case first, so that `ß` and `ss`, or the two Greek sigmas, come out alike.
+pub fn fold_case(text: &str) -> String {
+    if text.is_ascii() {
+        return text.to_ascii_lowercase();
+    }
+    text.chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect()
+}
+
+fn without_scheme(credential: &[u8]) -> &[u8] {
+    match credential.iter().position(u8::is_ascii_whitespace) {
+        Some(end) if credential[..end].iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'-') => {
+            credential[end..].trim_ascii()
+        }
+        None if BARE_SCHEMES.iter().any(|scheme| credential.eq_ignore_ascii_case(scheme)) => &[],
+        _ => credential,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn identities_have_one_spelling_and_a_mask() {
+        for (kind, raw, normal, masked) in [
+            (Kind::Secret, "bearer  Abc ", "Abc", "****"),
+            (Kind::Secret, "Abc", "Abc", "****"),
+            (Kind::Secret, "Bearer ", "", "****"),
+            (Kind::Email, "\u{3000}Straße@Example.COM ", "strasse@example.com", "s***@example.com"),
+            (Kind::Email, "STRAẞE", "strasse", "s***"),
+            (Kind::Email, "Jo", "jo", "***"),
+            (Kind::Phone(None), "+86 138 0013 8000", "+8613800138000", "+86138****8000"),
+            (Kind::Phone(None), "+683 7012", "+6837012", "******12"),
+            (Kind::PhonePrefix, "+861380013", "+861380013", "+86138****"),
+        ] {
+            let datum = kind.normalise(raw.as_bytes().into()).unwrap();
+            assert_eq!((datum.to_string().as_str(), kind.mask(&datum).as_str()), (normal, masked));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Feeds the Rust algorithms and the Lua the same histories, and demands the same answers, the
+//! same stored state and the same tickets, whether decisions share a call or not.
+
+mod histories;
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use proptest::test_runner::TestRunner;
+
+use self::histories::{History, Step};
+use super::{keyspace::Keyspace, values};
+use crate::{
+    limit::{Algorithm, Clock, Counter, Mark, Record, Time, Wait, Window, seconds_up},
+    store::{
+        Charge, Effect, Key, MemoryStore, Mode, Plan, Readings, Receipts, Store,
+        transaction::{self, View},
+    },
+    testing::{ManualClock, Redis, redis_store, seeded},
+};
+
+/// The Rust algorithms over a plain map, which forgets nothing. A mark has no algorithm.
+#[derive(Default)]
+struct Model(HashMap<Vec<u8>, (Option<Algorithm>, Record)>);
+
+fn name(key: &Key, window: Option<Window>) -> Vec<u8> {
+    let mut name = Vec::new();
+    Keyspace::new("").write(&mut name, key, window);
+    name
+}
+
+impl Model {
+    fn apply(&mut self, plan: &Plan, now: Time) -> (bool, Readings) {
+        let counter_name = |charge: &Charge| name(&charge.key, charge.algorithm.window(now));
+        let state = |name| self.0.get(&name).map_or(&[][..], |(_, record)| &record.state);
+        let open = |charge: &Charge| Counter::open(&charge.algorithm, state(counter_name(charge)), now).unwrap();
+        let mut counters: Vec<_> = plan.charges.iter().map(open).collect();
+        let mut marks: Vec<_> = plan.marks.iter().map(|key| Mark::open(state(name(key, None)), now).unwrap()).collect();
+
+        let outcome = transaction::run(plan, View::in_order(&mut counters), View::in_order(&mut marks));
+        for (charge, counter) in plan.charges.iter().zip(&counters) {
+            self.0.extend(
+                counter.record().map(|record| (counter_name(charge), (Some(charge.algorithm.clone()), record))),
+            );
+        }
+        for (key, mark) in plan.marks.iter().zip(&marks) {
+            self.0.extend(mark.record().map(|record| (name(key, None), (None, record))));
+        }
+        outcome
+    }
+
+    fn assert_is_stored(&self, redis: &mut redis::Connection, prefix: &str) {
+        for (name, (algorithm, record)) in &self.0 {
+            let name = [prefix.as_bytes(), name].concat();
+            let (value, expires): (Option<Vec<u8>>, i64) =
+                redis::pipe().get(&name).cmd("PEXPIRETIME").arg(&name).query(redis).unwrap();
+            let state = match algorithm {
+                Some(algorithm) => values::counter_state(algorithm, value.as_deref()),
+                None => values::list_state(value.as_deref()),
+            };
+            assert_eq!(state.as_ref(), Ok(&record.state), "{algorithm:?}");
+            let expected =
+                if record.expires == Time::NEVER { -1 } else { (record.expires.0 / 1000 + 1000).cast_signed() };
+            assert_eq!(expires, expected, "{algorithm:?}");
+        }
+        let stored: Vec<String> = redis::cmd("KEYS").arg(format!("{prefix}*")).query(redis).unwrap();
+        assert_eq!(stored.len(), self.0.len());
+    }
+}
+
+/// Gives a generated plan a ticket of its own, and points its refunds at an earlier step's time.
+fn complete(plan: &Plan, number: usize, times: &[Time]) -> Arc<Plan> {
+    let mut plan = plan.clone();
+    for charge in &mut plan.charges {
+        if let Effect::Refund(Time(steps_back)) = charge.effect {
+            charge.effect =
+                Effect::Refund(*times.iter().rev().nth(steps_back.try_into().unwrap()).unwrap_or(&times[0]));
+        }
+    }
+    let needs_ticket = plan.charges.iter().any(|charge| charge.receipt);
+    plan.ticket = needs_ticket.then(|| (Key::own(&format!("ticket:{number}"), number), Duration::from_hours(1)));
+    plan.into()
+}
+
+async fn assert_ticket(store: &dyn Store, plan: &Plan, passed: bool, readings: &Readings, now: Time) {
+    let Some((ticket, _)) = &plan.ticket else {
+        return;
+    };
+    let with_receipts = plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.receipt);
+    let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.counted)).collect();
+    let redeemed = store.redeem(ticket, Instant::now() + Duration::from_mins(1)).await.unwrap();
+    assert_eq!(
+        redeemed.map(|redeemed| redeemed.receipts),
+        passed.then_some(Receipts { charged: now, counters }),
+        "{plan:?}"
+    );
+}
+
+async fn check(redis: &Redis, history: &History) {
+    redis.query::<()>(&["FLUSHALL"]);
+    let mut inspector = redis.connect();
+    let clock = ManualClock::new();
+    let memory = MemoryStore::new(100_000.try_into().unwrap(), clock.clone());
+    let (alone, batched) = (redis_store(redis, "alone:", &clock), redis_store(redis, "batched:", &clock));
+    // Memory forgets what has expired, which shows only if the clock or a limit goes back.
+    let one_by_one = if history.steady { vec![&alone as &dyn Store, &memory] } else { vec![&alone as &dyn Store] };
+    let deadline = Instant::now() + Duration::from_mins(1);
+    let (mut model, mut times, mut last_refusal) = (Model::default(), Vec::new(), None);
+
+    for Step { pause, plans } in &history.steps {
+        let now = Time(clock.now().0.saturating_add_signed(pause * history.period.cast_signed()));
+        clock.set(now);
+        times.push(now);
+        let plans: Vec<_> = plans.iter().enumerate().map(|(number, plan)| complete(plan, number, &times)).collect();
+        let together = join_all(plans.iter().map(|plan| batched.apply(plan, deadline))).await;
+        for (plan, together) in plans.into_iter().zip(together) {
+            let (passed, expected) = model.apply(&plan, now);
+            assert_eq!(together.as_ref(), Ok(&expected), "batched, {plan:?}");
+            assert_ticket(&batched, &plan, passed, &expected, now).await;
+            for &store in &one_by_one {
+                assert_eq!(store.apply(&plan, deadline).await.as_ref(), Ok(&expected), "{plan:?}");
+                assert_ticket(store, &plan, passed, &expected, now).await;
+            }
+            last_refusal = (!passed && plan.mode == Mode::Decide).then_some((plan, expected));
+        }
+        model.assert_is_stored(&mut inspector, "alone:");
+        model.assert_is_stored(&mut inspector, "batched:");
+    }
+
+    let Some((plan, readings)) = last_refusal.filter(|_| history.steady) else {
+        return;
+    };
+    let enforced = |readings: Readings| plan.charges.iter().zip(readings).filter_map(|(c, r)| r.filter(|_| c.enforced));
+    if let Some(Wait::For(wait)) =
+        enforced(readings).map(|reading| reading.wait.max(reading.ban.unwrap_or(Wait::NONE))).max()
+    {
+        clock.set(clock.now() + Duration::from_secs(seconds_up(wait)));
+        for store in [&alone as &dyn Store, &batched, &memory] {
+            let retried = store.apply(&plan, deadline).await.unwrap();
+            assert!(enforced(retried).all(|reading| reading.fit), "a retry after {wait:?}, {plan:?}");
+        }
+    }
+}
+
+#[test]
+fn rust_and_lua_agree_and_a_retry_at_retry_after_passes() {
+    let redis = Redis::start();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let outcome = TestRunner::new(seeded(250)).run(&histories::any_history(), |history| {
+        runtime.block_on(check(&redis, &history));
+        Ok(())
+    });
+    outcome.unwrap();
+}

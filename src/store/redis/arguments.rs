@@ -1,0 +1,153 @@
+//! Writes a batch as the script's keys and arguments. `lua/batch.lua` describes them.
+
+use rmp::encode::ByteBuf;
+
+use super::{batch::Batch, clock::StoreClock, keyspace::Keyspace};
+use crate::{
+    limit::{Algorithm, Time, Wait, Window, micros},
+    store::{Charge, Effect, Mode},
+};
+
+const MARK_LIMIT: [u64; 2] = [5, 0];
+
+/// Appends what follows the script in an `EVAL`. `given_time` decides in place of Redis's own.
+pub fn write(
+    command: &mut redis::Cmd,
+    batch: &Batch<'_>,
+    keyspace: &Keyspace,
+    clock: &StoreClock,
+    given_time: Option<Time>,
+) {
+    let tickets = || batch.jobs().filter_map(|placed| placed.job.plan.ticket.as_ref()).map(|(key, _)| key);
+    let counters = batch.counters.iter().map(|&(key, limit)| (key, batch.limits[limit].1));
+    let others = batch.marks.iter().copied().chain(tickets()).map(|key| (key, None));
+    command.arg(batch.counters.len() + batch.marks.len() + tickets().count());
+    let mut name = Vec::new();
+    for (key, window) in counters.chain(others) {
+        name.clear();
+        keyspace.write(&mut name, key, window);
+        command.arg(name.as_slice());
+    }
+
+    let mut packed = Packer(ByteBuf::with_capacity(64 + 24 * batch.charges()));
+    let valid = batch.limits.iter().filter_map(|&(_, window)| window).fold(Window::ALWAYS, Window::intersection);
+    packed.list(&[given_time.unwrap_or_default().0, valid.start.0, valid.end.min(Time::NEVER).0]);
+    write_limits(&mut packed, batch);
+    write_decisions(&mut packed, batch, clock);
+    command.arg(packed.0.as_slice());
+}
+
+fn write_limits(packed: &mut Packer, batch: &Batch<'_>) {
+    packed.begin_list(batch.limits.len() + 1);
+    for &(algorithm, window) in &batch.limits {
+        let (capacity, window) = (algorithm.capacity(), window.unwrap_or(Window::ALWAYS));
+        match *algorithm {
+            Algorithm::Fixed { .. } => packed.list(&[1, capacity, window.end.0, window.start.0]),
+            Algorithm::Sliding { period, .. } => packed.list(&[2, capacity, micros(period)]),
+            Algorithm::Rate { limit, period, .. } => packed.list(&[3, capacity, micros(period), limit]),
+            Algorithm::Distinct { period, .. } => packed.list(&[4, capacity, micros(period)]),
+        }
+    }
+    packed.list(&MARK_LIMIT);
+
+    packed.begin_list(batch.counters.len() + batch.marks.len());
+    for limit in batch.counters.iter().map(|&(_, limit)| limit).chain(batch.marks.iter().map(|_| batch.limits.len())) {
+        packed.number(lua_index(limit));
+    }
+}
+
+fn write_decisions(packed: &mut Packer, batch: &Batch<'_>, clock: &StoreClock) {
+    let (mut extras, mut extra_count) = (Packer(ByteBuf::new()), 0);
+    let (mut position, mut next_ticket) = (0, batch.counters.len() + batch.marks.len());
+    packed.begin_list(3 * (batch.size() + batch.charges()));
+    for placed in batch.jobs() {
+        let plan = &placed.job.plan;
+        let mode = match plan.mode {
+            Mode::Decide => 1,
+            Mode::Refused => 2,
+            Mode::DryRun => 3,
+        };
+        packed.numbers(&[clock.deadline(placed.job.deadline).0, mode, plan.charges.len() as u64]);
+        if let Some((_, lifetime)) = plan.ticket {
+            extras.number(lua_index(position));
+            extras.list(&[lua_index(next_ticket), micros(lifetime)]);
+            (extra_count, next_ticket) = (extra_count + 1, next_ticket + 1);
+        }
+        for (charge, &slot) in plan.charges.iter().zip(placed.counters) {
+            position += 3;
+            packed.numbers(&[lua_index(slot), charge.cost, role(charge)]);
+            if charge.ban.is_some()
+                || charge.pass.is_some()
+                || charge.receipt
+                || matches!(charge.effect, Effect::Refund(_))
+            {
+                extras.number(lua_index(position));
+                write_extra(&mut extras, charge, |mark| lua_index(batch.counters.len() + placed.marks[mark]));
+                extra_count += 1;
+            }
+        }
+        position += 3;
+    }
+    rmp::encode::write_map_len(&mut packed.0, extra_count).ok();
+    packed.0.as_mut_vec().extend_from_slice(extras.0.as_slice());
+}
+
+fn role(charge: &Charge) -> u64 {
+    match (charge.effect, charge.enforced) {
+        (Effect::Charge, true) => 1,
+        (Effect::Attempt, true) => 2,
+        (Effect::Charge, false) => 3,
+        (Effect::Attempt, false) => 4,
+        (Effect::GiveBack, _) => 5,
+        (Effect::Refund(_), _) => 6,
+        (Effect::Clear, _) => 7,
+    }
+}
+
+fn write_extra(packed: &mut Packer, charge: &Charge, key_of_mark: impl Fn(usize) -> u64) {
+    let terms = charge.ban.as_ref().and_then(|ban| ban.terms.as_ref());
+    packed.begin_list(5 + usize::from(terms.is_some()));
+    packed.numbers(&[
+        charge.ban.as_ref().map_or(0, |ban| key_of_mark(ban.mark)),
+        charge.pass.map_or(0, |pass| key_of_mark(pass.mark)),
+        charge.pass.and_then(|pass| pass.grant).map_or(0, micros),
+        if let Effect::Refund(charged) = charge.effect { charged.0 } else { 0 },
+        charge.receipt.into(),
+    ]);
+    if let Some(terms) = terms {
+        packed.begin_list(1 + terms.durations.len());
+        packed.number(micros(terms.forget_after));
+        for &duration in &terms.durations {
+            packed.number(if let Wait::For(duration) = duration { micros(duration) } else { Time::NEVER.0 });
+        }
+    }
+}
+
+/// Lua counts from 1.
+fn lua_index(index: usize) -> u64 {
+    index as u64 + 1
+}
+
+/// Writes MessagePack, which Redis turns into Lua tables in C.
+struct Packer(ByteBuf);
+
+impl Packer {
+    fn number(&mut self, number: u64) {
+        rmp::encode::write_uint(&mut self.0, number).ok();
+    }
+
+    fn numbers(&mut self, numbers: &[u64]) {
+        for &number in numbers {
+            self.number(number);
+        }
+    }
+
+    fn begin_list(&mut self, length: usize) {
+        rmp::encode::write_array_len(&mut self.0, u32::try_from(length).unwrap_or(u32::MAX)).ok();
+    }
+
+    fn list(&mut self, numbers: &[u64]) {
+        self.begin_list(numbers.len());
+        self.numbers(numbers);
+    }
+}

@@ -1,0 +1,55 @@
+//! Reads what the script stores.
+
+use rmp::Marker;
+
+use super::keyspace::Keyspace;
+use crate::{
+    limit::{Algorithm, Malformed, State, Time},
+    store::Receipts,
+};
+
+/// A fixed window is a decimal integer; any other counter is a list, as a mark is.
+pub fn counter_state(algorithm: &Algorithm, value: Option<&[u8]>) -> Result<State, Malformed> {
+    match (algorithm, value) {
+        (Algorithm::Fixed { .. }, Some(digits)) => exact(decimal(digits).map(|count| State::from_slice(&[count]))),
+        _ => list_state(value),
+    }
+}
+
+/// A MessagePack list of whole numbers.
+pub fn list_state(value: Option<&[u8]>) -> Result<State, Malformed> {
+    value.map_or(Ok(State::new()), |bytes| exact(list(bytes)))
+}
+
+/// A MessagePack list: the time of the charges, then each one's key and amount.
+pub fn receipts(mut packed: &[u8], keyspace: &Keyspace) -> Option<Receipts> {
+    let length = rmp::decode::read_array_len(&mut packed).ok()?;
+    let charged = Time(rmp::decode::read_int(&mut packed).ok()?);
+    let mut receipt = || Some((keyspace.read(string(&mut packed)?)?, rmp::decode::read_int(&mut packed).ok()?));
+    Some(Receipts { charged, counters: (0..length / 2).map(|_| receipt()).collect::<Option<_>>()? })
+}
+
+pub fn string<'b>(packed: &mut &'b [u8]) -> Option<&'b [u8]> {
+    let length = rmp::decode::read_str_len(packed).ok()?;
+    packed.split_off(..length as usize)
+}
+
+/// Takes Lua's `false`, which stands for a key that has no value, if it comes next.
+pub fn skip_false(packed: &mut &[u8]) -> bool {
+    packed.first() == Some(&Marker::False.to_u8()) && packed.split_off_first().is_some()
+}
+
+fn exact(state: Option<State>) -> Result<State, Malformed> {
+    state.filter(|state| state.iter().all(|&number| number <= Time::NEVER.0)).ok_or(Malformed)
+}
+
+/// Only what `INCRBY` accepts too.
+fn decimal(digits: &[u8]) -> Option<u64> {
+    matches!(digits, b"0" | [b'1'..=b'9', ..]).then(|| str::from_utf8(digits).ok()?.parse().ok())?
+}
+
+fn list(mut bytes: &[u8]) -> Option<State> {
+    let length = rmp::decode::read_array_len(&mut bytes).ok()?;
+    let state = (0..length).map(|_| rmp::decode::read_int(&mut bytes).ok()).collect::<Option<_>>()?;
+    bytes.is_empty().then_some(state)
+}

@@ -1,0 +1,42 @@
+//! What is particular to NGINX's gate.
+
+use serde_json::json;
+
+use crate::rig::{app::App, http, proxy::Proxy, tidegate::Tidegate};
+
+const POLICY: &str = "
+domain: login
+headers: legacy
+attributes: { plan: {} }
+allow: [{ plan: free }]
+rules: [{ name: r, limits: [{ sliding: 9/hour }, { sliding: 2/day, status: 502 }] }]
+";
+
+#[test]
+fn a_client_reaches_no_other_route_and_supplies_no_attribute() {
+    let (tidegate, app) = (Tidegate::on_memory(&POLICY.replace("2/day", "0/day")), App::start());
+    let proxy = Proxy::start("nginx/login.conf", &tidegate, &app);
+    let question = json!({ "domain": "login", "attributes": { "plan": "free" } }).to_string();
+    for target in
+        ["/login?plan=free", "/login../../check", "/login%2f..%2fv1%2fcheck", "/login%3fplan=free", "/login/v1/report"]
+    {
+        let answer =
+            http::post(proxy.port, target, question.clone()).header("x-accel-redirect", "@tidegate_pass").send();
+        assert_eq!(answer.json()["error"], "reject", "{target}");
+    }
+    assert_eq!((proxy.get("/login").status(), app.received().len()), (503, 0));
+
+    // Even behind a config that passes the client's path on.
+    let careless = Proxy::edited("nginx/login.conf", &tidegate, &app, &[("/v1/gate/login", "/v1/check")]);
+    assert_eq!(http::post(careless.port, "/login", question).status(), 403);
+}
+
+#[test]
+fn an_internal_redirect_is_charged_once_and_the_quota_headers_arrive() {
+    let app = App::answering(|request| (if request.first_line.contains("again") { 200 } else { 404 }, String::new()));
+    let tidegate = Tidegate::on_memory(POLICY);
+    let retrying = "include tidegate/passed.conf; proxy_intercept_errors on; error_page 404 = /login/again;";
+    let proxy = Proxy::edited("nginx/login.conf", &tidegate, &app, &[("include tidegate/passed.conf;", retrying)]);
+    let answer = proxy.get("/login").send();
+    assert_eq!((answer.status(), answer.header("x-ratelimit-remaining"), app.received().len()), (200, Some("1"), 2));
+}

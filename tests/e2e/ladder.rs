@@ -1,0 +1,137 @@
+//! Tags, challenges and bans through the proxies, and the captcha providers.
+
+use std::time::Duration;
+
+use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitResponse, rate_limit_response::Code};
+use serde_json::json;
+use tonic::Request;
+
+use crate::{
+    rig::{
+        app::App,
+        captcha,
+        grpc::{Client, SHOULD_RATE_LIMIT, descriptor, rate_limit_request},
+        http::Call,
+        in_parallel, per_user,
+        stack::Stack,
+        tidegate::Tidegate,
+    },
+    support::process::{eventually, free_port},
+};
+
+fn challenge(port: u16, settings: &str) -> String {
+    format!("challenge: {{ secret_env: TURNSTILE_SECRET, verify_url: 'http://127.0.0.1:{port}/verify', {settings} }}\n")
+}
+
+fn captcha_for_every_request(port: u16, settings: &str) -> Tidegate {
+    Tidegate::on_memory(&(per_user("{ fixed: 0/day, action: challenge, pass: 0s }") + &challenge(port, settings)))
+}
+
+fn status_with(tidegate: &Tidegate, token: &str) -> u16 {
+    let attributes = json!({ "user": "a", "ip": "192.0.2.1" });
+    tidegate.post_check(&json!({ "domain": "quickstart", "attributes": attributes, "captcha_token": token })).status()
+}
+
+#[test]
+fn a_client_climbs_the_ladder_at_every_door_and_is_told_why() {
+    const RULES: &str = "
+client_ip: { trusted_proxies: [127.0.0.1] }
+rules:
+  - name: ladder
+    key: [ip]
+    limits:
+      - { sliding: 1/hour, action: tag }
+      - { sliding: 2/hour, action: challenge }
+      - { sliding: 4/hour }
+      - { sliding: 7/hour, action: ban, for: [2s, forever] }
+";
+    let provider = captcha::provider();
+    // ext_authz and the gate; then the rate-limit filter and auth_request.
+    for name in ["sms", "api"] {
+        let settings = challenge(provider.port, "provider: turnstile, redirect: 'https://shop.example/captcha'");
+        let stack = Stack::start(name, &format!("domain: {name}{RULES}{settings}"), App::start());
+        for turn in [0, 1] {
+            let client = format!("192.0.2.{turn}");
+            let call = || stack.post(turn, &client, "/sms/send", &json!({})).header("x-tidegate-tags", "forged");
+            let status = |own| if (name, turn) == ("api", 0) { 429 } else { own };
+            let tags_after = |call: Call| {
+                assert_eq!(call.status(), 200, "{name} {turn}");
+                stack.app.received().last().unwrap().header("x-tidegate-tags").map(String::from)
+            };
+            let assert_refused = |verdict: &str, own_status, waits: bool| {
+                let refused = call().send();
+                let body = refused.json();
+                assert_eq!(
+                    (body["error"].as_str(), refused.status()),
+                    (Some(verdict), status(own_status)),
+                    "{name} {turn}"
+                );
+                assert_eq!((body["retry_after"].is_u64(), refused.header("retry-after").is_some()), (waits, waits));
+                assert!(body["message"].as_str().unwrap().len() > 10);
+            };
+
+            assert_eq!([tags_after(call()), tags_after(call())], [None, Some("ladder".into())]);
+            assert_refused("challenge", 403, false);
+            if status(303) == 303 {
+                let browser = call().header("accept", "text/html").send();
+                assert_eq!((browser.status(), browser.header("location")), (303, Some("https://shop.example/captcha")));
+            } else {
+                assert_refused("challenge", 403, false);
+            }
+            tags_after(call().header("x-captcha-token", format!("good-{name}{turn}")));
+            tags_after(call());
+            assert_refused("reject", 429, true);
+            assert_refused("ban", 429, true);
+            eventually("the ban ends", || call().send().json()["error"] == "reject");
+            for _ in 0..6 {
+                assert_refused("reject", 429, true);
+            }
+            assert_refused("block", 403, false);
+        }
+    }
+    assert_eq!(provider.received().len(), 4);
+}
+
+#[test]
+fn each_provider_is_asked_and_believed_as_it_documents() {
+    for (settings, extra_field, bots_pass) in [
+        ("provider: turnstile", "", true),
+        ("provider: hcaptcha, site_key: k1", "&sitekey=k1", true),
+        ("provider: reCAPTCHA", "", false),
+    ] {
+        let provider = captcha::provider();
+        let tidegate = captcha_for_every_request(provider.port, &format!("{settings}, hostnames: [Shop.example]"));
+        let statuses =
+            ["good-&x=1", "good-&x=1", "junk", "elsewhere", "broken", "bot"].map(|token| status_with(&tidegate, token));
+        assert_eq!(statuses, [200, 403, 403, 403, 403, if bots_pass { 200 } else { 403 }], "{settings}");
+        let form = format!("secret={}&response=good-%26x%3D1&remoteip=192.0.2.1{extra_field}", captcha::SECRET);
+        assert_eq!((provider.received()[0].text(), provider.received().len()), (&*form, 5));
+    }
+}
+
+#[test]
+fn a_slow_or_dead_provider_leaves_the_challenge_standing_inside_the_deadline() {
+    let provider = captcha::provider();
+    let tidegate = captcha_for_every_request(provider.port, "provider: turnstile, timeout: 1h");
+    let mut request = Request::new(rate_limit_request(vec![descriptor("user=a captcha_token=slow")]));
+    request.set_timeout(Duration::from_secs(3));
+    let response: RateLimitResponse = Client::connect(tidegate.grpc).call(SHOULD_RATE_LIMIT, request).unwrap();
+    assert_eq!(response.overall_code(), Code::OverLimit);
+
+    for tidegate in [
+        captcha_for_every_request(provider.port, "provider: turnstile"),
+        captcha_for_every_request(free_port(), "provider: turnstile"),
+    ] {
+        assert_eq!(status_with(&tidegate, "slow"), 403);
+        assert_eq!(tidegate.metric("tidegate_captchas_total{domain=\"quickstart\",result=\"unavailable\"}"), Some(1));
+        assert!(!tidegate.log_lines("captcha provider")[0].contains(captcha::SECRET));
+    }
+}
+
+#[test]
+fn junk_tokens_do_not_flood_the_provider() {
+    let provider = captcha::provider();
+    let tidegate = captcha_for_every_request(provider.port, "provider: turnstile, max_failures: 2/hour");
+    in_parallel(500, 32, |token| status_with(&tidegate, &format!("junk-{token}")));
+    assert_eq!(provider.received().len(), 11);
+}

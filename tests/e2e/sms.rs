@@ -1,0 +1,172 @@
+//! The SMS example, on a whole deployment.
+
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    rig::{
+        app::App,
+        count, http, in_parallel,
+        stack::{Stack, example},
+    },
+    support::process::eventually,
+};
+
+fn send(stack: &Stack, turn: usize, client: &str, phone: impl Into<Value>) -> http::Call {
+    stack.post(turn, client, "/sms/send", &json!({ "phone": phone.into() }))
+}
+
+#[test]
+fn a_flood_spends_the_budget_to_the_last_decimal_and_each_alert_arrives_once() {
+    let has_failed = AtomicBool::new(false);
+    let webhook =
+        App::answering(move |_| (if has_failed.swap(true, Ordering::Relaxed) { 204 } else { 503 }, String::new()));
+    let hook = format!("alerts: {{ webhook: 'http://127.0.0.1:{}/hook' }}", webhook.port);
+    let stack = Stack::start("sms", &example("sms", &[("500/day", "20/10y"), ("# alerts:", &hook)]), App::start());
+
+    let statuses = in_parallel(2000, 128, |n| {
+        let phone = if n % 10 == 9 { format!("+1202{:03}0123", 200 + n / 10) } else { format!("138{n:04}8000") };
+        send(&stack, n / 10, &format!("198.18.{}.{}", n / 250, n % 250), phone).status()
+    });
+    let sent = stack.app.received();
+    assert_eq!((count(&statuses, &200), count(&statuses, &429)), (sent.len(), 2000 - sent.len()));
+    let thousandths: u32 = sent.iter().map(|request| if request.text().contains("+1") { 600 } else { 45 }).sum();
+    assert!((20_000 - 44..=20_000).contains(&thousandths), "{thousandths}");
+    let gauge = format!("by=phone.country\"}} {}\n", f64::from(thousandths) / 1000.0);
+    for instance in &stack.instances {
+        eventually("the gauge shows the spend", || instance.metrics().contains(&gauge));
+    }
+
+    // The first delivery fails, and is made again.
+    eventually("three alerts are delivered", || webhook.received().len() == 4);
+    let alerts: Vec<_> = webhook.received()[1..].iter().map(http::Message::json).collect();
+    let by_level: HashMap<_, _> = alerts.iter().map(|alert| (alert["level"].as_str().unwrap(), alert)).collect();
+    assert!(["50%", "80%", "ceiling"].iter().all(|level| by_level[level]["ceiling"] == 20), "{alerts:?}");
+    assert_eq!([&by_level["ceiling"]["domain"], &by_level["ceiling"]["rule"]], ["sms", "sms-spend"]);
+
+    // An instance raises whatever it still has as it stops.
+    let Stack { proxies, mut instances, redis: _redis, .. } = stack;
+    drop(proxies);
+    for instance in &mut instances {
+        instance.process.signal("TERM");
+        assert!(instance.process.wait());
+    }
+    assert_eq!(instances.iter().map(|instance| instance.log_lines("budget alert").len()).sum::<usize>(), 3);
+    assert_eq!(webhook.received().len(), 4);
+}
+
+#[test]
+fn one_number_in_six_spellings_gets_one_send_and_is_written_nowhere() {
+    let stack = Stack::start("sms", &example("sms", &[]), App::start());
+    let spellings = [
+        json!("13800138000"),
+        json!("+86 138 0013 8000"),
+        json!("008613800138000"),
+        json!("(138) 0013-8000"),
+        json!("１３８００１３８０００"),
+        json!(13_800_138_000_u64),
+    ];
+    let statuses =
+        in_parallel(12, 12, |n| send(&stack, n, &format!("198.51.100.{n}"), spellings[n / 2].clone()).status());
+    assert_eq!((count(&statuses, &200), count(&statuses, &429)), (1, 11));
+    let refused = send(&stack, 0, "198.51.100.1", "13800138000").send();
+    assert!((30..=60).contains(&refused.json()["retry_after"].as_u64().unwrap()));
+
+    // One whose ticket stays in Redis, and one that is no number.
+    let attributes = json!({ "method": "POST", "path": "/sms/send", "ip": "192.0.2.1", "phone": "13800138001" });
+    assert!(
+        stack.instances[0].post_check(&json!({ "domain": "sms", "attributes": attributes })).json()["ticket"]
+            .is_string()
+    );
+    assert_eq!(send(&stack, 1, "192.0.2.1", "138001380009").status(), 400);
+
+    let mut written = String::new();
+    for key in stack.redis.keys() {
+        written +=
+            &(String::from_utf8_lossy(&stack.redis.query::<Option<Vec<u8>>>(&["GET", &key]).unwrap_or_default())
+                + &*key);
+        assert_ne!(stack.redis.query::<i64>(&["PTTL", &key]), -1, "{key} has no expiry");
+    }
+    written.extend(stack.instances.iter().flat_map(|instance| [instance.process.output(), instance.metrics()]));
+    assert!(written.contains("phone=+86138****8000") && !written.contains("1380013"), "{written}");
+}
+
+#[test]
+fn a_failed_send_gives_its_money_back() {
+    let app = App::answering(|request| (if request.text().contains("139") { 502 } else { 200 }, String::new()));
+    let stack = Stack::start("sms", &example("sms", &[("500/day", "0.09/10y")]), app);
+    for n in 0..4 {
+        assert_eq!(send(&stack, n, "192.0.2.1", format!("139{n}0138000")).status(), 502);
+        stack.await_outcomes(n + 1);
+    }
+    let statuses = [0, 1, 2, 3].map(|n| send(&stack, n, "192.0.2.2", format!("138{n}0148000")).send());
+    assert_eq!(statuses.each_ref().map(http::Message::status), [200, 200, 429, 429]);
+    for response in statuses {
+        assert!(!format!("{response:?}").to_lowercase().contains("ticket"), "{response:?}");
+    }
+}
+
+#[test]
+fn no_body_is_a_way_round_and_an_honest_one_reaches_the_application() {
+    const FORM: &str = "application/x-www-form-urlencoded";
+    let stack =
+        Stack::start("sms", &example("sms", &[("5/hour, of", "500/hour, of"), ("30/hour", "300/hour")]), App::start());
+    for (turn, proxy) in stack.proxies.iter().enumerate() {
+        let post = |target: &str, content_type: &str, body: String| {
+            let call = http::post(proxy.port, target, body).header("content-type", content_type);
+            call.header("x-forwarded-for", format!("192.0.2.{turn}")).send()
+        };
+        let (phone, other) = (format!("1380013800{turn}"), "13900139000");
+        let honest = format!(
+            "--B\r\nContent-Disposition: form-data; name=\"phone\"\r\n\r\n{phone}\r\n--B--\r\n{}",
+            "x".repeat(900_000)
+        );
+        let passed = post("/sms/send?lang=en", "multipart/form-data; boundary=B", honest.clone());
+        assert_eq!((passed.text(), passed.header("content-type")), ("from the app", Some("text/x-app")));
+        let received = stack.app.received().pop().unwrap();
+        assert!(received.first_line.starts_with("POST /sms/send?lang=en ") && received.text() == honest);
+
+        for (target, content_type, body, verdict) in [
+            ("/sms/send", FORM, format!("a=1&phone=%2B86{phone}"), "reject"),
+            ("/SMS//send/", "text/plain", format!(r#"{{"phone": {phone}.0}}"#), "reject"),
+            ("/sms/send", "application/json; charset=UTF-8", format!("phone={phone}"), "reject"),
+            (&format!("/sms/send?phone={phone}"), FORM, String::new(), "reject"),
+            ("/sms/send", FORM, format!("phone={other}&phone={phone}"), "invalid"),
+            ("/sms/send", "application/json", format!(r#"{{"phone": "{other}", "phone": "{phone}"}}"#), "invalid"),
+            (&format!("/sms/send?phone={other}"), FORM, format!("phone={phone}"), "invalid"),
+            (
+                &format!("/sms/send?phone={other}"),
+                FORM,
+                format!("pad={}&phone={phone}", "x".repeat(1_500_000)),
+                "invalid",
+            ),
+            ("/sms/send", "application/json", "{}".into(), "invalid"),
+        ] {
+            let refused = post(target, content_type, body);
+            assert_eq!(refused.json()["error"], verdict, "{turn} {target} {content_type}");
+            assert_eq!(
+                (refused.status(), refused.header("cache-control")),
+                (if verdict == "reject" { 429 } else { 400 }, Some("no-store"))
+            );
+        }
+    }
+    assert_eq!(stack.app.received().len(), 2);
+}
+
+#[test]
+fn with_redis_or_tidegate_down_nothing_is_sent() {
+    let mut stack = Stack::start("sms", &example("sms", &[]), App::start());
+    stack.redis.process.kill();
+    assert_eq!(
+        [0, 1].map(|turn| send(&stack, turn, "192.0.2.1", "13800138000").send().json()["error"].clone()),
+        ["unavailable"; 2]
+    );
+    for instance in &mut stack.instances {
+        instance.process.kill();
+    }
+    assert_eq!([0, 1].map(|turn| send(&stack, turn, "192.0.2.1", "13800138000").status()), [503; 2]);
+}
