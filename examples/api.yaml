@@ -28,7 +28,7 @@ rules:
     when: { path: /api/* }
     key: [ip]
     limits:
-      - { distinct: 50/10m, of: api_key, refund_on: [2xx, 3xx] }
+      - { distinct: 50/10m, of: api_key, refund_on: [2xx, 3xx, 404, 409, 422, 5xx] }
 
   - name: api-source
     when: { path: /api/* }

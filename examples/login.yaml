@@ -12,7 +12,7 @@ domain: login
 #   trusted_proxies: [10.0.0.0/8]
 
 attributes:
-  login: { body: username, type: email }
+  login: { body: username, query: username, type: email }
 
 x-logins: &logins { method: POST, path: /login }
 
@@ -25,12 +25,12 @@ rules:
     limits:
       - { sliding: 5/15m, action: ban, for: [30m, 24h, forever], reset_on: 2xx }
 
-  # One address that fails on many accounts. Those that it logs in to do not count.
+  # One address that fails on many accounts. One on which it never fails does not count.
   - name: login-source
     when: *logins
     key: [ip]
     limits:
-      - { distinct: 20/hour, of: login, refund_on: 2xx }
+      - { distinct: 50/hour, of: login, refund_on: 2xx }
 
   # One account that fails from many addresses. Refusing would lock its owner out, so the
   # application is told, and can ask for a second factor.

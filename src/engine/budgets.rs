@@ -77,9 +77,11 @@ impl Alerts {
         let (Some(budget), Some(reading)) = (&limit.budget, standing.reading) else {
             return;
         };
-        for level in levels_reached(budget, limit.quota.amount, reading) {
+        // It is part of an alert's identity, so that a budget that is raised alerts again.
+        let ceiling = limit.quota.amount;
+        for level in levels_reached(budget, ceiling, reading) {
             let window = limit.algorithm.window(reading.at).unwrap_or(Window::ALWAYS);
-            let identity = self.hasher.hash_one((counter, level, window.start));
+            let identity = self.hasher.hash_one((counter, level, ceiling, window.start));
             let mut noticed = self.noticed.lock();
             if noticed.contains(&identity) || self.unclaimed.lock().len() >= MAX_UNCLAIMED {
                 continue;
@@ -90,7 +92,7 @@ impl Alerts {
             noticed.insert(identity);
 
             let key = counter.suffixed(&format!(
-                "alert.{}.{}",
+                "alert.{}.{ceiling}.{}",
                 level.to_string().trim_end_matches('%'),
                 window.start.unix_seconds()
             ));
@@ -101,7 +103,7 @@ impl Alerts {
                 key: describe_key(),
                 level,
                 spent: Money(reading.used),
-                ceiling: Money(limit.quota.amount),
+                ceiling: Money(ceiling),
                 window,
                 shadow: limit.shadow,
             };

@@ -139,14 +139,13 @@ impl Counter {
         self.meter().falls_to(level).since(self.now)
     }
 
-    /// Returns the cost if it added to the use, and so is what a refund must undo; else 0.
+    /// Returns the cost, which is what a refund must undo.
     pub fn charge(&mut self, cost: u64) -> u64 {
-        let adds = self.meter().needs(cost) > 0;
         if cost > 0 {
             self.meter_mut().charge(cost);
             self.changed = true;
         }
-        if adds { cost } else { 0 }
+        cost
     }
 
     pub fn give_back(&mut self, amount: u64) {

@@ -181,6 +181,10 @@ impl<'a> Attributes<'a> {
                 }
                 let mut values = body::values(request, field).map_err(|_| Unusable::Unreadable(found.id))?;
                 values.dedup();
+                // The application may read the empty one, and so serve somebody else than is counted.
+                if values.len() > 1 && values.iter().any(|value| value.is_empty()) {
+                    return Err(Unusable::Ambiguous(found.id));
+                }
                 values.into_iter().try_for_each(|value| found.add(value, 0))
             }
             Source::Metadata { namespace, path } => {

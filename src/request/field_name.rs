@@ -9,9 +9,9 @@ use super::kind::fold_case;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unreadable;
 
-/// Go and ASP.NET ignore letter case, and PHP leading spaces.
+/// Go and ASP.NET ignore letter case, and PHP leading spaces and all that follows a NUL.
 pub fn same_name(name: &[u8], wanted: &str) -> bool {
-    let name = name.trim_ascii();
+    let name = name[..memchr::memchr(0, name).unwrap_or(name.len())].trim_ascii();
     if name.is_ascii() && wanted.is_ascii() {
         return name.eq_ignore_ascii_case(wanted.as_bytes());
     }
@@ -19,7 +19,7 @@ pub fn same_name(name: &[u8], wanted: &str) -> bool {
     name.len() <= 3 * wanted.len() + 3 && fold_case(&String::from_utf8_lossy(name)) == fold_case(wanted)
 }
 
-/// For queries and forms, where `a[b]` is `a.b`. A list or map in the field's place is unreadable.
+/// For queries and forms, where `a[b]` is `a.b` and `[a]` is `a`. A list or map in the field's place is unreadable.
 pub fn is_parameter(name: &[u8], wanted: &str) -> Result<bool, Unreadable> {
     if same_name(name, wanted) {
         return Ok(true);
@@ -29,7 +29,7 @@ pub fn is_parameter(name: &[u8], wanted: &str) -> Result<bool, Unreadable> {
         if index > 0 && same_name(&dotted, wanted) {
             return Err(Unreadable);
         }
-        dotted.extend((index > 0).then_some(b'.'));
+        dotted.extend((!dotted.is_empty()).then_some(b'.'));
         dotted.extend_from_slice(step.strip_suffix(b"]").filter(|_| index > 0).unwrap_or(step));
     }
     Ok(same_name(&dotted, wanted))
@@ -45,6 +45,8 @@ mod tests {
             (" Phone", "phone", Ok(true)),
             ("uſer", "user", Ok(true)),
             ("user[phone]", "user.phone", Ok(true)),
+            ("[phone]", "phone", Ok(true)),
+            ("phone\0x", "phone", Ok(true)),
             ("ids[]", "ids[]", Ok(true)),
             ("phones", "phone", Ok(false)),
             ("phone]", "phone", Ok(false)),

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use icu_normalizer::ComposingNormalizerBorrowed;
+
 use super::{Datum, Region, address, location, phone};
 
 /// Words that are a scheme even when no credential follows them.
@@ -33,7 +35,7 @@ impl Kind {
             Self::Host => location::host(&raw).into_owned().into(),
             Self::Path => location::path(&raw).into(),
             Self::Secret => without_scheme(raw.trim_ascii()).to_vec().into(),
-            Self::Email => fold_case(String::from_utf8_lossy(&raw).trim()).into_bytes().into(),
+            Self::Email => account_name(&String::from_utf8_lossy(&raw)).into_bytes().into(),
             Self::Phone(_) if raw.trim_ascii().is_empty() => Cow::default(),
             Self::Phone(home) => phone::parse(&raw, home)?.e164.into(),
             Self::Text | Self::PhonePrefix => raw,
@@ -77,6 +79,13 @@ pub fn fold_case(text: &str) -> String {
     text.chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect()
 }
 
+/// Django and others apply NFKC to user names, so full-width letters name the same account. Folding
+/// can undo that form, and the form can bring back capitals, so each is applied twice.
+fn account_name(text: &str) -> String {
+    let fold = |text: &str| fold_case(&ComposingNormalizerBorrowed::new_nfkc().normalize(text));
+    if text.is_ascii() { fold_case(text.trim()) } else { fold(&fold(text)).trim().into() }
+}
+
 fn without_scheme(credential: &[u8]) -> &[u8] {
     match credential.iter().position(u8::is_ascii_whitespace) {
         Some(end) if credential[..end].iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'-') => {
@@ -99,6 +108,7 @@ mod tests {
             (Kind::Secret, "Bearer ", "", "****"),
             (Kind::Email, "\u{3000}Straße@Example.COM ", "strasse@example.com", "s***@example.com"),
             (Kind::Email, "STRAẞE", "strasse", "s***"),
+            (Kind::Email, "Ａｄａ", "ada", "a***"),
             (Kind::Email, "Jo", "jo", "***"),
             (Kind::Phone(None), "+86 138 0013 8000", "+8613800138000", "+86138****8000"),
             (Kind::Phone(None), "+683 7012", "+6837012", "******12"),

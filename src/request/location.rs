@@ -12,18 +12,18 @@ pub fn query(target: &[u8]) -> &[u8] {
 }
 
 /// The path of a request target: decoded, in lower case, with `//`, `.` and `..` resolved and no
-/// trailing slash.
+/// trailing slash. Some servers take `\` for `/`, and Java's drop each segment's `;parameters`.
 pub fn path(target: &[u8]) -> Vec<u8> {
     let raw = without_origin(before(target, memchr2(b'?', b'#', target)));
     let decoded = lowercase(percent_decode(raw).into());
     let mut path = Vec::with_capacity(decoded.len() + 1);
-    for segment in decoded.split(|&byte| byte == b'/') {
-        match segment {
+    for segment in decoded.split(|byte| matches!(byte, b'/' | b'\\')) {
+        match before(segment, memchr(b';', segment)) {
             b"" | b"." => {}
             b".." => path.truncate(memchr::memrchr(b'/', &path).unwrap_or(0)),
-            _ => {
+            name => {
                 path.push(b'/');
-                path.extend_from_slice(segment);
+                path.extend_from_slice(name);
             }
         }
     }
@@ -88,6 +88,8 @@ mod tests {
             "/%73ms%2Fsend",
             "/../x/%2e%2E/sms/send",
             "sms/send",
+            "/sms;v=1/x/..;/send;jsessionid=1",
+            r"/sms\send",
             "https://example.com/sms/send?x",
         ] {
             assert_eq!(path(spelling.as_bytes()), b"/sms/send", "{spelling}");

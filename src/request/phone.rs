@@ -48,14 +48,19 @@ pub fn parse(spelling: &[u8], home: Option<&'static Region>) -> Option<Number> {
     if plus {
         return international(digits.strip_prefix(b"00").unwrap_or(&digits));
     }
+    // In a form or query, a plus that was not escaped arrives as a space.
+    without_plus(&digits, home).or_else(|| spelling.starts_with(b" ").then(|| international(&digits))?)
+}
+
+fn without_plus(digits: &[u8], home: Option<&'static Region>) -> Option<Number> {
     let abroad = || international(digits.strip_prefix(b"00")?);
     let Some(home) = home else {
         return abroad();
     };
-    let exit_code = home.plan().exit_code.as_ref().and_then(|exit_code| exit_code.find(&digits));
+    let exit_code = home.plan().exit_code.as_ref().and_then(|exit_code| exit_code.find(digits));
     let code = home.metadata.country_code();
     (exit_code.and_then(|exit_code| international(&digits[exit_code.end()..])))
-        .or_else(|| national(code, home, &digits))
+        .or_else(|| national(code, home, digits))
         .or_else(abroad)
         .or_else(|| national(code, home, digits.strip_prefix(itoa::Buffer::new().format(code).as_bytes())?))
 }
@@ -224,6 +229,7 @@ mod tests {
                 assert_eq!(read(spelling, home).as_deref(), Some(number), "{spelling} in {home}");
             }
         }
+        assert_eq!(read(" 447400123456", "CN").as_deref(), Some("+447400123456 GB"));
         assert_eq!(read("011 44 7400 123456", "US").as_deref(), Some("+447400123456 GB"));
         assert_eq!(read("011 15 2345 6789", "AR").as_deref(), Some("+5491123456789 AR"));
     }

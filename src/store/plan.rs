@@ -129,7 +129,7 @@ pub type Readings = SmallVec<[Option<Reading>; 1]>;
 pub struct Reading {
     /// Whether the charge lets the request pass.
     pub fit: bool,
-    /// The cost, if it added to the counter; else 0.
+    /// The cost, if it was counted; else 0.
     pub counted: u64,
     pub used: u64,
     pub remaining: u64,

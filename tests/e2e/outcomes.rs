@@ -147,7 +147,7 @@ fn odd_datagrams_do_not_stop_the_syslog_door() {
     let good =
         format!(r#"<190>Dec 25 17:07:15 rl: {{"ticket":"{}","status":"502","bytes":200182}}"#, ticket(&tidegate));
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    for datagram in [&b""[..], b"\xff{", br#"{"ticket":"-","status":"200"}"#, &[b'{'; 60_000], good.as_bytes()] {
+    for datagram in [&b""[..], b"\xff{", br#"{"ticket":"-","status":"200"}"#, &b"{".repeat(60_000), good.as_bytes()] {
         socket.send_to(datagram, ("127.0.0.1", tidegate.syslog)).unwrap();
     }
     tidegate.await_metric(&outcomes("syslog", "settled"), 1);

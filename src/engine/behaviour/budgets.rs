@@ -50,6 +50,10 @@ on_both_stores! {
         rig.advance(86_400.0);
         rig.passes("", 2).await;
         assert_eq!(rig.alerts().await, ["50% at 0.6"]);
+
+        rig.load(&ONE_A_DAY.replace("1/day", "2/day"));
+        rig.passes("", 2).await;
+        assert_eq!(rig.alerts().await, ["50% at 1.2"]);
     }
 
     async fn a_keyed_budget_alerts_for_each_key_and_masks_it(rig) {

@@ -45,6 +45,7 @@ on_both_stores! {
         assert_eq!(send("/send", json).await.remaining, [8]);
         assert_eq!(send("/send?phone=%2B8613800138000", json).await.remaining, [7]);
         assert_eq!(send("/send?Phone=13900139000", json).await, "invalid r");
+        assert_eq!(send("/send", Body::Whole(b"to.phone=13800138000&to.phone=")).await, "invalid r");
         assert_eq!(send("/send?phone=13800138000", Body::CutOff).await, "invalid r");
         assert_eq!(send("/other", Body::CutOff).await, "allow");
         assert_eq!(send("/other", Body::Withheld).await, "allow");

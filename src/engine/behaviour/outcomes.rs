@@ -49,6 +49,17 @@ on_both_stores! {
         assert_eq!(rig.ask("user=a plan=z").await, "reject r 86400 #r");
     }
 
+    async fn a_distinct_value_leaves_when_all_of_its_parallel_uses_are_refunded(rig) {
+        rig.limit("{ distinct: 1/day, of: plan, refund_on: 2xx }");
+        let first = rig.ask("user=a plan=x").await.ticket;
+        rig.advance(1.0);
+        let second = rig.ask("user=a plan=x").await.ticket;
+        rig.report(first.as_ref(), 200).await;
+        assert_eq!(rig.ask("user=a plan=y").await, "reject r 86400");
+        rig.report(second.as_ref(), 200).await;
+        assert_eq!(rig.ask("user=a plan=y").await, "allow");
+    }
+
     async fn a_success_clears_the_count_but_lifts_no_ban(rig) {
         rig.limit("{ sliding: 3/15m, action: ban, for: 30m, reset_on: 2xx }");
         for status in [401, 401, 204, 401, 401] {

@@ -180,7 +180,7 @@ async fn the_stored_format_of_identities_marks_and_tickets_is_stable() {
             "tg:1:{ain}:d:b:ban:phone=#3063144fb9b9f2be0dd1dace0a9ef9d7 = 9007199254740991 1, until -1",
             "tg:1:{axl}:#ticket:TICKET = 3471292800000000 tg:1:{axl}:d:r:budget.1d.cost@3471292800 45000, until 3471296401",
             "tg:1:{axl}:d:r:budget.1d.cost@3471292800 = 45000, until 3471379201",
-            "tg:1:{axl}:d:r:distinct.1h.of=phone = 3471292800000000 53202100664761, until 3471296401"
+            "tg:1:{axl}:d:r:distinct.1h.of=phone = 3471292800000000 53202100664761 1, until 3471296401"
         ]
     );
 }

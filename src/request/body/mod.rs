@@ -63,7 +63,11 @@ fn read<'a>(body: &'a [u8], label: &[u8], field: &str) -> Result<Values<'a>, Unr
     if let Some(boundary) = &boundary {
         values.extend(multipart::values(body, boundary, field)?);
     }
-    if says(b"urlencoded") || label.is_empty() || (!looks_like_json && boundary.is_none()) {
+    let (says_form, unexplained) = (says(b"urlencoded") || label.is_empty(), !looks_like_json && boundary.is_none());
+    if unexplained && !could_only_be_a_form(body, says_form) {
+        return Err(Unreadable);
+    }
+    if says_form || unexplained {
         for (name, value) in query_pairs(body) {
             values.extend(is_parameter(&name, field)?.then_some(value));
         }
@@ -71,6 +75,13 @@ fn read<'a>(body: &'a [u8], label: &[u8], field: &str) -> Result<Values<'a>, Unr
     // It is not what it says, and nothing else explains it.
     let broken = (says(b"json") && !looks_like_json) || (says(b"multipart") && boundary.is_none() && !looks_like_json);
     if broken && values.is_empty() { Err(Unreadable) } else { Ok(values) }
+}
+
+/// Lenient parsers find JSON behind a comment, and parts where Tidegate finds none. Read as a form,
+/// such a body could show one value here and another there.
+fn could_only_be_a_form(body: &[u8], says_form: bool) -> bool {
+    let body = body.trim_ascii();
+    !matches!(body, [b'/' | b'#', ..]) && (says_form || !body.iter().any(|byte| b"\r\n{\"".contains(byte)))
 }
 
 fn is_identity(encoding: &[u8]) -> bool {

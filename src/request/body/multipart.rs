@@ -11,9 +11,11 @@ const MAX_BOUNDARY_BYTES: usize = 200;
 /// The boundary that the label names or, for a mislabelled body, that its first line shows.
 pub fn boundary(label: &[u8], body: &[u8]) -> Result<Option<Vec<u8>>, Unreadable> {
     let mut named = parameters::named(label, "boundary");
-    let extended = memmem::find(&label.to_ascii_lowercase(), b"boundary*").is_some();
+    let compact: Vec<_> = label.iter().filter(|byte| !byte.is_ascii_whitespace()).map(u8::to_ascii_lowercase).collect();
+    // Only some parsers decode the first form, or take the second's apostrophes for quotes.
+    let disputed = ["boundary*", "boundary='"].iter().any(|form| memmem::find(&compact, form.as_bytes()).is_some());
     match (named.next(), named.next()) {
-        _ if extended => Err(Unreadable),
+        _ if disputed => Err(Unreadable),
         (None, _) => {
             let first_line = body.strip_prefix(b"--").and_then(|rest| Some(rest[..memchr(b'\n', rest)?].trim_ascii()));
             Ok(first_line.filter(|line| (1..=MAX_BOUNDARY_BYTES).contains(&line.len())).map(<[u8]>::to_vec))

@@ -68,6 +68,11 @@ fn a_label_is_no_way_round() {
         ("application/json; charset=utf-8; charset=ibm037", r#"{"phone": "1"}"#, UNREADABLE),
         ("text/plain; charset=gbk", "phone=%D6%D0", UNREADABLE),
         (FORM, "phone[]=1", UNREADABLE),
+        (FORM, r#"data={"a": 1}&phone=1"#, "1"),
+        (FORM, r#"/* &phone=2& */ {"phone": "1"}"#, UNREADABLE),
+        (JSON, r#"f({"phone": "1", "x": "&phone=2&"})"#, UNREADABLE),
+        ("multipart/form-data; boundary=A", &format!("&phone=2&\r\n{multipart}"), UNREADABLE),
+        ("multipart/form-data; boundary = 'B'", &multipart, UNREADABLE),
     ]);
     let utf16: Vec<u8> = r#"{"phone": "1"}"#.encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(read("text/plain", &utf16, "phone"), UNREADABLE);

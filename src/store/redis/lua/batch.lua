@@ -143,7 +143,7 @@ local function decide(at, last)
       give_back(key, clears and used[key] or 0)
       if receipts and extra[RECEIPT] > 0 then
         table.insert(receipts, keys[key])
-        table.insert(receipts, counts and need > 0 and cost or 0)
+        table.insert(receipts, counts and cost or 0)
       end
     end
     if counts and cost > 0 then

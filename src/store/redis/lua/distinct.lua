@@ -1,5 +1,5 @@
 -- The twin of limit/distinct.rs. A limit is {4, capacity, period}.
--- A counter's state is its stored list, {time, value, time, value, ...}; a cost is a value.
+-- A counter's state is its stored list, {time, value, uses, ...}; a cost is a value.
 
 local distinct = {} --[[@as Algorithm<number[]>]]
 
@@ -7,23 +7,31 @@ local distinct = {} --[[@as Algorithm<number[]>]]
 ---@param value number
 ---@return integer? index Of the entry's time.
 local function position(log, value)
-  for i = 2, #log, 2 do
+  for i = 2, #log, 3 do
     if log[i] == value then
       return i - 1
     end
   end
 end
 
+---@param log number[]
+---@param index integer
+---@return number uses
+local function remove_entry(log, index)
+  remove_pair(log, index)
+  return table.remove(log, index)
+end
+
 function distinct.open(limit, value, now)
   local log = read_list(value)
-  if not log or #log % 2 == 1 then
+  if not log or #log % 3 ~= 0 then
     return nil
   end
-  local first = math.max(1, #log - 2 * limit[2] - 1)
+  local first = math.max(1, #log - 3 * limit[2] - 2)
   while first < #log and log[first] <= now - limit[3] do
-    first = first + 2
+    first = first + 3
   end
-  return (#log - first + 1) / 2, first == 1 and log or { unpack(log, first) }
+  return (#log - first + 1) / 3, first == 1 and log or { unpack(log, first) }
 end
 
 function distinct.needs(value, log)
@@ -31,32 +39,37 @@ function distinct.needs(value, log)
 end
 
 function distinct.charge(count, value, log, limit, now)
-  local at = math.max(now, log[#log - 1] or now)
-  local leaving = position(log, value) or (count > limit[2] and 1)
-  if leaving then
-    remove_pair(log, leaving)
+  local at, index = math.max(now, log[#log - 2] or now), position(log, value)
+  local earlier_uses = index and remove_entry(log, index) or 0
+  if not index and count > limit[2] then
+    remove_entry(log, 1)
   end
   table.insert(log, at)
   table.insert(log, value)
-  return #log / 2
+  table.insert(log, earlier_uses + 1)
+  return #log / 3
 end
 
 function distinct.give_back(count, amount, log)
-  for i = 2 * count, 2 * (count - amount) + 1, -1 do
+  for i = 3 * count, 3 * (count - amount) + 1, -1 do
     log[i] = nil
   end
   return count - amount
 end
 
-function distinct.refund(count, value, log, _, _, charged)
-  local index = position(log, value)
-  if index and log[index] == charged then
-    remove_pair(log, index)
-    return count - 1
+function distinct.refund(_, value, log, limit, now, charged)
+  local index = now < charged + limit[3] and position(log, value)
+  if not index then
+    return nil
+  elseif log[index + 2] > 1 then
+    log[index + 2] = log[index + 2] - 1
+  else
+    remove_entry(log, index)
   end
+  return #log / 3
 end
 
 function distinct.write(key, _, log, limit, now)
-  write_list(key, log, #log > 0 and log[#log - 1] + limit[3] or now)
+  write_list(key, log, #log > 0 and log[#log - 2] + limit[3] or now)
 end
 
