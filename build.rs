@@ -18,7 +18,11 @@ const SERVICES: &[&str] = &[
 
 /// Messages that are decoded only when they are needed, and one at a time: no depth of a token's
 /// claims can then pass the decoder's recursion limit, and no odd log entry can end its stream.
-const KEPT_ENCODED: &[&str] = &[".google.protobuf.Struct", ".envoy.data.accesslog.v3.HTTPAccessLogEntry"];
+const KEPT_ENCODED: &[&str] = &[
+    ".google.protobuf.Struct",
+    ".envoy.data.accesslog.v3.HTTPAccessLogEntry",
+    ".envoy.data.accesslog.v3.TCPAccessLogEntry",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");

@@ -78,6 +78,14 @@ static_resources:
                                   descriptor_key: tidegate.status
                                   # There is no code if the client hung up, which would drop the call.
                                   text: "has(response.code) ? response.code : 0"
+                            # A usage that `cost: { reported: … }` can name.
+                            - extension:
+                                name: bytes
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: tidegate.usage.bytes
+                                  text: "request.total_size + response.total_size"
+                                  skip_if_error: true
 
                 http_filters:
                   - name: envoy.filters.http.ratelimit

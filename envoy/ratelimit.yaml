@@ -21,12 +21,35 @@ static_resources:
                 skip_xff_append: true
                 # Tidegate resolves `..` in a path, so the application should get it resolved too.
                 normalize_path: true
-                # Only Tidegate may tag a request, also when it gives no answer.
+                # Only Tidegate may tag a request or set its bandwidth, also when it gives no answer.
                 early_header_mutation_extensions:
                   - name: envoy.http.early_header_mutation.header_mutation
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
-                      mutations: [{ remove: x-tidegate-tags }]
+                      mutations:
+                        - remove: x-tidegate-tags
+                        - remove: x-envoy-fault-throughput-response
+                        - remove: x-envoy-fault-throughput-response-percentage
+
+                # Outcomes, for requests that got a ticket. One that is under way is logged every ten
+                # seconds too, which keeps its slots.
+                access_log_options: { access_log_flush_interval: 10s }
+                access_log:
+                  - name: envoy.access_loggers.http_grpc
+                    filter:
+                      metadata_filter:
+                        matcher: { filter: envoy.filters.http.ratelimit, path: [{ key: ticket }], value: { present_match: true } }
+                        match_if_key_not_found: false
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.access_loggers.grpc.v3.HttpGrpcAccessLogConfig
+                      # Each is a usage that `cost: { reported: … }` can name.
+                      additional_response_headers_to_log: [x-usage-tokens]
+                      common_config:
+                        log_name: tidegate
+                        transport_api_version: V3
+                        grpc_service: { envoy_grpc: { cluster_name: tidegate } }
+                        # Send each at once, not up to a second later.
+                        buffer_size_bytes: 0
 
                 route_config:
                   # The application still learns the peer.
@@ -71,14 +94,18 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: quickstart
-                      # Longer than Tidegate waits for Redis and a captcha provider together, so that
-                      # the policy decides when they are slow.
-                      timeout: 3s
+                      # Longer than Tidegate's --max-hold. It refuses a delay that would not fit.
+                      timeout: 35s
                       # When Tidegate gives no answer: false fails open; true fails closed, with 500.
                       failure_mode_deny: false
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: { envoy_grpc: { cluster_name: tidegate } }
+                  # Applies a `bandwidth`, which Tidegate puts in a header. It injects no faults.
+                  - name: envoy.filters.http.fault
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.fault.v3.HTTPFault
+                      response_rate_limit: { header_limit: {}, percentage: { numerator: 100 } }
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -96,7 +123,9 @@ static_resources:
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config: { http2_protocol_options: {} }
+          explicit_http_config:
+            # Notices a frozen instance long before the calls' timeout does.
+            http2_protocol_options: { connection_keepalive: { interval: 2s, timeout: 5s } }
       # A call past Envoy's default of 1,024 at once would be an error, and so could fail open.
       circuit_breakers:
         thresholds: [{ max_requests: 100000, max_pending_requests: 100000 }]

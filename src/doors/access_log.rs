@@ -1,4 +1,4 @@
-//! Envoy's access-log service, v3: outcomes of requests that a filter of Tidegate's has passed.
+//! Envoy's access-log service, v3: outcomes of the requests and connections that have a ticket.
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -6,18 +6,28 @@ use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Doors, metadata, outcomes,
+    Doors, metadata,
+    outcomes::{self, Report},
     proto::envoy::{
-        data::accesslog::v3::{AccessLogType, HttpAccessLogEntry},
+        data::accesslog::v3::{AccessLogCommon, AccessLogType, HttpAccessLogEntry, TcpAccessLogEntry},
         service::accesslog::v3::{
             StreamAccessLogsMessage, StreamAccessLogsResponse, access_log_service_server::AccessLogService,
         },
     },
 };
+use crate::engine::Usage;
 
 /// Enough at once to fill the store's batches.
 const SETTLED_AT_ONCE: usize = 256;
 const DOOR: &str = "access_log";
+/// A connection has no status. This is the one that NGINX logs for it.
+const CONNECTION_ENDED: u64 = 200;
+
+struct Entry {
+    common: AccessLogCommon,
+    status: u64,
+    usage: Usage,
+}
 
 #[tonic::async_trait]
 impl AccessLogService for Doors {
@@ -25,9 +35,12 @@ impl AccessLogService for Doors {
         &self,
         call: Request<Streaming<StreamAccessLogsMessage>>,
     ) -> Result<Response<StreamAccessLogsResponse>, Status> {
+        // Each entry is decoded by itself, so that an odd one costs only its own outcome.
         let entries = call.into_inner().flat_map(|message| {
-            let logs = message.ok().and_then(|message| message.http_logs);
-            futures_util::stream::iter(logs.unwrap_or_default().log_entry)
+            let StreamAccessLogsMessage { http_logs, tcp_logs } = message.unwrap_or_default();
+            let requests = http_logs.unwrap_or_default().log_entry.into_iter().map(read_request);
+            let connections = tcp_logs.unwrap_or_default().log_entry.into_iter().map(read_connection);
+            futures_util::stream::iter(requests.chain(connections))
         });
         entries.for_each_concurrent(SETTLED_AT_ONCE, |entry| self.take_entry(entry)).await;
         Ok(Response::new(StreamAccessLogsResponse {}))
@@ -35,21 +48,48 @@ impl AccessLogService for Doors {
 }
 
 impl Doors {
-    /// Each entry is decoded by itself, so that an odd one costs only its own outcome.
-    async fn take_entry(&self, encoded: Bytes) {
-        let Ok(entry) = HttpAccessLogEntry::decode(encoded) else {
+    async fn take_entry(&self, entry: Option<Entry>) {
+        let Some(Entry { common, status, mut usage }) = entry else {
             return outcomes::note_unreadable(DOOR);
         };
-        let common = entry.common_properties.unwrap_or_default();
-        let is_final =
-            [AccessLogType::NotSet, AccessLogType::DownstreamEnd].map(i32::from).contains(&common.access_log_type);
-        if !is_final || common.intermediate_log_entry {
-            return;
+        for tag in common.custom_tags {
+            usage.add(tag.key, tag.value);
         }
-        let status = entry.response.and_then(|response| response.response_code).map_or(0, |code| code.value);
+        let ends =
+            [AccessLogType::NotSet, AccessLogType::TcpConnectionEnd, AccessLogType::DownstreamEnd].map(i32::from);
+        let has_ended = ends.contains(&common.access_log_type) && !common.intermediate_log_entry;
+        let report = if has_ended { Report::Ended { status: Some(status), usage } } else { Report::Alive };
         for ticket in metadata::tickets(&common.metadata.unwrap_or_default()) {
             // Envoy reads no answer; the metrics tell.
-            self.report(&ticket, Some(status.into()), DOOR).await.ok();
+            self.report(&ticket, &report, DOOR).await.ok();
         }
     }
+}
+
+fn read_request(encoded: Bytes) -> Option<Entry> {
+    let entry = HttpAccessLogEntry::decode(encoded).ok()?;
+    let (request, response) = (entry.request.unwrap_or_default(), entry.response.unwrap_or_default());
+    let mut usage = transfer(
+        response.response_headers_bytes.saturating_add(response.response_body_bytes),
+        request.request_headers_bytes.saturating_add(request.request_body_bytes),
+    );
+    let headers = response.response_headers.into_iter().map(|header| (header.key, header.value));
+    let trailers = response.response_trailers.into_iter().map(|trailer| (trailer.key, trailer.value));
+    headers.chain(trailers).for_each(|(name, number)| usage.add(name, number));
+    let status = response.response_code.map_or(0, |code| code.value.into());
+    Some(Entry { common: entry.common_properties.unwrap_or_default(), status, usage })
+}
+
+fn read_connection(encoded: Bytes) -> Option<Entry> {
+    let entry = TcpAccessLogEntry::decode(encoded).ok()?;
+    let connection = entry.connection_properties.unwrap_or_default();
+    let usage = transfer(connection.sent_bytes, connection.received_bytes);
+    Some(Entry { common: entry.common_properties.unwrap_or_default(), status: CONNECTION_ENDED, usage })
+}
+
+fn transfer(sent: u64, received: u64) -> Usage {
+    let mut usage = Usage::default();
+    usage.add(Usage::BYTES_SENT, sent.to_string());
+    usage.add(Usage::BYTES_RECEIVED, received.to_string());
+    usage
 }

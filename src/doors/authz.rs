@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tonic::{Code, Response, Status};
 
 use super::{
-    Doors, grpc, metadata,
+    Doors, bandwidth, grpc, metadata,
     proto::{
         envoy::{
             config::core::v3::{HeaderValueOption, address::Address, header_value_option::HeaderAppendAction},
@@ -32,7 +32,7 @@ impl Authorization for Doors {
         let deadline = grpc::deadline(call.metadata());
         let context = call.into_inner().attributes.unwrap_or_default();
         let domain = self.domain_of(&context)?;
-        let request = Request { deadline, ..request_of(&context) };
+        let request = Request { deadline, holds: true, ..request_of(&context) };
         let decision = self.engine.decide(&domain, &request).await?;
         Ok(Response::new(response_of(&decision)))
     }
@@ -120,14 +120,15 @@ fn response_of(decision: &Decision<'_>) -> CheckResponse {
     // Envoy goes by this code alone, whichever response stands beside it.
     let (code, response) = match &decision.refusal {
         None => {
-            // A client's own tags are overwritten or removed.
-            let tags = reply::tags(decision);
-            let headers_to_remove = tags.is_none().then(|| Bytes::from_owner(reply::TAGS)).into_iter().collect();
-            let tags = tags.into_iter().map(overwriting).collect();
+            let for_request: Vec<_> = reply::tags(decision).into_iter().chain(bandwidth::for_envoy(decision)).collect();
+            // A client's own copies are overwritten or removed.
+            let rates = bandwidth::ENVOY_HEADERS.into_iter().filter(|_| decision.policy.sets_bandwidth);
+            let unset = rates.chain([reply::TAGS]).filter(|ours| for_request.iter().all(|(name, _)| name != ours));
+            let headers_to_remove = unset.map(Bytes::from).collect();
             (
                 Code::Ok,
                 HttpResponse::OkResponse(OkHttpResponse {
-                    headers: tags,
+                    headers: for_request.into_iter().map(overwriting).collect(),
                     headers_to_remove,
                     response_headers_to_add: headers,
                 }),

@@ -47,7 +47,9 @@ impl From<ReportError> for HttpError {
     fn from(error: ReportError) -> Self {
         match error {
             ReportError::UnknownTicket => Self::UnknownTicket,
-            ReportError::BadStatus => Self::BadRequest(error.to_string()),
+            ReportError::BadStatus | ReportError::BadUsage | ReportError::AliveAndEnded => {
+                Self::BadRequest(error.to_string())
+            }
             ReportError::StoreDown(error) => error.into(),
         }
     }

@@ -33,7 +33,12 @@ pub fn with_ticket(ticket: Option<&str>) -> Bytes {
 }
 
 pub fn tickets(metadata: &v3::Metadata) -> Vec<Vec<u8>> {
-    let filters = ["envoy.filters.http.ext_authz", "envoy.filters.http.ratelimit"];
+    let filters = [
+        "envoy.filters.http.ext_authz",
+        "envoy.filters.http.ratelimit",
+        "envoy.filters.network.ext_authz",
+        "envoy.filters.network.ratelimit",
+    ];
     filters.into_iter().filter_map(|filter| text_of(find_in(metadata, filter, TICKET)?)).collect()
 }
 

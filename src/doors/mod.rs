@@ -2,6 +2,7 @@
 
 mod access_log;
 mod authz;
+mod bandwidth;
 mod check;
 mod codec;
 mod grpc;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use http::{HeaderName, HeaderValue, StatusCode, request::Parts};
 
 use super::{
-    Doors,
+    Doors, bandwidth,
     http::{HttpError, HttpRequest, HttpResponse, read_leading},
     reply,
 };
@@ -15,6 +15,8 @@ use crate::{
 };
 
 pub const PEER: HeaderName = HeaderName::from_static("x-tidegate-peer");
+/// A connection has none.
+const METHOD: &str = "x-tidegate-method";
 const STATUS: HeaderName = HeaderName::from_static("x-tidegate-status");
 const BODY: HeaderName = HeaderName::from_static("x-tidegate-body");
 const TICKET: HeaderName = HeaderName::from_static("x-tidegate-ticket");
@@ -35,7 +37,7 @@ impl Doors {
         let supplied = supplied(&head);
         let decision = self.engine.decide(&domain, &request_of(&head, &supplied, Body::Withheld)).await?;
 
-        let mut response = bodiless_response(&decision);
+        let mut response = bodiless_response(&decision, &head);
         if let Some(refusal) = &decision.refusal {
             *response.status_mut() = StatusCode::FORBIDDEN;
             let body = HeaderValue::try_from(reply::ascii_json(&reply::body(refusal)));
@@ -56,7 +58,7 @@ impl Doors {
         let request = request_of(&head, &supplied, body.as_deref().map_or(Body::CutOff, Body::Whole));
         let decision = self.engine.decide(&domain, &request).await.map_err(|StoreDown| HttpError::GateFailed)?;
 
-        let mut response = bodiless_response(&decision);
+        let mut response = bodiless_response(&decision, &head);
         match &decision.refusal {
             None => response.headers_mut().extend([PASS_ON]),
             Some(refusal) => {
@@ -81,20 +83,22 @@ fn request_of<'a>(head: &'a Parts, supplied: &'a Supplied<'_>, body: Body<'a>) -
         supplied: supplied.iter().map(|(name, value)| Field::new(name, value)).collect(),
         headers: head.headers.iter().map(|(name, value)| Field::new(name.as_ref(), value.as_bytes())).collect(),
         peer: header(PEER.as_str()),
-        method: header("x-tidegate-method"),
+        method: header(METHOD),
         host: header("x-tidegate-host"),
         target: header("x-tidegate-uri"),
         id: header("x-request-id"),
         body,
+        holds: true,
         ..Request::default()
     }
 }
 
-fn bodiless_response(decision: &Decision<'_>) -> HttpResponse {
+fn bodiless_response(decision: &Decision<'_>, head: &Parts) -> HttpResponse {
     let mut response = HttpResponse::default();
     let headers = response.headers_mut();
     headers.extend(reply::headers(decision));
     headers.extend(reply::tags(decision));
+    headers.extend(bandwidth::for_nginx(decision, !head.headers.contains_key(METHOD)));
     headers.extend(decision.ticket.as_ref().and_then(|ticket| Some((TICKET, HeaderValue::try_from(ticket).ok()?))));
     response
 }

@@ -1,7 +1,23 @@
 //! What the doors for outcomes share.
 
 use super::Doors;
-use crate::{engine::StoreDown, policy::Statuses, throttle::Throttle};
+use crate::{
+    engine::{StoreDown, Usage},
+    policy::Statuses,
+    throttle::Throttle,
+};
+
+/// What the holder of a ticket has to tell.
+#[derive(Debug)]
+pub enum Report {
+    /// `status` is 0 where there was no response, and `None` where it cannot be read, which leaves
+    /// the ticket unspent.
+    Ended {
+        status: Option<u64>,
+        usage: Usage,
+    },
+    Alive,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(super) enum ReportError {
@@ -9,35 +25,44 @@ pub(super) enum ReportError {
     UnknownTicket,
     #[error("the status is not a number from 100 to 599")]
     BadStatus,
+    #[error("a usage is not a number of 0 or more")]
+    BadUsage,
+    #[error("a request that is `alive` has no status or usage yet")]
+    AliveAndEnded,
     #[error(transparent)]
     StoreDown(#[from] StoreDown),
 }
 
-impl Doors {
-    /// `status` is 0 where there was no response, and `None` where it cannot be read, which leaves
-    /// the ticket unspent.
-    pub(super) async fn report(
-        &self,
-        ticket: &[u8],
-        status: Option<u64>,
-        door: &'static str,
-    ) -> Result<(), ReportError> {
-        let result = match status.map(u16::try_from) {
-            Some(Ok(0)) => self.settle(ticket, Statuses::CLIENT_ABORT).await,
-            Some(Ok(status @ 100..=599)) => self.settle(ticket, status).await,
-            _ => Err(ReportError::BadStatus),
-        };
-        match result {
-            Ok(()) => count(door, "settled"),
-            Err(ReportError::UnknownTicket) => count(door, "unknown"),
-            Err(ReportError::BadStatus) => note_unreadable(door),
-            Err(ReportError::StoreDown(_)) => count(door, "lost"),
+impl Report {
+    /// Unlike a proxy's log, an application can be told of a mistake, and try again.
+    pub(super) fn from_application(status: Option<u64>, usage: Usage, alive: bool) -> Result<Self, ReportError> {
+        match (alive, status) {
+            (true, None) if usage.is_empty() => Ok(Self::Alive),
+            (true, _) => Err(ReportError::AliveAndEnded),
+            (false, _) if usage.is_readable() => Ok(Self::Ended { status, usage }),
+            (false, _) => Err(ReportError::BadUsage),
         }
-        result
     }
+}
 
-    async fn settle(&self, ticket: &[u8], status: u16) -> Result<(), ReportError> {
-        self.engine.settle(ticket, status).await?.then_some(()).ok_or(ReportError::UnknownTicket)
+impl Doors {
+    pub(super) async fn report(&self, ticket: &[u8], report: &Report, door: &'static str) -> Result<(), ReportError> {
+        let (known, success) = match report {
+            Report::Alive => (self.engine.renew(ticket).await, "renewed"),
+            Report::Ended { status, usage } => {
+                let status = match status.map(u16::try_from) {
+                    Some(Ok(0)) => Statuses::CLIENT_ABORT,
+                    Some(Ok(status @ 100..=599)) => status,
+                    _ => {
+                        note_unreadable(door);
+                        return Err(ReportError::BadStatus);
+                    }
+                };
+                (self.engine.settle(ticket, status, usage).await, "settled")
+            }
+        };
+        count(door, known.map_or("lost", |known| if known { success } else { "unknown" }));
+        known?.then_some(()).ok_or(ReportError::UnknownTicket)
     }
 }
 

@@ -77,7 +77,7 @@ fn legacy(shown: Shown<'_>) -> Headers {
     let limit = shown.standing.limit;
     let numbers = [
         // A burst may be larger than the rate, and more cannot remain than the limit.
-        ("x-ratelimit-limit", limit.quota.amount.max(limit.algorithm.capacity())),
+        ("x-ratelimit-limit", limit.amount.max(limit.algorithm.capacity())),
         ("x-ratelimit-remaining", shown.remaining()),
         ("x-ratelimit-reset", shown.reset()),
     ];
@@ -93,8 +93,12 @@ fn ietf(mut shown: Vec<Shown<'_>>) -> Headers {
         if names.contains(&name) {
             continue;
         }
-        let quota = shown.standing.limit.quota;
-        policies.push(format!("{name};q={};w={}", quota.amount.min(MAX_INTEGER), quota.period.length().as_secs()));
+        let limit = shown.standing.limit;
+        let unit = match limit.period {
+            Some(period) => format!("w={}", period.length().as_secs()),
+            None => r#"qu="concurrent-requests""#.into(),
+        };
+        policies.push(format!("{name};q={};{unit}", limit.amount.min(MAX_INTEGER)));
         states.push(format!("{name};r={};t={}", shown.remaining().min(MAX_INTEGER), shown.reset()));
         names.push(name);
         if names.len() == MAX_LISTED {

@@ -13,7 +13,7 @@ use crate::engine::{Decision, Refusal};
 pub type Headers = SmallVec<[(HeaderName, HeaderValue); 4]>;
 
 pub const NO_STORE: (HeaderName, HeaderValue) = (header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-pub const TAGS: HeaderName = HeaderName::from_static("x-tidegate-tags");
+pub const TAGS: &str = "x-tidegate-tags";
 const IN_TAGS: &AsciiSet = &CONTROLS.add(b' ').add(b',').add(b'%');
 const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
 
@@ -34,7 +34,7 @@ pub fn tags(decision: &Decision<'_>) -> Option<(HeaderName, HeaderValue)> {
     if tags.is_empty() || decision.refusal.is_some() {
         return None;
     }
-    Some((TAGS, HeaderValue::try_from(tags.join(",")).ok()?))
+    Some((HeaderName::from_static(TAGS), HeaderValue::try_from(tags.join(",")).ok()?))
 }
 
 /// A refusal's JSON. It names no rule and no limit.

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use tonic::{Response, Status};
 
 use super::{
-    Doors, grpc, metadata, outcomes,
+    Doors, bandwidth, grpc, metadata,
+    outcomes::{self, Report},
     proto::{
         envoy::service::ratelimit::v3::{
             RateLimitRequest, RateLimitResponse,
@@ -17,7 +18,7 @@ use super::{
     reply,
 };
 use crate::{
-    engine::{Decision, Verdict},
+    engine::{Decision, Usage, Verdict},
     limit::Period,
     request::{Body, Cost, Field, Repeats, Request, split_joined},
     throttle::Throttle,
@@ -28,6 +29,7 @@ const HEADER_PREFIX: &[u8] = b"header.";
 /// A call with this entry reports an outcome, and asks nothing.
 const TICKET: &str = "tidegate.ticket";
 const STATUS: &str = "tidegate.status";
+const USAGE_PREFIX: &[u8] = b"tidegate.usage.";
 
 #[tonic::async_trait]
 impl RateLimitService for Doors {
@@ -41,13 +43,9 @@ impl RateLimitService for Doors {
             statuses: vec![DescriptorStatus { code: Code::Ok.into(), ..Default::default() }; message.descriptors.len()],
             ..Default::default()
         };
-        let entry = |key: &str| {
-            message.descriptors.iter().flat_map(|descriptor| &descriptor.entries).find(|entry| entry.key == key)
-        };
-        if let Some(ticket) = entry(TICKET) {
-            let status = entry(STATUS).and_then(|status| outcomes::parse_status(&status.value));
+        if let Some((ticket, report)) = outcome_of(message) {
             // Envoy reads no answer; the metrics tell. Boxed, so that decisions do not carry its size.
-            Box::pin(self.report(&ticket.value, status, "stream_done")).await.ok();
+            Box::pin(self.report(ticket, &report, "stream_done")).await.ok();
         } else if let Ok(domain) = self.domain(&message.domain, "rls") {
             let decision = self.engine.decide(&domain, &request_of(&call)).await?;
             answer(&decision, &mut response);
@@ -56,11 +54,25 @@ impl RateLimitService for Doors {
     }
 }
 
+fn outcome_of(message: &RateLimitRequest) -> Option<(&[u8], Report)> {
+    let entries = || message.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
+    let ticket = entries().find(|entry| entry.key == TICKET)?;
+    let status = entries().find(|entry| entry.key == STATUS).and_then(|status| outcomes::parse_status(&status.value));
+    let mut usage = Usage::default();
+    for entry in entries() {
+        if let Some(name) = entry.key.strip_prefix(USAGE_PREFIX) {
+            usage.add(name, &*entry.value);
+        }
+    }
+    Some((&ticket.value, Report::Ended { status, usage }))
+}
+
 fn request_of(call: &tonic::Request<RateLimitRequest>) -> Request<'_> {
     let message = call.get_ref();
     let mut request = Request {
         repeats: Repeats::EachCounts,
         body: Body::Withheld,
+        holds: true,
         deadline: grpc::deadline(call.metadata()),
         id: grpc::request_id(call.metadata()),
         ..Request::default()
@@ -110,7 +122,8 @@ fn answer(decision: &Decision<'_>, response: &mut RateLimitResponse) {
         }
     }
     response.response_headers_to_add = reply::headers(decision).into_iter().map(Into::into).collect();
-    response.request_headers_to_add = reply::tags(decision).into_iter().map(Into::into).collect();
+    response.request_headers_to_add =
+        reply::tags(decision).into_iter().chain(bandwidth::for_envoy(decision)).map(Into::into).collect();
     response.dynamic_metadata = metadata::with_ticket(decision.ticket.as_deref());
 
     let Some(refusal) = &decision.refusal else {
@@ -130,13 +143,13 @@ fn answer(decision: &Decision<'_>, response: &mut RateLimitResponse) {
 
 fn status_of(shown: Shown<'_>) -> DescriptorStatus {
     let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
-    let quota = shown.standing.limit.quota;
+    let limit = shown.standing.limit;
     DescriptorStatus {
         code: Code::Ok.into(),
         current_limit: Some(RateLimit {
             name: Bytes::copy_from_slice(shown.standing.rule.name.as_bytes()),
-            requests_per_unit: narrow(quota.amount),
-            unit: unit_of(quota.period).into(),
+            requests_per_unit: narrow(limit.amount),
+            unit: limit.period.map_or(Unit::Unknown, unit_of).into(),
         }),
         limit_remaining: narrow(shown.remaining()),
         // Envoy drops fractions of a second, which would make a client come back too early.

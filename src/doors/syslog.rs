@@ -1,29 +1,25 @@
 //! Outcomes from NGINX's `access_log syslog:`, one to a datagram:
 //!
 //! ```text
-//! <190>Dec 25 17:07:15 tidegate: {"ticket":"…","status":"401"}
+//! <190>Dec 25 17:07:15 tidegate: {"ticket":"…","status":"401","bytes_sent":"512"}
 //! ```
+//!
+//! Every other field is a usage.
 
-use std::sync::Arc;
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
-use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::{net::UdpSocket, sync::Semaphore};
 
-use super::{Doors, outcomes};
-use crate::request::scalar_text;
+use super::{
+    Doors,
+    outcomes::{self, Report},
+};
+use crate::{engine::Usage, request::scalar_text};
 
 /// Beyond this, datagrams wait in the socket's buffer.
 const SETTLED_AT_ONCE: usize = 4096;
 const DOOR: &str = "syslog";
-
-#[derive(Deserialize)]
-struct Line<'d> {
-    #[serde(borrow)]
-    ticket: &'d RawValue,
-    #[serde(borrow)]
-    status: &'d RawValue,
-}
 
 pub async fn serve_syslog(doors: Arc<Doors>, socket: UdpSocket) {
     let under_way = Arc::new(Semaphore::new(SETTLED_AT_ONCE));
@@ -36,10 +32,10 @@ pub async fn serve_syslog(doors: Arc<Doors>, socket: UdpSocket) {
             None => outcomes::note_unreadable(DOOR),
             // NGINX's ways to write a variable that has no value.
             Some((ticket, _)) if ticket.is_empty() || ticket == b"-" => {}
-            Some((ticket, status)) => {
+            Some((ticket, report)) => {
                 let doors = doors.clone();
                 tokio::spawn(async move {
-                    doors.report(&ticket, status, DOOR).await.ok();
+                    doors.report(&ticket, &report, DOOR).await.ok();
                     drop(permit);
                 });
             }
@@ -47,11 +43,17 @@ pub async fn serve_syslog(doors: Arc<Doors>, socket: UdpSocket) {
     }
 }
 
-/// The ticket and the status.
-pub fn parse(datagram: &[u8]) -> Option<(Vec<u8>, Option<u64>)> {
-    let line: Line<'_> = serde_json::from_slice(&datagram[memchr::memchr(b'{', datagram)?..]).ok()?;
-    Some((
-        scalar_text(line.ticket)?.into(),
-        scalar_text(line.status).and_then(|status| outcomes::parse_status(&status)),
-    ))
+/// The ticket, and what became of its request.
+pub fn parse(datagram: &[u8]) -> Option<(Vec<u8>, Report)> {
+    let json = &datagram[memchr::memchr(b'{', datagram)?..];
+    // NGINX leaves bytes that are not UTF-8 as they are, and a logged header may hold some.
+    let json = String::from_utf8_lossy(json);
+    let mut fields: BTreeMap<Cow<'_, str>, &RawValue> = serde_json::from_str(&json).ok()?;
+    let ticket = scalar_text(fields.remove("ticket")?)?.into();
+    let status = scalar_text(fields.remove("status")?).and_then(|status| outcomes::parse_status(&status));
+    let mut usage = Usage::default();
+    for (name, value) in fields {
+        usage.add(&*name, scalar_text(value).unwrap_or_default());
+    }
+    Some((ticket, Report::Ended { status, usage }))
 }

@@ -78,7 +78,7 @@ impl Alerts {
             return;
         };
         // It is part of an alert's identity, so that a budget that is raised alerts again.
-        let ceiling = limit.quota.amount;
+        let ceiling = limit.amount;
         for level in levels_reached(budget, ceiling, reading) {
             let window = limit.algorithm.window(reading.at).unwrap_or(Window::ALWAYS);
             let identity = self.hasher.hash_one((counter, level, ceiling, window.start));

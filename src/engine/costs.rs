@@ -29,7 +29,9 @@ pub fn cost(
     };
     let amount = match &limit.cost {
         CostSource::Caller => whole(callers.amount)?,
-        CostSource::Constant(amount) => *amount,
+        // Only its ticket frees a slot.
+        _ if callers.negative && limit.algorithm.has_slots() => return Ok(None),
+        CostSource::Constant(amount) | CostSource::Reported { estimate: amount, .. } => *amount,
         CostSource::Attribute(id) => whole(match value_of(*id)? {
             Some(Datum::Text(digits)) => Cost::parse(digits).amount,
             Some(Datum::Address(_)) => Cost::UNREADABLE.amount,

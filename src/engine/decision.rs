@@ -1,8 +1,10 @@
 //! The verdict on a request, and how it follows from the store's readings.
 
+use std::time::Duration;
+
 use super::{Refusal, Standing, StoreDown, Verdict, challenge::Token, ticket};
 use crate::{
-    policy::{Action, Policy},
+    policy::{Action, Bandwidth, Policy},
     store::{OnStoreError, Plan, Reading},
 };
 
@@ -15,6 +17,8 @@ pub struct Decision<'p> {
     pub standings: Vec<Standing<'p>>,
     /// To be handed back with the request's outcome. It must not reach the end user.
     pub ticket: Option<String>,
+    /// For the proxy to apply. A refusal has none.
+    pub bandwidth: Bandwidth,
 }
 
 impl<'p> Decision<'p> {
@@ -25,6 +29,12 @@ impl<'p> Decision<'p> {
     /// The HTTP status that the client should get.
     pub fn status(&self) -> u16 {
         self.refusal.as_ref().map_or(Verdict::Allow.status(), |refusal| refusal.status)
+    }
+
+    /// How long an allowed request must wait before it goes on: the longest that any limit asks.
+    pub fn delay(&self) -> Duration {
+        let enforced = self.standings.iter().filter(|standing| self.refusal.is_none() && !standing.limit.shadow);
+        enforced.filter_map(|standing| Some(standing.reading?.delay)).max().unwrap_or_default()
     }
 
     /// The names of the rules that have tagged the request, each once.
@@ -49,11 +59,19 @@ pub(super) struct Draft<'p> {
     /// What the request offers against a challenge that it may meet.
     pub token: Option<Box<Token>>,
     pub from_browser: bool,
+    pub bandwidth: Bandwidth,
 }
 
 impl<'p> Draft<'p> {
     pub fn new(policy: &'p Policy) -> Self {
-        Self { policy, refusal: None, standings: Vec::new(), token: None, from_browser: false }
+        Self {
+            policy,
+            refusal: None,
+            standings: Vec::new(),
+            token: None,
+            from_browser: false,
+            bandwidth: Bandwidth::default(),
+        }
     }
 
     pub fn is_refused(&self) -> bool {
@@ -66,9 +84,9 @@ impl<'p> Draft<'p> {
     }
 
     pub fn conclude(self, plan: &Plan, readings: &[Option<Reading>]) -> Result<Decision<'p>, StoreDown> {
-        let Self { policy, mut refusal, mut standings, from_browser, .. } = self;
+        let Self { policy, mut refusal, mut standings, from_browser, bandwidth, .. } = self;
         for (standing, &reading) in standings.iter_mut().zip(readings) {
-            standing.reading = reading;
+            standing.take_reading(reading);
         }
         let enforced = || standings.iter().filter(|standing| !standing.limit.shadow);
 
@@ -91,6 +109,7 @@ impl<'p> Draft<'p> {
             .as_ref()
             .filter(|_| refusal.is_none() && has_receipts())
             .map(|(key, _)| ticket::text(key).into());
-        Ok(Decision { policy, refusal, standings, ticket })
+        let bandwidth = if refusal.is_none() { bandwidth } else { Bandwidth::default() };
+        Ok(Decision { policy, refusal, standings, ticket, bandwidth })
     }
 }

@@ -32,6 +32,16 @@ pub trait Observer: Send + Sync {
 
     fn verified(&self, policy: &Policy, verification: Verification);
 
+    fn began_to_hold(&self, delay: Duration);
+
+    fn ceased_to_hold(&self, hung_up: bool);
+
+    /// So a request that needs a delay is refused.
+    fn found_no_place_to_hold(&self);
+
+    /// A request succeeded, but its outcome lacks this usage, so its estimate stands.
+    fn missed_usage(&self, policy: &Policy, name: &str);
+
     fn read_budget(&self, policy: &Policy, standing: &Standing<'_>);
 
     /// No other instance raises the same alert.

@@ -6,12 +6,15 @@ mod challenge;
 mod costs;
 mod decision;
 mod domains;
+mod holds;
 mod keys;
 mod outcomes;
 mod planner;
 mod refusal;
+mod revocable;
 mod standing;
 mod ticket;
+mod usage;
 mod verdict;
 
 use std::{
@@ -23,15 +26,20 @@ pub use budgets::{Alert, Level};
 pub use challenge::{Verification, Verifier, Verifying};
 pub use decision::Decision;
 pub use domains::{Domain, Domains, Observer};
+pub use holds::Holds;
 pub use refusal::Refusal;
 pub use standing::Standing;
+pub use usage::Usage;
 pub use verdict::Verdict;
 
-use self::planner::Planner;
+use self::{planner::Planner, revocable::Revocable};
 use crate::{
     request::{Digester, Request},
     store::{Plan, Readings, Store},
 };
+
+/// No request waits for a refund, so a slow store is worth waiting for.
+const SETTLING_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The store failed, and the policy leaves the answer to the caller's own failure mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,12 +49,14 @@ pub struct StoreDown;
 /// Each worker has its own engine, so that it can have its own way to the store.
 pub struct Engine {
     pub domains: Arc<Domains>,
-    pub store: Box<dyn Store>,
+    pub store: Arc<dyn Store>,
     pub store_timeout: Duration,
+    pub holds: Arc<Holds>,
     pub digester: Digester,
 }
 
 impl Engine {
+    /// Where the request [holds](Request::holds), this returns only once its delay has passed.
     pub async fn decide<'d>(&self, domain: &'d Domain, request: &Request<'_>) -> Result<Decision<'d>, StoreDown> {
         let started = Instant::now();
         let (mut plan, mut draft) = Planner::plan(domain, request, &self.digester, false);
@@ -59,7 +69,14 @@ impl Engine {
             asked = Instant::now();
         }
 
-        let readings = self.apply(&plan, asked, request.deadline).await;
+        let place = self.holds.reserve(&mut plan, request, &*domain.observer);
+        let plan = Arc::new(plan);
+        let mut revocable = (place.is_some() || plan.takes_slots())
+            .then(|| Revocable::apply(self.store.clone(), plan.clone(), self.store_deadline(asked, request.deadline)));
+        let readings = match &mut revocable {
+            Some(revocable) => revocable.readings().await,
+            None => self.apply(&plan, asked, request.deadline).await,
+        };
         let decision = readings.and_then(|readings| draft.conclude(&plan, &readings));
         if !request.dry_run {
             if let Ok(decision) = &decision {
@@ -67,7 +84,15 @@ impl Engine {
             }
             domain.observer.decided(&domain.policy, request, decision.as_ref().ok(), started.elapsed());
         }
-        decision
+
+        let decision = decision?;
+        if let Some(place) = place {
+            Box::pin(place.hold(&decision, request.deadline, &*domain.observer)).await;
+        }
+        if let Some(revocable) = revocable {
+            revocable.keep();
+        }
+        Ok(decision)
     }
 
     /// Does what no request waits for: alerts, budget gauges and the watch on outcomes. One worker
@@ -84,8 +109,12 @@ impl Engine {
         if plan.charges.is_empty() {
             return Ok(Readings::new());
         }
+        self.store.apply(plan, self.store_deadline(now, deadline)).await.map_err(|_| StoreDown)
+    }
+
+    fn store_deadline(&self, now: Instant, callers: Option<Instant>) -> Instant {
         let timeout = now + self.store_timeout;
-        self.store.apply(plan, deadline.map_or(timeout, |theirs| theirs.min(timeout))).await.map_err(|_| StoreDown)
+        callers.map_or(timeout, |callers| callers.min(timeout))
     }
 }
 

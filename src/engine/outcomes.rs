@@ -1,21 +1,22 @@
 //! Settles a request's charges once its outcome is known, and notices when outcomes never come.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-use super::{Domain, Engine, StoreDown, ticket};
+use super::{Domain, Engine, SETTLING_PATIENCE, StoreDown, Usage, ticket};
 use crate::{
-    limit::Algorithm,
-    policy::Settlement,
-    store::{Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, escape_name},
+    limit::{Algorithm, Money},
+    policy::{CostSource, Limit},
+    store::{Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, Renewal, escape_name},
 };
 
-/// No request waits for an outcome, so a slow store is worth waiting for.
-const MIN_PATIENCE: Duration = Duration::from_secs(2);
 /// How long after a ticket was issued some instance should have heard of an outcome.
 const OUTCOME_DUE: Duration = Duration::from_secs(10);
 /// The counter by which instances tell each other that outcomes arrive. They may all go to one.
@@ -37,24 +38,42 @@ impl OutcomeWatch {
 impl Engine {
     /// Tells whether the ticket was good. It is spent before its refunds are made, so a failure
     /// can lose them but never double them.
-    pub async fn settle(&self, ticket: &[u8], status: u16) -> Result<bool, StoreDown> {
+    pub async fn settle(&self, ticket: &[u8], status: u16, usage: &Usage) -> Result<bool, StoreDown> {
         let Some(ticket) = ticket::key(ticket) else {
             return Ok(false);
         };
-        let deadline = || Instant::now() + self.store_timeout.max(MIN_PATIENCE);
-        let Some(Redeemed { receipts, store }) = self.store.redeem(&ticket, deadline()).await.map_err(|_| StoreDown)?
-        else {
+        let redeemed = self.store.redeem(&ticket, self.patient_deadline()).await.map_err(|_| StoreDown)?;
+        let Some(Redeemed { receipts, store }) = redeemed else {
             return Ok(false);
         };
-        let domain = receipts.counters.first().and_then(|(key, _)| self.domains.get(&key.domain()));
-        if let Some(domain) = domain {
-            domain.outcomes.heard.store(true, Ordering::Relaxed);
-            let charges = settling(&domain, receipts, status);
+        if let Some(domain) = self.hear_of(&receipts) {
+            let charges = settling(&domain, &receipts, status, usage);
             if !charges.is_empty() {
-                store.apply(&Plan::of(charges, Mode::Decide), deadline()).await.map_err(|_| StoreDown)?;
+                store.apply(&Plan::of(charges, Mode::Decide), self.patient_deadline()).await.map_err(|_| StoreDown)?;
             }
         }
         Ok(true)
+    }
+
+    /// Keeps the ticket and slots of a request that is still under way. Tells whether the ticket was good.
+    pub async fn renew(&self, ticket: &[u8]) -> Result<bool, StoreDown> {
+        let Some(ticket) = ticket::key(ticket) else {
+            return Ok(false);
+        };
+        let terms =
+            |receipts: &Receipts| self.hear_of(receipts).map(|domain| renewal(&domain, receipts)).unwrap_or_default();
+        self.store.renew(&ticket, &terms, self.patient_deadline()).await.map_err(|_| StoreDown)
+    }
+
+    /// The domain that issued a ticket, which now knows that outcomes arrive.
+    fn hear_of(&self, receipts: &Receipts) -> Option<Arc<Domain>> {
+        let domain = self.domains.get(&receipts.counters.first()?.0.domain())?;
+        domain.outcomes.heard.store(true, Ordering::Relaxed);
+        Some(domain)
+    }
+
+    fn patient_deadline(&self) -> Instant {
+        Instant::now() + self.store_timeout.max(SETTLING_PATIENCE)
     }
 
     pub(super) async fn watch_outcomes(&self, domain: &Domain, now: Instant) {
@@ -83,16 +102,56 @@ impl Engine {
     }
 }
 
-/// Today's policy says what a status means. A limit that it no longer has is left alone.
-fn settling(domain: &Domain, Receipts { charged, counters }: Receipts, status: u16) -> Vec<Charge> {
-    let charges = counters.into_iter().filter_map(|(key, amount)| {
+/// Today's policy says what an outcome means. A limit that it no longer has is left alone.
+fn settling(domain: &Domain, receipts: &Receipts, status: u16, usage: &Usage) -> Vec<Charge> {
+    let charges = receipts.counters.iter().filter_map(|&(ref key, counted)| {
         let limit = domain.settled_limit(key.stem())?;
-        let effect = match limit.settlement.as_ref()? {
-            Settlement { reset_on, .. } if reset_on.contain(status) => Effect::Clear,
-            Settlement { refund_on, .. } if refund_on.contain(status) && amount > 0 => Effect::Refund(charged),
-            _ => return None,
+        let settlement = limit.settlement.as_ref()?;
+        let (effect, amount) = if limit.algorithm.has_slots() {
+            (Effect::Refund(receipts.renewed), counted)
+        } else if settlement.reset_on.contain(status) {
+            (Effect::Clear, 0)
+        } else if settlement.refund_on.contain(status) {
+            (Effect::Refund(receipts.charged), counted)
+        } else {
+            match reported(domain, limit, status, usage)? {
+                // An attempt counts whether or not it fits.
+                used if used > counted => (Effect::Attempt, used - counted),
+                used => (Effect::Refund(receipts.charged), counted - used),
+            }
         };
-        Some(Charge { effect, vital: limit.budget.is_some(), ..Charge::new(key, limit.algorithm.clone(), amount) })
+        let charge = Charge::new(key.clone(), limit.algorithm.clone(), amount);
+        (amount > 0 || effect == Effect::Clear).then(|| Charge {
+            effect,
+            enforced: false,
+            vital: limit.budget.is_some(),
+            ..charge
+        })
     });
     charges.collect()
+}
+
+/// What the request really cost the limit, if that is reported.
+fn reported(domain: &Domain, limit: &Limit, status: u16, usage: &Usage) -> Option<u64> {
+    let CostSource::Reported { name, .. } = &limit.cost else {
+        return None;
+    };
+    let amount = usage.amount(name, if limit.budget.is_some() { Money::DECIMALS } else { 0 });
+    if amount.is_none() && (200..300).contains(&status) {
+        domain.observer.missed_usage(&domain.policy, name);
+    }
+    amount
+}
+
+fn renewal(domain: &Domain, receipts: &Receipts) -> Renewal {
+    let mut renewal = Renewal::default();
+    for (key, counted) in &receipts.counters {
+        if let Some(Limit { settlement: Some(settlement), algorithm, .. }) = domain.settled_limit(key.stem()) {
+            renewal.lifetime = renewal.lifetime.max(settlement.expire_after);
+            if algorithm.has_slots() && *counted > 0 {
+                renewal.slots.push((key.clone(), *counted, settlement.expire_after));
+            }
+        }
+    }
+    renewal
 }

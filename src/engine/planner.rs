@@ -1,7 +1,5 @@
 //! Turns the rules that apply to a request into charges.
 
-use std::sync::Arc;
-
 use super::{
     Domain, Refusal, Standing,
     challenge::Token,
@@ -34,12 +32,7 @@ pub struct Planner<'d, 'v, 'a> {
 
 impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
     /// The plan, and the decision as far as it is known without the store.
-    pub fn plan(
-        domain: &'d Domain,
-        request: &'a Request<'a>,
-        digester: &Digester,
-        solved: bool,
-    ) -> (Arc<Plan>, Draft<'d>) {
+    pub fn plan(domain: &'d Domain, request: &'a Request<'a>, digester: &Digester, solved: bool) -> (Plan, Draft<'d>) {
         let policy = &domain.policy;
         let attributes = Attributes::new(&policy.schema, request);
         let mut planner = Planner {
@@ -78,7 +71,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
         // Shadow rules go last, so that they take no room from the others.
         for shadow in [false, true] {
             for found in matches {
-                if self.domain.policy.rules[found.rule].is_shadow() == shadow {
+                if self.domain.policy.rules[found.rule].shadow == shadow {
                     match &found.key {
                         Ok(key) => self.add_rule(found.rule, key),
                         Err(flaw) => self.invalid(Some(found.rule), *flaw),
@@ -92,7 +85,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
         let rule = &self.domain.policy.rules[index];
         let combinations = key.iter().fold(1_usize, |product, part| product.saturating_mul(part.values.len()));
         if combinations.saturating_mul(rule.limits.len()) > MAX_COUNTERS - self.plan.charges.len() {
-            if !rule.is_shadow() {
+            if !rule.shadow {
                 self.invalid(Some(index), Flaw::TooManyCounters);
             }
             return;
@@ -100,6 +93,9 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
 
         let first_charge = self.plan.charges.len();
         let exempt = self.exempt;
+        if let Some(bandwidth) = rule.bandwidth.filter(|_| !exempt) {
+            self.draft.bandwidth = self.draft.bandwidth.lowest(bandwidth);
+        }
         for limit in rule.limits.iter().filter(|limit| !exempt || limit.budget.is_some()) {
             for combination in 0..combinations {
                 let values = keys::nth_combination(key, combination);
@@ -189,7 +185,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
         self.draft.refuse(Refusal::invalid(&self.domain.policy, rule, flaw));
     }
 
-    fn finish(mut self) -> (Arc<Plan>, Draft<'d>) {
+    fn finish(mut self) -> (Plan, Draft<'d>) {
         if self.draft.is_refused() {
             self.keep_only_attempts();
         }
@@ -214,7 +210,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
                 self.draft.token = Token::of(&self.domain.policy, self.attributes, self.namer).map(Box::new);
             }
         }
-        (Arc::new(self.plan), self.draft)
+        (self.plan, self.draft)
     }
 
     /// An invalid request is refused whatever the store says, but is still an attempt.

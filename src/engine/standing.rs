@@ -11,6 +11,8 @@ use crate::{
 
 /// A guess, since nobody knows when the store returns.
 const WAIT_FOR_STORE: Wait = Wait::For(Duration::from_secs(1));
+/// Another: the store knows when a slot expires, but most are freed long before.
+const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Standing<'p> {
@@ -26,6 +28,16 @@ pub struct Standing<'p> {
 }
 
 impl Standing<'_> {
+    pub(super) fn take_reading(&mut self, reading: Option<Reading>) {
+        self.reading = reading;
+        if let Some(reading) = self.reading.as_mut().filter(|_| self.limit.algorithm.has_slots()) {
+            reading.reset = reading.reset.min(WAIT_FOR_SLOT);
+            if let Wait::For(wait) = &mut reading.wait {
+                *wait = WAIT_FOR_SLOT.min(*wait);
+            }
+        }
+    }
+
     /// What this limit alone would say, were it not a shadow.
     pub fn verdict(&self) -> Verdict {
         match (&self.limit.action, self.reading) {

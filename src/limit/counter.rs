@@ -4,15 +4,23 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Calendar, Time, Window, distinct::Distinct, fixed::Fixed, rate::Rate, sliding::Sliding};
+use super::{
+    Calendar, Time, Window,
+    concurrent::{Concurrent, Slots},
+    distinct::Distinct,
+    fixed::Fixed,
+    rate::Rate,
+    sliding::Sliding,
+};
 
 /// A limit's kind and numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Algorithm {
     Fixed { limit: u64, calendar: Calendar },
     Sliding { limit: u64, period: Duration },
-    Rate { limit: u64, period: Duration, burst: u64 },
+    Rate { limit: u64, period: Duration, burst: u64, delay_beyond: Option<u64> },
     Distinct { limit: u64, period: Duration },
+    Concurrent(Slots),
 }
 
 impl Algorithm {
@@ -21,14 +29,28 @@ impl Algorithm {
         match *self {
             Self::Fixed { limit, .. } | Self::Sliding { limit, .. } | Self::Distinct { limit, .. } => limit,
             Self::Rate { limit, burst, .. } => Rate::capacity(limit, burst),
+            Self::Concurrent(slots) => slots.capacity(),
         }
+    }
+
+    /// Whether it makes some of the requests that it admits wait.
+    pub fn delays(&self) -> bool {
+        match *self {
+            Self::Rate { burst, delay_beyond, .. } => delay_beyond.is_some_and(|undelayed| undelayed < burst),
+            Self::Concurrent(slots) => slots.burst > 0 && !slots.delay.is_zero(),
+            Self::Fixed { .. } | Self::Sliding { .. } | Self::Distinct { .. } => false,
+        }
+    }
+
+    pub fn has_slots(&self) -> bool {
+        matches!(self, Self::Concurrent(_))
     }
 
     /// The window at `now`, for an algorithm that keeps a separate count in each.
     pub fn window(&self, now: Time) -> Option<Window> {
         match self {
             Self::Fixed { calendar, .. } => Some(calendar.window(now)),
-            Self::Sliding { .. } | Self::Rate { .. } | Self::Distinct { .. } => None,
+            Self::Sliding { .. } | Self::Rate { .. } | Self::Distinct { .. } | Self::Concurrent(_) => None,
         }
     }
 }
@@ -71,6 +93,14 @@ pub(super) trait Meter {
     fn room_at(&self, cost: u64, capacity: u64) -> Option<Time> {
         capacity.checked_sub(cost).map(|level| self.falls_to(level))
     }
+    /// How long a request must wait before it goes on. The cost is above zero and within the capacity.
+    fn delay(&self, _cost: u64) -> Duration {
+        Duration::ZERO
+    }
+    /// When such a cost's delay will be at most `longest`, if ever.
+    fn delay_falls_to(&self, _cost: u64, _longest: Duration) -> Option<Time> {
+        Some(Time(0))
+    }
     /// Adds a cost above zero, whether or not it fits.
     fn charge(&mut self, cost: u64);
     /// Takes off at most what is used.
@@ -88,6 +118,7 @@ enum Kind {
     Sliding(Sliding),
     Rate(Rate),
     Distinct(Distinct),
+    Concurrent(Concurrent),
 }
 
 /// A stored counter, opened at one moment.
@@ -104,7 +135,10 @@ impl Counter {
         let kind = match *algorithm {
             Algorithm::Fixed { ref calendar, .. } => Kind::Fixed(Fixed::open(calendar.window(now), state)?),
             Algorithm::Sliding { limit, period } => Kind::Sliding(Sliding::open(limit, period, state, now)?),
-            Algorithm::Rate { limit, period, burst } => Kind::Rate(Rate::open(limit, period, burst, state, now)?),
+            Algorithm::Rate { limit, period, burst, delay_beyond } => {
+                Kind::Rate(Rate::open(limit, period, burst, delay_beyond, state, now)?)
+            }
+            Algorithm::Concurrent(slots) => Kind::Concurrent(Concurrent::open(slots, state, now)?),
             Algorithm::Distinct { limit, period } => Kind::Distinct(Distinct::open(limit, period, state, now)?),
         };
         Ok(Self { kind, capacity: algorithm.capacity(), now, changed: false })
@@ -131,6 +165,19 @@ impl Counter {
             return Wait::NONE;
         }
         self.meter().room_at(cost, self.capacity).map_or(Wait::Never, |time| Wait::For(time.since(self.now)))
+    }
+
+    /// How long a request of this cost must wait before it goes on, if it is charged now.
+    pub fn delay(&self, cost: u64) -> Duration {
+        if (1..=self.capacity).contains(&cost) { self.meter().delay(cost) } else { Duration::ZERO }
+    }
+
+    /// How long until [`Self::delay`] is at most `longest`.
+    pub fn wait_for_delay(&self, cost: u64, longest: Duration) -> Wait {
+        if self.delay(cost) <= longest {
+            return Wait::NONE;
+        }
+        self.meter().delay_falls_to(cost, longest).map_or(Wait::Never, |time| Wait::For(time.since(self.now)))
     }
 
     /// How long until [`Self::remaining`] next grows.
@@ -175,6 +222,7 @@ impl Counter {
             Kind::Sliding(meter) => meter,
             Kind::Rate(meter) => meter,
             Kind::Distinct(meter) => meter,
+            Kind::Concurrent(meter) => meter,
         }
     }
 
@@ -184,6 +232,7 @@ impl Counter {
             Kind::Sliding(meter) => meter,
             Kind::Rate(meter) => meter,
             Kind::Distinct(meter) => meter,
+            Kind::Concurrent(meter) => meter,
         }
     }
 }

@@ -5,6 +5,7 @@
 //! below 2^53.
 
 mod calendar;
+mod concurrent;
 mod counter;
 mod distinct;
 mod fixed;
@@ -16,6 +17,7 @@ mod sliding;
 mod time;
 
 pub use calendar::{Calendar, Window};
+pub use concurrent::Slots;
 pub use counter::{Algorithm, Counter, Malformed, Record, State, Wait};
 pub use distinct::MAX_DISTINCT;
 pub use mark::{BanTerms, Mark};

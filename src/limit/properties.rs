@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use proptest::{collection::vec, prelude::*};
+use proptest::{collection::vec, prelude::*, sample::Index};
 
-use super::{Algorithm, Counter, State, Time, Wait};
+use super::{Algorithm, Counter, Slots, State, Time, Wait};
 use crate::testing::seeded;
 
 const SECOND: u64 = 1_000_000;
@@ -52,16 +52,42 @@ proptest! {
     }
 
     #[test]
-    fn rate_is_the_exact_leaky_bucket(limit in 1..50_u64, burst in 0..20_u64, arrivals in arrivals()) {
-        let algorithm = Algorithm::Rate { limit, period: PERIOD, burst };
+    fn rate_is_the_exact_leaky_bucket(limit in 1..50_u64, burst in 0..20_u64, undelayed in 0..20_u64, arrivals in arrivals()) {
+        let algorithm = Algorithm::Rate { limit, period: PERIOD, burst, delay_beyond: Some(undelayed) };
         // In millionths of a request, of which `limit` drain in each microsecond.
         let (mut state, mut now, mut level) = (State::new(), SECOND, 0_u64);
         for (gap, cost) in arrivals {
             now += gap;
             level = level.saturating_sub(gap * limit);
             let fits = level + cost * SECOND <= (burst + 1) * SECOND;
+            let delay = (level + cost * SECOND).saturating_sub((undelayed + 1) * SECOND).div_ceil(limit);
+            let counter = Counter::open(&algorithm, &state, Time(now)).unwrap();
+            prop_assert!(!fits || counter.delay(cost) == Duration::from_micros(delay));
             prop_assert_eq!(admit(&algorithm, &mut state, now, cost), fits);
             level += u64::from(fits) * cost * SECOND;
+        }
+    }
+
+    #[test]
+    fn concurrent_counts_the_requests_in_flight(limit in 1..150_u64, arrivals in arrivals(), ends in vec(any::<Index>(), 400)) {
+        let algorithm = Algorithm::Concurrent(Slots { limit, burst: 0, delay: Duration::ZERO, expire_after: PERIOD });
+        let (mut state, mut now, mut in_flight) = (State::new(), SECOND, Vec::new());
+        for ((gap, cost), end) in arrivals.into_iter().zip(ends) {
+            now += gap / 8;
+            if admit(&algorithm, &mut state, now, cost) {
+                in_flight.push((now, cost));
+            }
+            let mut counter = Counter::open(&algorithm, &state, Time(now)).unwrap();
+            if cost == 1 && !in_flight.is_empty() {
+                let (taken, cost) = in_flight.swap_remove(end.index(in_flight.len()));
+                counter.refund(cost, Time(taken));
+                // One that ends as it expires may leave with its entry, a little later.
+                in_flight.extend((taken + SECOND <= now).then_some((taken, cost)));
+            }
+            let within = |span| in_flight.iter().filter(|&&(at, _)| at + span > now).map(|&(_, cost)| cost).sum::<u64>();
+            prop_assert!((within(SECOND)..=within(SECOND + SECOND / 64)).contains(&counter.used()));
+            state = counter.record().map_or(state, |record| record.state);
+            prop_assert!(state.len() <= 2 * 66);
         }
     }
 

@@ -1,4 +1,5 @@
-//! `rate`: a leaky bucket. `burst + 1` pass at once, then `limit` per period.
+//! `rate`: a leaky bucket. `burst + 1` pass at once, then `limit` per period. With
+//! `delay_beyond`, those past that many and one more are delayed until they are within it.
 //!
 //! State: `[debt, progress, since]`. `debt` is the whole units still to drain at the time `since`,
 //! and `progress / period` is how far the next of them has drained. Nothing is rounded, so no rate
@@ -16,6 +17,8 @@ pub struct Rate {
     period: u64,
     /// Counted attempts add at most one period's worth of debt beyond the capacity.
     ceiling: u64,
+    /// The most debt at which a request is not delayed.
+    undelayed: u64,
     debt: u64,
     progress: u64,
     since: Time,
@@ -27,14 +30,23 @@ impl Rate {
         if limit == 0 { 0 } else { burst + 1 }
     }
 
-    pub fn open(limit: u64, period: Duration, burst: u64, state: &[u64], now: Time) -> Result<Self, Malformed> {
+    pub fn open(
+        limit: u64,
+        period: Duration,
+        burst: u64,
+        delay_beyond: Option<u64>,
+        state: &[u64],
+        now: Time,
+    ) -> Result<Self, Malformed> {
         let (debt, progress, since) = match *state {
             [] => (0, 0, now),
             [debt, progress, since] => (debt, progress, Time(since)),
             _ => return Err(Malformed),
         };
         let ceiling = Self::capacity(limit, burst) + limit;
-        let mut rate = Self { limit, period: micros(period), ceiling, debt: debt.min(ceiling), progress, since };
+        let undelayed = delay_beyond.unwrap_or(burst) + 1;
+        let mut rate =
+            Self { limit, period: micros(period), ceiling, undelayed, debt: debt.min(ceiling), progress, since };
         rate.drain_until(now);
         Ok(rate)
     }
@@ -45,6 +57,14 @@ impl Rate {
         self.since = self.since.max(now);
         self.progress = saturate(progress % u128::from(self.period));
         self.pay(saturate(progress / u128::from(self.period)));
+    }
+
+    fn time_to_drain(&self, units: u64, progress: u64) -> Duration {
+        if units == 0 {
+            return Duration::ZERO;
+        }
+        let to_drain = u128::from(units) * u128::from(self.period) - u128::from(progress);
+        Duration::from_micros(saturate(to_drain.div_ceil(u128::from(self.limit))))
     }
 
     fn pay(&mut self, amount: u64) {
@@ -58,6 +78,15 @@ impl Rate {
 impl Meter for Rate {
     fn used(&self) -> u64 {
         self.debt
+    }
+
+    fn delay(&self, cost: u64) -> Duration {
+        self.time_to_drain((self.debt + cost).saturating_sub(self.undelayed), self.progress)
+    }
+
+    fn delay_falls_to(&self, cost: u64, longest: Duration) -> Option<Time> {
+        let when_empty = self.time_to_drain(cost.saturating_sub(self.undelayed), 0);
+        (when_empty <= longest).then(|| self.since + self.delay(cost).saturating_sub(longest))
     }
 
     fn charge(&mut self, cost: u64) {
@@ -77,11 +106,7 @@ impl Meter for Rate {
     }
 
     fn falls_to(&self, level: u64) -> Time {
-        if self.debt <= level {
-            return self.since;
-        }
-        let to_drain = u128::from(self.debt - level) * u128::from(self.period) - u128::from(self.progress);
-        self.since + Duration::from_micros(saturate(to_drain.div_ceil(u128::from(self.limit))))
+        self.since + self.time_to_drain(self.debt.saturating_sub(level), self.progress)
     }
 
     fn state(&self) -> State {

@@ -41,9 +41,24 @@ impl Sliding {
         Ok(Self { limit, period, now, log, total })
     }
 
+    /// Takes up to `amount` off the oldest entry whose time is `wanted`, and tells whether there is one.
+    pub fn take_from_first(&mut self, amount: u64, wanted: impl Fn(Time) -> bool) -> bool {
+        let Some(index) = self.log.iter().position(|entry| wanted(entry.at)) else {
+            return false;
+        };
+        let taken = amount.min(self.log[index].amount);
+        self.total -= taken;
+        self.log[index].amount -= taken;
+        if self.log[index].amount == 0 {
+            self.log.remove(index);
+        }
+        true
+    }
+
     /// Charges in the same slice of time share an entry.
-    fn slice(&self, at: Time) -> u64 {
-        if self.limit <= RESOLUTION { at.0 } else { at.0 / (micros(self.period) / RESOLUTION) }
+    fn slicer(&self) -> impl Fn(Time) -> u64 + use<> {
+        let width = if self.limit <= RESOLUTION { 1 } else { micros(self.period) / RESOLUTION };
+        move |at| at.0 / width
     }
 }
 
@@ -56,7 +71,8 @@ impl Meter for Sliding {
         let mut newest = Entry { at: self.now, amount: 0 };
         if let Some(&last) = self.log.last() {
             newest.at = newest.at.max(last.at);
-            if self.slice(last.at) == self.slice(newest.at) {
+            let slice = self.slicer();
+            if slice(last.at) == slice(newest.at) {
                 self.log.pop();
                 newest.amount = last.amount;
                 self.total -= last.amount;
@@ -86,16 +102,8 @@ impl Meter for Sliding {
     }
 
     fn refund(&mut self, cost: u64, charged: Time) -> bool {
-        let Some(index) = self.log.iter().position(|entry| self.slice(entry.at) == self.slice(charged)) else {
-            return false;
-        };
-        let taken = cost.min(self.log[index].amount);
-        self.total -= taken;
-        self.log[index].amount -= taken;
-        if self.log[index].amount == 0 {
-            self.log.remove(index);
-        }
-        true
+        let slice = self.slicer();
+        self.take_from_first(cost, |at| slice(at) == slice(charged))
     }
 
     fn falls_to(&self, level: u64) -> Time {

@@ -20,7 +20,7 @@ impl BudgetGauges {
         // Unlike its label, this stays the same when the amount is changed.
         let name = limit.key_stem.rsplit(':').next().unwrap_or_default();
         let labels = [("domain", domain.to_owned()), ("rule", rule.name.clone()), ("limit", name.to_owned())];
-        metrics::gauge!("tidegate_budget_ceiling", &labels).set(Money(limit.quota.amount).approximate());
+        metrics::gauge!("tidegate_budget_ceiling", &labels).set(Money(limit.amount).approximate());
         Self {
             spent: metrics::gauge!("tidegate_budget_spent", &labels),
             highest: (!rule.key.is_empty()).then(Mutex::default),

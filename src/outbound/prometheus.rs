@@ -6,6 +6,7 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
 const SECONDS: &[f64] =
     &[0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0];
+const HOLDS: &[f64] = &[0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 const BATCH_SIZES: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
 
 /// The caller must run the handle's upkeep regularly, or samples pile up between scrapes.
@@ -13,6 +14,7 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     let handle = PrometheusBuilder::new()
         .set_buckets(SECONDS)?
         .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), BATCH_SIZES)?
+        .set_buckets_for_metric(Matcher::Suffix("hold_seconds".into()), HOLDS)?
         .install_recorder()?;
 
     describe_counter!("tidegate_requests_total", "Requests by domain and final verdict.");
@@ -33,6 +35,10 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_counter!("tidegate_captchas_total", "Captcha tokens by result.");
     describe_counter!("tidegate_outcomes_total", "Reported outcomes by door and result.");
     describe_gauge!("tidegate_outcomes_missing", "Whether tickets are issued and no instance hears of outcomes.");
+    describe_counter!("tidegate_missed_usage_total", "Successful outcomes that lacked a usage which a limit reads.");
+    describe_gauge!("tidegate_held_requests", "Requests whose answers are being held back.");
+    describe_histogram!("tidegate_hold_seconds", "The delays of held requests.");
+    describe_counter!("tidegate_hang_ups_total", "Held requests whose clients hung up.");
     describe_gauge!("tidegate_budget_spent", "What a budget has spent in this window; with a key, the most of any.");
     describe_gauge!("tidegate_budget_ceiling", "What a budget may spend in one window.");
     describe_counter!("tidegate_budget_alerts_total", "Budget alerts that this instance raised.");

@@ -82,6 +82,7 @@ pub struct Reporter {
     address_warning: Throttle,
     body_warning: Throttle,
     outcome_warning: Throttle,
+    usage_warning: Throttle,
     /// By key stem.
     budgets: HashMap<Box<str>, BudgetGauges>,
     webhook: Option<Webhook>,
@@ -101,6 +102,7 @@ impl Reporter {
             address_warning: Throttle::new(1, REMINDER),
             body_warning: Throttle::new(1, REMINDER),
             outcome_warning: Throttle::new(1, REMINDER),
+            usage_warning: Throttle::new(1, REMINDER),
             budgets: budgets.collect(),
             webhook,
         }
@@ -200,6 +202,36 @@ impl Observer for Reporter {
             .increment(1);
     }
 
+    fn began_to_hold(&self, delay: Duration) {
+        metrics::gauge!("tidegate_held_requests").increment(1);
+        metrics::histogram!("tidegate_hold_seconds").record(delay);
+    }
+
+    fn ceased_to_hold(&self, hung_up: bool) {
+        metrics::gauge!("tidegate_held_requests").decrement(1);
+        if hung_up {
+            metrics::counter!("tidegate_hang_ups_total").increment(1);
+        }
+    }
+
+    fn found_no_place_to_hold(&self) {
+        static LOG: Throttle = Throttle::occasional();
+        if let Some(suppressed) = LOG.admit() {
+            tracing::warn!(suppressed, "--max-held is reached, so requests that would have to wait are refused");
+        }
+    }
+
+    fn missed_usage(&self, policy: &Policy, name: &str) {
+        metrics::counter!("tidegate_missed_usage_total", "domain" => policy.domain.clone()).increment(1);
+        if self.usage_warning.admit().is_some() {
+            tracing::warn!(
+                domain = policy.domain,
+                usage = name,
+                "an outcome lacks the usage that a limit reads, so its estimate stands; have the proxy log it"
+            );
+        }
+    }
+
     fn read_budget(&self, _: &Policy, standing: &Standing<'_>) {
         if let (Some(gauges), Some(reading)) = (self.budgets.get(standing.limit.key_stem.as_str()), standing.reading) {
             gauges.record(reading);
@@ -222,7 +254,7 @@ impl Observer for Reporter {
         if !arrive && self.outcome_warning.admit().is_some() {
             tracing::warn!(
                 domain = policy.domain,
-                "tickets are issued but no outcome arrives, so `refund_on` and `reset_on` have no effect; \
+                "tickets are issued but no outcome arrives, so slots only expire and no charge is settled; \
                  set up Envoy's access log or stream-done call, NGINX's syslog, or /v1/report"
             );
         }

@@ -18,7 +18,9 @@ pub struct Limit {
     /// The start of its counters' names. It holds what the limit is and none of its numbers, so
     /// that changing one keeps the counts.
     pub key_stem: String,
-    pub quota: Quota,
+    /// The N of `N/PERIOD`, or of `concurrent: N`.
+    pub amount: u64,
+    pub period: Option<Period>,
     pub algorithm: Algorithm,
     /// With this, every amount of the limit is in millionths.
     pub budget: Option<Budget>,
@@ -35,7 +37,7 @@ pub struct Limit {
 impl Limit {
     /// Whether it reads an attribute beside its rule's key.
     pub fn needs_attribute(&self) -> bool {
-        !matches!(self.cost, CostSource::Caller | CostSource::Constant(_))
+        !matches!(self.cost, CostSource::Caller | CostSource::Constant(_) | CostSource::Reported { .. })
     }
 
     /// Whether end users may learn its numbers. The others would tell an abuser how far to go.
@@ -77,6 +79,11 @@ pub enum CostSource {
     Prices(Box<Prices>),
     /// The attribute whose different values a `distinct` limit counts.
     DistinctValue(AttributeId),
+    /// The estimate is charged at once, and the outcome's usage of this name settles it.
+    Reported {
+        name: Box<str>,
+        estimate: u64,
+    },
 }
 
 #[derive(Debug)]
@@ -96,7 +103,7 @@ impl Prices {
     }
 }
 
-/// What a request's outcome does to its charge.
+/// What a request's status does to its charge. Slots and reported costs are settled at any status.
 #[derive(Debug)]
 pub struct Settlement {
     pub refund_on: Statuses,

@@ -64,10 +64,10 @@ impl Policy {
             let Some(key) = rule.key_for(attributes).transpose() else {
                 continue;
             };
-            if key.is_ok() && !rule.is_shadow() {
+            if key.is_ok() && !rule.shadow {
                 replaced.extend_from_slice(&rule.replaces);
             }
-            if (key.is_ok() || !rule.is_shadow()) && (!exempt || rule.has_budget()) {
+            if (key.is_ok() || !rule.shadow) && (!exempt || rule.has_budget()) {
                 matches.push(Match { rule: index, key });
             }
         }

@@ -1,5 +1,6 @@
 //! A policy: checked when it is loaded, immutable afterwards. Only `yaml` knows the file format.
 
+mod bandwidth;
 mod condition;
 mod files;
 mod limit;
@@ -9,6 +10,7 @@ mod rule;
 mod services;
 mod yaml;
 
+pub use bandwidth::Bandwidth;
 pub use condition::{Condition, Patterns};
 pub use files::{DomainClaims, Loaded, list_files, load_file};
 pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement, Statuses};
@@ -29,6 +31,8 @@ pub struct Policy {
     pub block: Condition,
     pub allow: Condition,
     pub rules: Vec<Rule>,
+    /// Whether any rule has a bandwidth.
+    pub sets_bandwidth: bool,
     pub challenge: Option<Challenge>,
     pub webhook: Option<Webhook>,
 }

@@ -1,6 +1,6 @@
 //! Rules.
 
-use super::{Condition, Limit};
+use super::{Bandwidth, Condition, Limit};
 use crate::request::AttributeId;
 
 #[derive(Debug)]
@@ -15,14 +15,12 @@ pub struct Rule {
     /// Indices of the rules that are skipped where this one applies.
     pub replaces: Vec<usize>,
     pub limits: Vec<Limit>,
+    pub bandwidth: Option<Bandwidth>,
+    /// The rule only observes, and so may change no answer in any way.
+    pub shadow: bool,
 }
 
 impl Rule {
-    /// Whether the rule only observes, and so may change no answer in any way.
-    pub fn is_shadow(&self) -> bool {
-        !self.limits.is_empty() && self.limits.iter().all(|limit| limit.shadow)
-    }
-
     pub fn has_budget(&self) -> bool {
         self.limits.iter().any(|limit| limit.budget.is_some())
     }

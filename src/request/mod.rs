@@ -50,6 +50,8 @@ pub struct Request<'a> {
     /// The cost of each part of the request. A part that has none costs 1.
     pub costs: SmallVec<[Cost; 4]>,
     pub dry_run: bool,
+    /// The caller cannot wait by itself, so a delay is served by holding the answer back.
+    pub holds: bool,
     /// When the caller needs its answer.
     pub deadline: Option<Instant>,
     /// Ties log lines to the proxy's own.

@@ -62,6 +62,9 @@ async fn run(settings: &Settings) -> Result<(), ServeError> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
+    // Each request that NGINX has held takes a connection. The soft limit is often 1,024.
+    rlimit::increase_nofile_limit(u64::MAX).ok();
+
     let metrics = install_metrics()?;
     let web = Arc::new(Web::default());
     let policies = Policies::load(settings.config.clone(), web.clone()).map_err(ServeError::Policy)?;

@@ -13,6 +13,7 @@ use clap::{builder::TypedValueParser, error::ErrorKind};
 use redis::{ConnectionInfo, IntoConnectionInfo};
 
 const MAX_STORE_TIMEOUT: Duration = Duration::from_mins(1);
+const MAX_HOLD: Duration = Duration::from_hours(1);
 
 #[derive(Debug, clap::Args)]
 pub struct Settings {
@@ -48,6 +49,14 @@ pub struct Settings {
     /// The longest that a decision waits for Redis
     #[arg(long, env = "TIDEGATE_STORE_TIMEOUT", value_name = "TIME", default_value = "250ms", value_parser = timeout)]
     pub store_timeout: Duration,
+
+    /// The longest that a proxy's answer is held back. Keep it below the proxy's own timeout
+    #[arg(long, env = "TIDEGATE_MAX_HOLD", value_name = "TIME", default_value = "30s", value_parser = hold)]
+    pub max_hold: Duration,
+
+    /// The most requests that are held at once
+    #[arg(long, env = "TIDEGATE_MAX_HELD", value_name = "N", default_value = "20000")]
+    pub max_held: u32,
 
     /// What every Redis key starts with
     #[arg(long, env = "TIDEGATE_KEY_PREFIX", value_name = "TEXT", default_value = "tg:", value_parser = key_prefix)]
@@ -108,9 +117,18 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
     addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6)).ok_or("write HOST:PORT, such as 0.0.0.0:8081")
 }
 
+fn duration(text: &str) -> Option<Duration> {
+    Duration::try_from(text.trim().parse::<jiff::SignedDuration>().ok()?).ok()
+}
+
 fn timeout(text: &str) -> Result<Duration, &'static str> {
-    let timeout = text.trim().parse::<jiff::SignedDuration>().ok().and_then(|time| Duration::try_from(time).ok());
-    timeout.filter(|time| !time.is_zero() && *time <= MAX_STORE_TIMEOUT).ok_or("write a time up to 60s, such as 250ms")
+    duration(text)
+        .filter(|time| !time.is_zero() && *time <= MAX_STORE_TIMEOUT)
+        .ok_or("write a time up to 60s, such as 250ms")
+}
+
+fn hold(text: &str) -> Result<Duration, &'static str> {
+    duration(text).filter(|time| *time <= MAX_HOLD).ok_or("write a time up to 1h, such as 30s")
 }
 
 fn key_prefix(text: &str) -> Result<String, &'static str> {

@@ -45,13 +45,13 @@ impl Stores {
         Self { memory: Arc::new(MemoryStore::new(settings.max_keys, Arc::new(SystemClock))), redis }
     }
 
-    pub fn for_worker(&self, runtime: &Runtime) -> Box<dyn Store> {
+    pub fn for_worker(&self, runtime: &Runtime) -> Arc<dyn Store> {
         let _on_the_worker = runtime.enter();
         match self.redis.clone() {
-            None => Box::new(self.memory.clone()),
+            None => self.memory.clone(),
             Some(redis) => {
                 let shared = RecentRefusals::new(RedisStore::start(redis), Arc::new(SystemClock));
-                Box::new(Fallback::new(shared, self.memory.clone()))
+                Arc::new(Fallback::new(shared, self.memory.clone()))
             }
         }
     }

@@ -13,11 +13,11 @@ use tonic::service::Routes;
 use super::{ServeError, Settings, admin::Admin, chores::Chores, connections, stores::Stores};
 use crate::{
     doors::{Doors, grpc_routes, serve_http},
-    engine::{Domains, Engine},
+    engine::{Domains, Engine, Holds},
     request::Digester,
 };
 
-/// How long calls in flight may take at shutdown.
+/// How long calls in flight may take at shutdown, once none is held.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Connections that a worker has yet to pick up. More wait in the listener's backlog.
 const INBOX_SIZE: usize = 256;
@@ -46,12 +46,14 @@ impl Workers {
         let count = settings.workers.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
         let mut workers = Self { inboxes: Vec::new(), threads: Vec::new() };
         let mut chores = Some(chores);
+        let holds = Arc::new(Holds::new(settings.max_hold, settings.max_held));
         for index in 0..count {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let engine = Engine {
                 domains: domains.clone(),
                 store: stores.for_worker(&runtime),
                 store_timeout: settings.store_timeout,
+                holds: holds.clone(),
                 digester: Digester::new(&Settings::secret()),
             };
             let doors = Arc::new(Doors { engine, default_domain: settings.default_domain.clone() });
@@ -115,5 +117,12 @@ async fn work(mut arrivals: mpsc::Receiver<Arrival>, doors: Arc<Doors>, routes: 
             }
         }
     }
-    tokio::time::timeout(DRAIN_TIMEOUT, open.shutdown()).await.ok();
+    let patience = async {
+        doors.engine.holds.drain().await;
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
+    };
+    tokio::select! {
+        () = open.shutdown() => {}
+        () = patience => {}
+    }
 }

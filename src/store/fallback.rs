@@ -2,7 +2,9 @@
 
 use std::{future, sync::Arc, time::Instant};
 
-use super::{Applying, Charge, Key, MemoryStore, Mode, OnStoreError, Plan, Readings, Redeeming, Store, StoreError};
+use super::{
+    Call, Charge, Key, MemoryStore, Mode, OnStoreError, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError,
+};
 use crate::throttle::Throttle;
 
 pub struct Fallback<S> {
@@ -24,14 +26,20 @@ impl<S> Fallback<S> {
             marks: plan.marks.clone(),
             mode: if doomed { Mode::Refused } else { plan.mode },
             ticket: plan.ticket.clone(),
+            max_delay: plan.max_delay,
         };
-        let mut local = self.local.apply_now(&local_plan)?.into_iter();
-        Ok(plan.charges.iter().map(|charge| if is_local(charge) { local.next()? } else { None }).collect())
+        let mut local = self
+            .local
+            .apply_now(&local_plan)?
+            .into_iter()
+            .flatten()
+            .map(|reading| Reading { stand_in: true, ..reading });
+        Ok(plan.charges.iter().map(|charge| if is_local(charge) { local.next() } else { None }).collect())
     }
 }
 
 impl<S: Store> Store for Fallback<S> {
-    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a> {
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
         Box::pin(async move {
             self.primary.apply(plan, deadline).await.or_else(|error| {
                 report(&error);
@@ -40,10 +48,25 @@ impl<S: Store> Store for Fallback<S> {
         })
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a> {
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
         match self.local.redeem_now(ticket) {
             Some(redeemed) => Box::pin(future::ready(Ok(Some(redeemed)))),
             None => self.primary.redeem(ticket, deadline),
+        }
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool> {
+        match self.local.renew_now(ticket, terms) {
+            Ok(false) => self.primary.renew(ticket, terms, deadline),
+            renewed => Box::pin(future::ready(renewed)),
+        }
+    }
+
+    fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
+        if readings.iter().flatten().all(|reading| reading.stand_in) {
+            self.local.undo(plan, readings, deadline)
+        } else {
+            self.primary.undo(plan, readings, deadline)
         }
     }
 }

@@ -16,11 +16,11 @@ pub use self::redis::{RedisSettings, RedisStore, watch_secrets};
 pub use fallback::Fallback;
 pub use key::{Key, KeyBuilder, escape_name};
 pub use memory::MemoryStore;
-pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Plan, Reading, Readings, Receipts};
+pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Plan, Reading, Readings, Receipts, Renewal};
 pub use refusals::RecentRefusals;
 
-pub type Applying<'a> = Pin<Box<dyn Future<Output = Result<Readings, StoreError>> + Send + 'a>>;
-pub type Redeeming<'a> = Pin<Box<dyn Future<Output = Result<Option<Redeemed<'a>>, StoreError>> + Send + 'a>>;
+pub type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>> + Send + 'a>>;
+pub type Renewing<'a> = &'a (dyn Fn(&Receipts) -> Renewal + Sync);
 
 /// A ticket that has been spent.
 pub struct Redeemed<'a> {
@@ -32,19 +32,26 @@ pub struct Redeemed<'a> {
 pub trait Store: Send + Sync {
     /// Checks every charge and makes those that are due, as one step. It answers by `deadline`, and
     /// charges nothing after it.
-    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a>;
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings>;
 
     /// Takes a ticket out of the store, so that only one caller ever gets it.
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a>;
-}
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>>;
 
-impl<S: Store + ?Sized> Store for Arc<S> {
-    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a> {
-        (**self).apply(plan, deadline)
-    }
+    /// Extends a ticket and its slots as one step, and tells whether there is such a ticket.
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool>;
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a> {
-        (**self).redeem(ticket, deadline)
+    /// Takes back a plan that passed, whose ticket nobody has been given.
+    fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
+        Box::pin(async move {
+            let refunds = plan.undoing(readings);
+            if !refunds.charges.is_empty() {
+                self.apply(&refunds, deadline).await?;
+            }
+            if let Some((ticket, _)) = &plan.ticket {
+                self.redeem(ticket, deadline).await?;
+            }
+            Ok(())
+        })
     }
 }
 

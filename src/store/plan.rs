@@ -16,6 +16,8 @@ pub struct Plan {
     pub mode: Mode,
     /// If the request passes, its receipts are stored under this key, for this long.
     pub ticket: Option<(Key, Duration)>,
+    /// A charge that would delay the request for longer does not fit.
+    pub max_delay: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -119,6 +121,21 @@ impl Plan {
     pub fn of(charges: Vec<Charge>, mode: Mode) -> Arc<Self> {
         Arc::new(Self { charges, mode, ..Self::default() })
     }
+
+    pub fn takes_slots(&self) -> bool {
+        self.mode == Mode::Decide && self.charges.iter().any(|charge| charge.algorithm.has_slots())
+    }
+
+    /// The plan that takes back what this one counted, except its attempts.
+    pub fn undoing(&self, readings: &[Option<Reading>]) -> Arc<Self> {
+        let refunds = self.charges.iter().zip(readings).filter_map(|(charge, reading)| {
+            let Reading { counted, at, .. } = reading.filter(|reading| reading.counted > 0)?;
+            let refund =
+                || Charge { cost: counted, effect: Effect::Refund(at), receipt: false, pass: None, ..charge.clone() };
+            (charge.effect == Effect::Charge).then(refund)
+        });
+        Self::of(refunds.collect(), Mode::Decide)
+    }
 }
 
 /// One for each charge, in order. `None` where the store was down and nothing counted it.
@@ -137,16 +154,30 @@ pub struct Reading {
     pub reset: Duration,
     /// Until the same cost fits again.
     pub wait: Wait,
+    /// How long the request must wait before it goes on.
+    pub delay: Duration,
     /// How long the charge's ban stands yet.
     pub ban: Option<Wait>,
     /// The store's time.
     pub at: Time,
+    /// This process counted it, in place of a store that failed.
+    pub stand_in: bool,
 }
 
 /// What a ticket holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Receipts {
     pub charged: Time,
+    /// When its slots were last taken.
+    pub renewed: Time,
     /// Each counter, with [`Reading::counted`].
     pub counters: Vec<(Key, u64)>,
+}
+
+/// What keeps the ticket of a request that is still under way.
+#[derive(Debug, Default)]
+pub struct Renewal {
+    pub lifetime: Duration,
+    /// The slots to take anew: each one's counter, amount and `expire_after`.
+    pub slots: Vec<(Key, u64, Duration)>,
 }

@@ -9,7 +9,7 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{Applying, Effect, Key, Mode, Plan, Reading, Readings, Redeeming, Store};
+use super::{Call, Effect, Key, Mode, Plan, Reading, Readings, Redeemed, Renewing, Store};
 use crate::limit::{Clock, Time, Wait};
 
 /// The longest that an instance can be unaware of room that appeared ahead of time.
@@ -93,7 +93,7 @@ impl<S> RecentRefusals<S> {
 }
 
 impl<S: Store> Store for RecentRefusals<S> {
-    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a> {
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
         if plan.mode != Mode::Decide || plan.charges.len() > MAX_CHARGES {
             return self.store.apply(plan, deadline);
         }
@@ -109,13 +109,21 @@ impl<S: Store> Store for RecentRefusals<S> {
         })
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a> {
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
         self.store.redeem(ticket, deadline)
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool> {
+        self.store.renew(ticket, terms, deadline)
+    }
+
+    fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
+        self.store.undo(plan, readings, deadline)
     }
 }
 
 /// For how long the store would refuse this plan in the same way and count nothing, whatever
-/// outcomes and solved captchas arrive meanwhile.
+/// outcomes, hang-ups and solved captchas arrive meanwhile.
 fn repeatable_for(plan: &Plan, readings: &Readings) -> Option<Wait> {
     let (mut shortest, mut banned, mut may_end_early) = (None, false, false);
     for (charge, reading) in plan.charges.iter().zip(readings) {
@@ -128,7 +136,7 @@ fn repeatable_for(plan: &Plan, readings: &Readings) -> Option<Wait> {
         };
         let refuses = charge.enforced && !reading.fit;
         banned |= refuses && reading.ban.is_some();
-        may_end_early |= refuses && (charge.refundable || charge.pass.is_some());
+        may_end_early |= refuses && (charge.refundable || charge.pass.is_some() || plan.max_delay.is_some());
         shortest = Some(shortest.map_or(holds_for, |shortest: Wait| shortest.min(holds_for)));
     }
     let refused =

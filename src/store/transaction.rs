@@ -1,6 +1,9 @@
 //! All or nothing: how a plan changes its counters and marks. `redis/lua/batch.lua` repeats this.
 
-use std::ops::{Index, IndexMut};
+use std::{
+    ops::{Index, IndexMut},
+    time::Duration,
+};
 
 use smallvec::SmallVec;
 
@@ -40,30 +43,33 @@ struct Found {
     room: bool,
     banned: bool,
     fit: bool,
+    delay: Duration,
 }
 
 /// Applies `plan`, and tells whether the request passed.
 pub fn run(plan: &Plan, mut counters: View<'_, Counter>, mut marks: View<'_, Mark>) -> (bool, Readings) {
     let charges = || plan.charges.iter().enumerate();
     let found: SmallVec<[Found; 8]> =
-        charges().map(|(index, charge)| inspect(charge, &counters[index], &marks)).collect();
+        charges().map(|(index, charge)| inspect(charge, plan.max_delay, &counters[index], &marks)).collect();
     let passed = plan.mode == Mode::Decide && charges().all(|(index, charge)| found[index].fit || !charge.enforced);
 
     let readings = charges().map(|(index, charge)| {
         let counter = &mut counters[index];
         let added =
             if plan.mode == Mode::DryRun { 0 } else { change(charge, found[index], passed, counter, &mut marks) };
-        Some(read(charge, found[index], added, counter, &marks))
+        Some(read(charge, plan.max_delay, found[index], added, counter, &marks))
     });
     (passed, readings.collect())
 }
 
-fn inspect(charge: &Charge, counter: &Counter, marks: &View<'_, Mark>) -> Found {
-    let room = !takes(charge) || counter.fits(charge.cost);
+fn inspect(charge: &Charge, max_delay: Option<Duration>, counter: &Counter, marks: &View<'_, Mark>) -> Found {
+    let fits = takes(charge) && counter.fits(charge.cost);
+    let delay = if fits && charge.algorithm.delays() { counter.delay(charge.cost) } else { Duration::ZERO };
+    let room = !takes(charge) || (fits && max_delay.is_none_or(|longest| delay <= longest));
     let banned = charge.ban.as_ref().is_some_and(|ban| marks[ban.mark].remaining().is_some());
     let lifted = charge.pass.is_some_and(|pass| pass.grant.is_some() || marks[pass.mark].remaining().is_some());
     let barred = banned && matches!(charge.ban, Some(Ban { terms: Some(_), .. }));
-    Found { room, banned, fit: (room || lifted) && !barred }
+    Found { room, banned, fit: (room || lifted) && !barred, delay }
 }
 
 /// Returns what was counted.
@@ -90,22 +96,32 @@ fn change(charge: &Charge, found: Found, passed: bool, counter: &mut Counter, ma
     0
 }
 
-fn read(charge: &Charge, found: Found, added: u64, counter: &Counter, marks: &View<'_, Mark>) -> Reading {
+fn read(
+    charge: &Charge,
+    max_delay: Option<Duration>,
+    found: Found,
+    added: u64,
+    counter: &Counter,
+    marks: &View<'_, Mark>,
+) -> Reading {
     let ban = charge.ban.as_ref().and_then(|Ban { mark, terms }| {
         // A dry run has set no ban, but tells of the one that it would.
         marks[*mark]
             .remaining()
             .or_else(|| terms.as_ref().filter(|_| !found.room).map(|terms| marks[*mark].sentence(terms)))
     });
+    let for_delay = || max_delay.map_or(Wait::NONE, |longest| counter.wait_for_delay(charge.cost, longest));
     Reading {
         fit: found.fit,
         counted: added,
         used: counter.used(),
         remaining: if ban.is_some() { 0 } else { counter.remaining() },
         reset: counter.reset(),
-        wait: if takes(charge) { counter.wait(charge.cost) } else { Wait::NONE },
+        wait: if takes(charge) { counter.wait(charge.cost).max(for_delay()) } else { Wait::NONE },
+        delay: found.delay,
         ban,
         at: counter.now(),
+        stand_in: false,
     }
 }
 

@@ -12,7 +12,10 @@ fn the_answer_lists_the_limits_and_has_the_clients_status() {
         { "rule": "r", "limit": "sliding 1/60m", "remaining": 0, "reset": 3600 },
         { "rule": "r", "limit": "rate 1/day", "remaining": 0, "reset": 86400, "shadow": true },
     ]);
-    assert_eq!((allowed.status(), allowed.json()), (200, json!({ "decision": "allow", "tags": [], "limits": limits })));
+    assert_eq!(
+        (allowed.status(), allowed.json()),
+        (200, json!({ "decision": "allow", "tags": [], "delay_ms": 0, "limits": limits }))
+    );
 
     let refused = tidegate.check_user("a");
     let answer = refused.json();

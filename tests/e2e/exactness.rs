@@ -28,12 +28,10 @@ rules:
 fn two_instances_behind_envoy_and_nginx_admit_exactly_the_limit() {
     let (redis, app) = (Redis::start(), App::start());
     let instances = [(); 2].map(|()| Tidegate::on_redis(HUNDREDS, &redis));
-    // A machine busy with other tests must not make a proxy give up and fail open.
-    let patient = [("timeout: 3s", "timeout: 60s")];
     let proxies = [
-        Proxy::edited(ENVOY_RLS, &instances[0], &app, &patient),
+        Proxy::start(ENVOY_RLS, &instances[0], &app),
         Proxy::start(NGINX, &instances[1], &app),
-        Proxy::edited(ENVOY_AUTHZ, &instances[1], &app, &patient),
+        Proxy::start(ENVOY_AUTHZ, &instances[1], &app),
         Proxy::start(NGINX, &instances[0], &app),
     ];
 

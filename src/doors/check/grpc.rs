@@ -6,12 +6,14 @@ use super::{Answer, Remaining, token_field};
 use crate::{
     doors::{
         Doors, grpc,
+        outcomes::Report,
         proto::tidegate::v1::{
-            CheckRequest, CheckResponse, LimitStatus, ReportRequest, ReportResponse, tidegate_server::Tidegate,
+            Bandwidth, CheckRequest, CheckResponse, LimitStatus, ReportRequest, ReportResponse,
+            tidegate_server::Tidegate,
         },
         reply,
     },
-    engine::Decision,
+    engine::{Decision, Usage},
     limit::Money,
     request::{Cost, Field, Request},
 };
@@ -38,9 +40,15 @@ impl Tidegate for Doors {
     }
 
     async fn report(&self, call: tonic::Request<ReportRequest>) -> Result<Response<ReportResponse>, Status> {
-        let ReportRequest { ticket, status } = call.into_inner();
+        let message = call.into_inner();
+        let mut usage = Usage::default();
+        for (name, number) in message.usage {
+            usage.add(name, number.to_string());
+        }
         // A status that was left out is no outcome.
-        Doors::report(self, ticket.as_bytes(), (status > 0).then_some(status.into()), "report").await?;
+        let report =
+            Report::from_application((message.status > 0).then_some(message.status.into()), usage, message.alive)?;
+        Doors::report(self, message.ticket.as_bytes(), &report, "report").await?;
         Ok(Response::new(ReportResponse {}))
     }
 }
@@ -66,6 +74,12 @@ fn response_of(decision: &Decision<'_>) -> CheckResponse {
         redirect: answer.redirect.unwrap_or_default().into(),
         tags: answer.tags.iter().map(ToString::to_string).collect(),
         ticket: answer.ticket.unwrap_or_default().into(),
+        delay_ms: answer.delay_ms,
+        bandwidth: answer.bandwidth.map(|rates| Bandwidth {
+            download: rates.download.unwrap_or(0),
+            upload: rates.upload.unwrap_or(0),
+            after: rates.after.unwrap_or(0),
+        }),
         limits: limits.collect(),
         headers: headers.collect(),
     }

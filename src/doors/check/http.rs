@@ -3,10 +3,7 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use http::{HeaderValue, StatusCode};
-use serde::{
-    Deserialize, Deserializer,
-    de::{Error, IgnoredAny},
-};
+use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::value::RawValue;
 
 use super::{Answer, token_field};
@@ -14,8 +11,10 @@ use crate::{
     doors::{
         Doors,
         http::{HttpError, HttpRequest, HttpResponse, json_response, read_body},
-        outcomes, reply,
+        outcomes::{self, Report},
+        reply,
     },
+    engine::Usage,
     request::{Cost, Field, Request, scalar_text},
 };
 
@@ -37,10 +36,10 @@ struct Question<'b> {
 struct Outcome<'b> {
     ticket: Cow<'b, str>,
     #[serde(borrow)]
-    status: Scalar<'b>,
-    /// What the request used. No limit reads it.
-    #[serde(rename = "usage")]
-    _usage: Option<IgnoredAny>,
+    status: Option<Scalar<'b>>,
+    #[serde(borrow)]
+    usage: Option<BTreeMap<Cow<'b, str>, Option<Scalar<'b>>>>,
+    alive: Option<bool>,
 }
 
 struct Scalar<'b>(Cow<'b, [u8]>);
@@ -85,7 +84,13 @@ impl Doors {
     pub(in crate::doors) async fn report_over_http(&self, call: HttpRequest) -> Result<HttpResponse, HttpError> {
         let body = read_body(call.into_body()).await?;
         let outcome: Outcome<'_> = parse(&body)?;
-        self.report(outcome.ticket.as_bytes(), outcomes::parse_status(&outcome.status.0), "report").await?;
+        let mut usage = Usage::default();
+        for (name, number) in outcome.usage.into_iter().flatten().filter_map(|(name, number)| Some((name, number?))) {
+            usage.add(&*name, number.0);
+        }
+        let status = outcome.status.and_then(|status| outcomes::parse_status(&status.0));
+        let report = Report::from_application(status, usage, outcome.alive.unwrap_or(false))?;
+        self.report(outcome.ticket.as_bytes(), &report, "report").await?;
         let mut response = HttpResponse::default();
         *response.status_mut() = StatusCode::NO_CONTENT;
         Ok(response)

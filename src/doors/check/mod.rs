@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 
 use crate::{
     engine::Decision,
-    limit::{Money, seconds_up},
+    limit::{Money, micros, seconds_up},
+    policy::Bandwidth,
     request::Field,
 };
 
@@ -29,9 +30,22 @@ struct Answer<'d> {
     #[serde(skip_serializing_if = "Option::is_none")]
     redirect: Option<&'d str>,
     tags: Vec<&'d str>,
+    delay_ms: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bandwidth: Option<Rates>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ticket: Option<&'d str>,
     limits: Vec<LimitStatus<'d>>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Rates {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    download: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upload: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -79,6 +93,7 @@ impl<'d> Answer<'d> {
                 shadow: standing.limit.shadow,
             })
         });
+        let Bandwidth { download, upload, after } = decision.bandwidth;
         Self {
             decision: decision.verdict().name(),
             rule: refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| rule.name.as_str()),
@@ -86,6 +101,12 @@ impl<'d> Answer<'d> {
             retry_after: refusal.and_then(|refusal| refusal.retry_after),
             redirect: refusal.and_then(|refusal| refusal.redirect),
             tags: decision.tags(),
+            delay_ms: micros(decision.delay()).div_ceil(1000),
+            bandwidth: download.or(upload).map(|_| Rates {
+                download: download.map(u64::from),
+                upload: upload.map(u64::from),
+                after: (after > 0).then_some(after),
+            }),
             ticket: decision.ticket.as_deref(),
             limits: limits.collect(),
         }

@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use self::outside::Outside;
-use super::{Domain, Engine};
+use super::{Domain, Engine, Holds};
 use crate::{
     limit::{Clock, Time, seconds_up},
-    policy,
+    policy::{self, Bandwidth},
     request::{Cost, Digester, Field, Request},
     store::{MemoryStore, RecentRefusals, Store},
     testing::{ManualClock, Redis, redis_store},
@@ -34,13 +34,16 @@ macro_rules! on_both_stores {
 }
 
 mod budgets;
+mod concurrency;
 mod identities;
 mod ladder;
 mod limits;
 mod matching;
 mod outcomes;
 mod outside;
+mod pacing;
 mod shared_store;
+mod transfer;
 
 struct Rig {
     engine: Engine,
@@ -59,6 +62,8 @@ struct Answer {
     remaining: Vec<u64>,
     reset: Vec<u64>,
     ticket: Option<String>,
+    delay_ms: u128,
+    bandwidth: Bandwidth,
 }
 
 impl PartialEq<&str> for Answer {
@@ -74,18 +79,18 @@ impl Rig {
 
     fn on_memory_for(max_keys: usize) -> Self {
         let clock = ManualClock::new();
-        Self::new(Box::new(MemoryStore::new(max_keys.try_into().unwrap(), clock.clone())), clock, None)
+        Self::new(Arc::new(MemoryStore::new(max_keys.try_into().unwrap(), clock.clone())), clock, None)
     }
 
     fn on_redis() -> Self {
         let (clock, redis) = (ManualClock::new(), Redis::start());
-        Self::new(Box::new(RecentRefusals::new(redis_store(&redis, "tg:", &clock), clock.clone())), clock, Some(redis))
+        Self::new(Arc::new(RecentRefusals::new(redis_store(&redis, "tg:", &clock), clock.clone())), clock, Some(redis))
     }
 
-    fn new(store: Box<dyn Store>, clock: Arc<ManualClock>, redis: Option<Redis>) -> Self {
-        let store_timeout = Duration::from_secs(30);
+    fn new(store: Arc<dyn Store>, clock: Arc<ManualClock>, redis: Option<Redis>) -> Self {
+        let (store_timeout, holds) = (Duration::from_secs(30), Arc::new(Holds::new(Duration::from_hours(1), 100)));
         Self {
-            engine: Engine { domains: Arc::default(), store, store_timeout, digester: Digester::new(b"") },
+            engine: Engine { domains: Arc::default(), store, store_timeout, holds, digester: Digester::new(b"") },
             clock,
             redis,
             outside: Outside::default(),
@@ -160,6 +165,8 @@ impl Rig {
             remaining: decision.standings.iter().filter_map(|standing| Some(standing.reading?.remaining)).collect(),
             reset: decision.standings.iter().filter_map(|standing| standing.reset().map(seconds_up)).collect(),
             ticket: decision.ticket.clone(),
+            delay_ms: decision.delay().as_millis(),
+            bandwidth: decision.bandwidth,
         }
     }
 }

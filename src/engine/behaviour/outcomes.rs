@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::Rig;
+use crate::engine::Usage;
 
 impl Rig {
     pub async fn report(&self, ticket: Option<&String>, status: u16) -> bool {
-        self.engine.settle(ticket.unwrap().as_bytes(), status).await.unwrap()
+        self.engine.settle(ticket.unwrap().as_bytes(), status, &Usage::default()).await.unwrap()
     }
 
     /// Makes a request that passes, and reports its outcome.

@@ -48,6 +48,18 @@ impl Observer for Outside {
 
     fn verified(&self, _: &Policy, _: Verification) {}
 
+    fn began_to_hold(&self, delay: Duration) {
+        self.0.lock().push(format!("hold {delay:?}"));
+    }
+
+    fn ceased_to_hold(&self, _: bool) {}
+
+    fn found_no_place_to_hold(&self) {}
+
+    fn missed_usage(&self, _: &Policy, name: &str) {
+        self.0.lock().push(format!("no usage {name}"));
+    }
+
     fn read_budget(&self, _: &Policy, _: &Standing<'_>) {}
 
     fn alert(&self, _: &Policy, alert: &Alert) {

@@ -13,7 +13,7 @@ impl Rig {
     fn with_fallback() -> Self {
         let (clock, redis) = (ManualClock::new(), Redis::start());
         let local = Arc::new(MemoryStore::new(1000.try_into().unwrap(), clock.clone()));
-        Self::new(Box::new(Fallback::new(redis_store(&redis, "tg:", &clock), local)), clock, Some(redis))
+        Self::new(Arc::new(Fallback::new(redis_store(&redis, "tg:", &clock), local)), clock, Some(redis))
     }
 
     fn redis(&mut self) -> &mut Redis {
@@ -160,7 +160,8 @@ async fn the_stored_format_of_identities_marks_and_tickets_is_stable() {
         attributes: { phone: { type: phone } }
         rules:
           - { name: b, when: { path: /ban }, key: phone, limits: [{ fixed: 0/day, action: ban, for: forever }] }
-          - { name: r, limits: [{ distinct: 1/hour, of: phone }, { budget: 1/day, cost: 0.045, refund_on: 5xx }] }",
+          - { name: r, limits: [{ distinct: 1/hour, of: phone }, { budget: 1/day, cost: 0.045, refund_on: 5xx }] }
+          - { name: s, limits: [{ concurrent: 1 }, { fixed: 1k/day, cost: { reported: bytes } }] }",
     );
     let ticket = rig.ask("phone=+8613800138000").await.ticket.unwrap();
     rig.ask("phone=+8613800138000 path=/ban").await;
@@ -178,9 +179,12 @@ async fn the_stored_format_of_identities_marks_and_tickets_is_stable() {
         redis.keys().iter().map(describe).collect::<Vec<_>>(),
         [
             "tg:1:{ain}:d:b:ban:phone=#3063144fb9b9f2be0dd1dace0a9ef9d7 = 9007199254740991 1, until -1",
-            "tg:1:{axl}:#ticket:TICKET = 3471292800000000 tg:1:{axl}:d:r:budget.1d.cost@3471292800 45000, until 3471296401",
+            "tg:1:{axl}:#ticket:TICKET = 3471292800000000 3471292800000000 tg:1:{axl}:d:r:budget.1d.cost@3471292800 45000 \
+             tg:1:{axl}:d:s:concurrent 1 tg:1:{axl}:d:s:fixed.1d.reported=bytes@3471292800 1, until 3471296401",
             "tg:1:{axl}:d:r:budget.1d.cost@3471292800 = 45000, until 3471379201",
-            "tg:1:{axl}:d:r:distinct.1h.of=phone = 3471292800000000 53202100664761 1, until 3471296401"
+            "tg:1:{axl}:d:r:distinct.1h.of=phone = 3471292800000000 53202100664761 1, until 3471296401",
+            "tg:1:{axl}:d:s:concurrent = 3471292800000000 1, until 3471293101",
+            "tg:1:{axl}:d:s:fixed.1d.reported=bytes@3471292800 = 1, until 3471379201",
         ]
     );
 }

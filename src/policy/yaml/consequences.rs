@@ -4,8 +4,8 @@ use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use super::{Context, node::Node, options::Options, quantities};
 use crate::{
-    limit::{BanTerms, Wait},
-    policy::{Action, Problem, Settlement, Statuses},
+    limit::{Algorithm, BanTerms, Wait},
+    policy::{Action, CostSource, Problem, Settlement, Statuses},
 };
 
 const FORGET_AFTER: Duration = Duration::from_hours(7 * 24);
@@ -87,11 +87,20 @@ fn read_message(node: &Node) -> Result<String, Problem> {
     }
 }
 
-pub fn read_settlement(options: &Options<'_, '_, '_>, is_budget: bool) -> Result<Option<Settlement>, Problem> {
+pub fn read_settlement(
+    options: &Options<'_, '_, '_>,
+    algorithm: &Algorithm,
+    cost: &CostSource,
+    is_budget: bool,
+) -> Result<Option<Settlement>, Problem> {
+    if let Algorithm::Concurrent(slots) = algorithm {
+        let (refund_on, reset_on) = Default::default();
+        return Ok(Some(Settlement { refund_on, reset_on, expire_after: slots.expire_after }));
+    }
     let statuses = |node: &Node| node.items().iter().map(read_statuses).collect::<Result<_, _>>().map(Statuses);
     let refund_on = options.read("refund_on", statuses)?.unwrap_or_default();
     let reset_on = if is_budget { None } else { options.read("reset_on", statuses)? }.unwrap_or_default();
-    if refund_on.0.is_empty() && reset_on.0.is_empty() {
+    if refund_on.0.is_empty() && reset_on.0.is_empty() && !matches!(cost, CostSource::Reported { .. }) {
         return Ok(None);
     }
     let expire_after = options.read("expire_after", quantities::positive_duration)?.unwrap_or(EXPIRE_AFTER);

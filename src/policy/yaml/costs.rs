@@ -1,4 +1,4 @@
-//! `cost`: a number, an attribute or a price table.
+//! `cost`: a number, an attribute, a price table or a reported usage.
 
 use super::{
     attributes, conditions,
@@ -6,34 +6,52 @@ use super::{
     quantities::{self, Unit},
 };
 use crate::{
+    limit::Money,
     policy::{CostSource, Prices, Problem},
     request::{Kind, Schema},
 };
 
-pub fn read(node: &Node, unit: Unit, schema: &Schema) -> Result<CostSource, Problem> {
+/// The keys of each form.
+const FORMS: [&[&str]; 3] = [&["from"], &["reported", "estimate"], &["by", "prices", "default"]];
+const USAGE: &str = "write `{ from: ATTRIBUTE }`, `{ reported: NAME, estimate: N }` or `{ by: ATTRIBUTE, prices: { VALUE: PRICE }, default: PRICE }`";
+
+/// The cost and its unit, which is `unit` unless it is a count of bytes.
+pub fn read(node: &Node, unit: Unit, schema: &Schema) -> Result<(CostSource, Unit), Problem> {
     if !node.is_map() {
-        return quantities::amount(node, unit).map(CostSource::Constant);
+        return Ok((CostSource::Constant(quantities::amount(node, unit)?), unit));
     }
-    let fields = node.fields("a cost", &["from", "by", "prices", "default"])?;
-    let Some(from) = fields.get("from") else {
-        return read_prices(&fields, unit, schema).map(|prices| CostSource::Prices(prices.into()));
-    };
-    match ["by", "prices", "default"].iter().find_map(|key| fields.entry(key)) {
-        Some((key, _)) => {
-            Err(key.problem("a cost is `from` an attribute or has a price table, not both", "remove one"))
-        }
-        None => attributes::reference(from, schema).map(CostSource::Attribute),
+    let fields = node.fields("a cost", &FORMS.concat())?;
+    let mut forms = FORMS.iter().filter_map(|keys| keys.iter().find_map(|key| fields.entry(key)));
+    if let Some((key, _)) = forms.nth(1) {
+        return Err(key.problem("this cost mixes two forms", USAGE));
+    }
+    if let Some(from) = fields.get("from") {
+        Ok((CostSource::Attribute(attributes::reference(from, schema)?), unit))
+    } else if fields.get("reported").or(fields.get("estimate")).is_some() {
+        read_reported(&fields, unit)
+    } else {
+        Ok((CostSource::Prices(read_prices(&fields, unit, schema)?.into()), unit))
     }
 }
 
+fn read_reported(fields: &Fields<'_>, unit: Unit) -> Result<(CostSource, Unit), Problem> {
+    let name = fields.require("reported", USAGE)?.name("a usage's name")?.to_ascii_lowercase().replace('-', "_");
+    let (unit, one) = match unit {
+        Unit::Money => (unit, Money::UNIT),
+        _ if name.starts_with("bytes") => (Unit::Bytes, 1),
+        _ => (unit, 1),
+    };
+    let estimate = fields.read("estimate", |node| quantities::amount(node, unit))?.unwrap_or(one);
+    Ok((CostSource::Reported { name: name.into(), estimate }, unit))
+}
+
 fn read_prices(fields: &Fields<'_>, unit: Unit, schema: &Schema) -> Result<Prices, Problem> {
-    const FORMS: &str = "write `{ from: ATTRIBUTE }`, or `{ by: ATTRIBUTE, prices: { VALUE: PRICE }, default: PRICE }`";
-    let by = attributes::reference(fields.require("by", FORMS)?, schema)?;
+    let by = attributes::reference(fields.require("by", USAGE)?, schema)?;
     let default = fields.read("default", |node| quantities::amount(node, unit))?;
     let mut prices = Prices { by, exact: foldhash::HashMap::default(), patterns: Vec::new(), default };
 
     let kind = schema[by].kind;
-    for (value, price) in fields.require("prices", FORMS)?.entries("a map of values to prices")? {
+    for (value, price) in fields.require("prices", USAGE)?.entries("a map of values to prices")? {
         let price = quantities::amount(price, unit)?;
         if kind == Kind::Address || value.text("a value")?.contains('*') {
             prices.patterns.push((conditions::patterns([value], kind)?, price));

@@ -1,123 +1,175 @@
 //! The entries of `limits`.
 
-use std::{fmt::Write, time::Duration};
+use std::fmt::Write;
 
 use foldhash::HashMap;
 
 use super::{
-    Context, Report, attributes, consequences, costs,
+    Context, Report, algorithms, attributes, bandwidth, consequences, costs,
     node::{Fields, Node, quoted},
     options::{self, Layer, Options},
     quantities::{self, Unit},
 };
 use crate::{
-    limit::{Algorithm, Calendar, MAX_DISTINCT, Period},
-    policy::{Action, Budget, CostSource, Limit, Problem, Quota},
+    policy::{Action, Bandwidth, Budget, CostSource, Limit, Problem},
     store::{OnStoreError, escape_name},
 };
 
-const KINDS: [&str; 5] = ["fixed", "sliding", "rate", "distinct", "budget"];
+const KINDS: [&str; 7] = ["fixed", "sliding", "rate", "distinct", "budget", "concurrent", "bandwidth"];
 
-/// Keeps a counter's expiry within what Lua holds exactly.
-const MAX_DRAIN_TIME: Duration = Duration::from_secs(100 * 365 * Period::DAY);
+#[derive(Default)]
+pub struct Entries {
+    pub limits: Vec<Limit>,
+    pub bandwidth: Option<Bandwidth>,
+    /// There are some, and all of them are shadows.
+    pub shadow: bool,
+}
+
+enum Entry {
+    Limit(Box<Limit>),
+    Bandwidth { rates: Bandwidth, shadow: bool },
+}
 
 /// Keys that only a limit can have.
 pub fn own_keys() -> impl Iterator<Item = &'static str> {
     KINDS.into_iter().chain(options::parameter_names())
 }
 
-pub fn read_all(rule: &Fields<'_>, name: &str, context: &Context<'_>, report: &mut Report) -> Vec<Limit> {
+pub fn read_all(rule: &Fields<'_>, name: &str, context: &Context<'_>, report: &mut Report) -> Entries {
     let known_keys: Vec<_> = own_keys().chain(options::names()).collect();
     let rule_stem = format!("{}:{}", escape_name(context.domain), escape_name(name));
     let (nodes, defaults) = (rule.list("limits"), Layer::new(rule));
-    let mut first_lines = HashMap::default();
-    let mut limits = Vec::new();
+    let (mut entries, mut first_lines, mut all_read) = (Entries::default(), HashMap::default(), true);
     for node in nodes {
         let fields = node.fields("a limit such as `{ fixed: 100/minute }`", &known_keys);
-        let Some(limit) =
-            report.keep(fields.and_then(|fields| read_limit(node, &fields, &defaults, &rule_stem, context)))
-        else {
-            continue;
-        };
-        if let Some(line) = first_lines.insert(limit.key_stem.clone(), node.at.line) {
-            let cause =
-                format!("this limit would share its counter with the one on line {line}: only their numbers differ");
-            report.add(node.problem(cause, "keep the stricter one, or move one to a rule of its own"));
+        match report.keep(fields.and_then(|fields| read_entry(node, &fields, &defaults, &rule_stem, context))) {
+            None => all_read = false,
+            Some(Entry::Bandwidth { shadow: true, .. }) => {}
+            Some(Entry::Bandwidth { rates, .. }) => {
+                entries.bandwidth = Some(rates.lowest(entries.bandwidth.unwrap_or_default()));
+            }
+            Some(Entry::Limit(limit)) => {
+                if let Some(line) = first_lines.insert(limit.key_stem.clone(), node.at.line) {
+                    let cause = format!(
+                        "this limit would share its counter with the one on line {line}: only their numbers differ"
+                    );
+                    report.add(node.problem(cause, "keep the stricter one, or move one to a rule of its own"));
+                }
+                if let Some((cause, mend)) = doubt(&limit, rule, context) {
+                    report.add(node.problem(cause, mend).into_warning());
+                }
+                entries.limits.push(*limit);
+            }
         }
-        if let Some((cause, mend)) = doubt(&limit, rule, context) {
-            report.add(node.problem(cause, mend).into_warning());
-        }
-        limits.push(limit);
     }
-    if limits.len() == nodes.len() {
+    if all_read {
         report.keep(defaults.check_all_taken(|| "no limit of this rule can use".into()));
     }
-    limits
+    let enforces = entries.bandwidth.is_some() || entries.limits.iter().any(|limit| !limit.shadow);
+    Entries { shadow: !nodes.is_empty() && !enforces, ..entries }
 }
 
 /// What is allowed, but probably not meant.
 fn doubt(limit: &Limit, rule: &Fields<'_>, context: &Context<'_>) -> Option<(&'static str, &'static str)> {
     let capacity = limit.algorithm.capacity();
     match limit.action {
-        _ if matches!(limit.cost, CostSource::Constant(cost) if cost > capacity && capacity > 0) => Some((
-            "no request can pass, since the cost is more than fits at once",
-            "lower the cost, or raise the limit",
-        )),
+        _ if matches!(limit.cost, CostSource::Constant(cost) | CostSource::Reported { estimate: cost, .. } if cost > capacity && capacity > 0) => {
+            Some((
+                "no request can pass, since the cost is more than fits at once",
+                "lower the cost, or raise the limit",
+            ))
+        }
         Action::Challenge(_) if context.challenge.is_none() && !limit.shadow => {
             Some(("nobody can pass this challenge", "add a `challenge` section with a `provider`"))
         }
         Action::Ban { .. } if rule.list("key").is_empty() => {
             Some(("this would ban everybody at once", "give the rule a `key`"))
         }
-        _ => None,
+        _ => algorithms::doubt(&limit.algorithm),
     }
 }
 
-fn read_limit<'n>(
+fn read_entry<'n>(
     node: &Node,
     fields: &Fields<'n>,
     defaults: &Layer<'_, 'n>,
     rule_stem: &str,
     context: &Context<'_>,
-) -> Result<Limit, Problem> {
-    let (kind, quota_node) = read_kind(node, fields)?;
+) -> Result<Entry, Problem> {
+    let (kind, value) = read_kind(node, fields)?;
     let options = Options { own: Layer::new(fields), rule: defaults };
-    let is_budget = kind == "budget";
-    let unit = if is_budget { Unit::Money } else { Unit::Count };
-    let (quota, spelling) = quantities::quota(quota_node, unit)?;
+    let entry = match kind {
+        "bandwidth" => Entry::Bandwidth { rates: bandwidth::read(value)?, shadow: read_shadow(&options)? },
+        _ => Entry::Limit(read_limit(node, (kind, value), &options, rule_stem, context)?.into()),
+    };
+    options.own.check_all_taken(|| format!("this `{kind}` limit cannot use"))?;
+    Ok(entry)
+}
 
-    let shadow = options.read("shadow", Node::flag)?.unwrap_or(false);
-    let action = consequences::read_action(node, &options, rule_stem, shadow, context)?;
-    if is_budget && matches!(action, Action::Ban { .. }) {
-        return Err(node.problem("a `budget` cannot ban, since a ban clears its counter", "ban with a separate limit"));
+fn read_limit(
+    node: &Node,
+    (kind, value): (&str, &Node),
+    options: &Options<'_, '_, '_>,
+    rule_stem: &str,
+    context: &Context<'_>,
+) -> Result<Limit, Problem> {
+    let (is_budget, has_slots) = (kind == "budget", kind == "concurrent");
+    let shadow = read_shadow(options)?;
+    let action = consequences::read_action(node, options, rule_stem, shadow, context)?;
+    if (is_budget || has_slots) && matches!(action, Action::Ban { .. }) {
+        let cause = format!("a `{kind}` limit cannot ban, since a ban clears its counter");
+        return Err(node.problem(cause, "ban with a separate limit"));
     }
-    let (status, message) = consequences::read_answer(&options, &action)?;
+
+    let (cost, unit) = read_cost(node, kind, options, context)?;
+    let numbers = algorithms::read(kind, value, unit, &action, options, context)?;
+    let (status, message) = consequences::read_answer(options, &action)?;
     let mut limit = Limit {
-        label: format!("{kind} {spelling}"),
+        label: format!("{kind} {}", numbers.spelling),
         key_stem: String::new(),
-        quota,
-        algorithm: read_algorithm(kind, quota, quota_node, &options, context)?,
-        budget: is_budget.then(|| read_budget(&options)).transpose()?,
-        cost: match kind {
-            "distinct" => {
-                let of = options
-                    .take("of")
-                    .map_or_else(|| fields.require("of", "name what it counts, such as `of: phone`"), Ok)?;
-                CostSource::DistinctValue(attributes::reference(of, context.schema)?)
-            }
-            _ => options.read("cost", |node| costs::read(node, unit, context.schema))?.unwrap_or(CostSource::Caller),
-        },
-        counts_attempts: !is_budget && read_counting(&options, &action)?,
-        settlement: consequences::read_settlement(&options, is_budget)?,
-        on_store_error: read_failure_mode(&options, is_budget)?,
+        amount: numbers.amount,
+        period: numbers.period,
+        settlement: consequences::read_settlement(options, &numbers.algorithm, &cost, is_budget)?,
+        algorithm: numbers.algorithm,
+        budget: is_budget.then(|| read_budget(options)).transpose()?,
+        counts_attempts: !is_budget && !has_slots && read_counting(options, &action)?,
+        on_store_error: read_failure_mode(options, is_budget)?,
+        cost,
         action,
         shadow,
         status,
         message,
     };
     limit.key_stem = key_stem(rule_stem, kind, &limit, context);
-    options.own.check_all_taken(|| format!("this `{kind}` limit cannot use"))?;
     Ok(limit)
+}
+
+fn read_shadow(options: &Options<'_, '_, '_>) -> Result<bool, Problem> {
+    Ok(options.read("shadow", Node::flag)?.unwrap_or(false))
+}
+
+/// The cost, and the unit that it gives the limit's own amounts.
+fn read_cost(
+    node: &Node,
+    kind: &str,
+    options: &Options<'_, '_, '_>,
+    context: &Context<'_>,
+) -> Result<(CostSource, Unit), Problem> {
+    if kind == "distinct" {
+        let missing = || node.problem("a `distinct` limit needs `of`", "name what it counts, such as `of: phone`");
+        let of = attributes::reference(options.take("of").ok_or_else(missing)?, context.schema)?;
+        return Ok((CostSource::DistinctValue(of), Unit::Count));
+    }
+    let unit = if kind == "budget" { Unit::Money } else { Unit::Count };
+    // A request is one request in flight, whatever it costs the others.
+    let cost = if kind == "concurrent" { options.own.take("cost") } else { options.take("cost") };
+    match (kind, cost.map(|cost| costs::read(cost, unit, context.schema)).transpose()?) {
+        ("concurrent", Some((CostSource::Reported { .. }, _))) => {
+            Err(node.problem("a slot is free by the time that its usage is reported", "use a `fixed` limit for that"))
+        }
+        ("concurrent", None) => Ok((CostSource::Constant(1), unit)),
+        (_, cost) => Ok(cost.unwrap_or((CostSource::Caller, unit))),
+    }
 }
 
 fn read_kind<'n>(node: &Node, fields: &Fields<'n>) -> Result<(&'static str, &'n Node), Problem> {
@@ -128,35 +180,6 @@ fn read_kind<'n>(node: &Node, fields: &Fields<'n>) -> Result<(&'static str, &'n 
             Err(key.problem(format!("a limit cannot be both `{first}` and `{second}`"), "give each its own `-` entry"))
         }
         (None, _) => Err(node.problem("this limit has no kind", format!("add one of {}", quoted(KINDS.into_iter())))),
-    }
-}
-
-fn read_algorithm(
-    kind: &str,
-    quota: Quota,
-    quota_node: &Node,
-    options: &Options<'_, '_, '_>,
-    context: &Context<'_>,
-) -> Result<Algorithm, Problem> {
-    let (limit, period) = (quota.amount, quota.period.length());
-    let read_burst = |node: &Node| match quantities::count(node)? {
-        burst
-            if limit == 0
-                || u128::from(burst + 1) * period.as_micros() / u128::from(limit) <= MAX_DRAIN_TIME.as_micros() =>
-        {
-            Ok(burst)
-        }
-        _ => Err(node.problem("this burst would take over 100 years to drain", "lower it, or raise the rate")),
-    };
-    match kind {
-        "sliding" => Ok(Algorithm::Sliding { limit, period }),
-        "rate" => Ok(Algorithm::Rate { limit, period, burst: options.read("burst", read_burst)?.unwrap_or(0) }),
-        "distinct" if limit <= MAX_DISTINCT => Ok(Algorithm::Distinct { limit, period }),
-        "distinct" => Err(quota_node.problem(
-            format!("`distinct` remembers at most {MAX_DISTINCT} values for each key"),
-            "shorten the period, or count requests with `sliding`",
-        )),
-        _ => Ok(Algorithm::Fixed { limit, calendar: Calendar { period: quota.period, zone: context.zone.clone() } }),
     }
 }
 
@@ -186,7 +209,8 @@ fn read_failure_mode(options: &Options<'_, '_, '_>, is_budget: bool) -> Result<O
 
 /// A stored format: see [`Limit::key_stem`].
 fn key_stem(rule_stem: &str, kind: &str, limit: &Limit, context: &Context<'_>) -> String {
-    let mut stem = format!("{rule_stem}:{kind}.{}", limit.quota.period);
+    let mut stem = format!("{rule_stem}:{kind}");
+    stem.extend(limit.period.map(|period| format!(".{period}")));
     stem.push_str(match limit.action {
         Action::Reject => "",
         Action::Tag => ".tag",
@@ -200,13 +224,16 @@ fn key_stem(rule_stem: &str, kind: &str, limit: &Limit, context: &Context<'_>) -
         stem.push_str(".shadow");
     }
     // Last, since an attribute's name may hold dots.
-    let (source, attribute) = match &limit.cost {
-        CostSource::Caller => ("", None),
-        CostSource::Constant(_) => (".cost", None),
-        CostSource::Attribute(id) => (".cost=", Some(*id)),
-        CostSource::Prices(prices) => (".by=", Some(prices.by)),
-        CostSource::DistinctValue(id) => (".of=", Some(*id)),
+    let name_of = |id| context.schema[id].name.as_str();
+    let (source, name) = match &limit.cost {
+        CostSource::Caller => ("", ""),
+        CostSource::Constant(_) if limit.algorithm.has_slots() => ("", ""),
+        CostSource::Constant(_) => (".cost", ""),
+        CostSource::Attribute(id) => (".cost=", name_of(*id)),
+        CostSource::Prices(prices) => (".by=", name_of(prices.by)),
+        CostSource::DistinctValue(id) => (".of=", name_of(*id)),
+        CostSource::Reported { name, .. } => (".reported=", &**name),
     };
-    write!(stem, "{source}{}", escape_name(attribute.map_or("", |id| &context.schema[id].name))).ok();
+    write!(stem, "{source}{}", escape_name(name)).ok();
     stem
 }

@@ -1,6 +1,8 @@
 //! The policy file format: reads YAML into a located tree, and checks that into a [`Policy`].
 
+mod algorithms;
 mod attributes;
+mod bandwidth;
 mod conditions;
 mod consequences;
 mod costs;
@@ -114,7 +116,9 @@ fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
         }
     }
 
-    let policy = Policy { domain: domain.into(), headers, schema, block, allow, rules, challenge, webhook };
+    let sets_bandwidth = rules.iter().any(|rule| rule.bandwidth.is_some());
+    let policy =
+        Policy { domain: domain.into(), headers, schema, block, allow, rules, sets_bandwidth, challenge, webhook };
     Ok(Loaded { policy, domain_at: domain_node.at })
 }
 

@@ -10,23 +10,28 @@ use crate::policy::Problem;
 
 /// Each option, and where it has an effect.
 const OPTIONS: &[(&str, &str)] = &[
-    ("action", "on any limit"),
+    ("action", "on any limit but `bandwidth`"),
     ("shadow", "on any limit"),
-    ("on_store_error", "on any limit"),
-    ("count", "on any limit but a `budget`"),
-    ("cost", "on any limit but `distinct`"),
+    ("on_store_error", "on any limit but `bandwidth`"),
+    ("count", "on `fixed`, `sliding`, `rate` and `distinct`"),
+    ("cost", "on `fixed`, `sliding`, `rate` and `budget`, and on a `concurrent` limit itself"),
     ("status", "on a limit that refuses"),
     ("message", "on a limit that refuses"),
     ("for", "with `action: ban`"),
     ("forget_after", "with `action: ban`"),
     ("pass", "with `action: challenge`"),
-    ("refund_on", "on any limit"),
-    ("reset_on", "on any limit but a `budget`"),
-    ("expire_after", "with `refund_on` or `reset_on`"),
+    ("refund_on", "on any limit that has a period"),
+    ("reset_on", "on `fixed`, `sliding`, `rate` and `distinct`"),
+    ("expire_after", "with `refund_on` or `reset_on`, a reported cost, or `concurrent`"),
     ("alert_at", "on a `budget`"),
 ];
 /// A limit's own numbers, which it does not inherit.
-const PARAMETERS: &[(&str, &str)] = &[("burst", "on a `rate`"), ("of", "on `distinct`")];
+const PARAMETERS: &[(&str, &str)] = &[
+    ("burst", "on a `rate` or `concurrent`"),
+    ("delay_beyond", "on a `rate` that rejects"),
+    ("delay", "on a `concurrent` limit that rejects; a `rate` takes `delay_beyond`"),
+    ("of", "on `distinct`"),
+];
 
 pub fn names() -> impl Iterator<Item = &'static str> + Clone {
     OPTIONS.iter().map(|&(name, _)| name)
@@ -59,7 +64,7 @@ impl<'f, 'n> Layer<'f, 'n> {
         }
     }
 
-    fn take(&self, name: &'static str) -> Option<&'n Node> {
+    pub fn take(&self, name: &'static str) -> Option<&'n Node> {
         let node = self.fields.get(name)?;
         let mut taken = self.taken.borrow_mut();
         if !taken.contains(&name) {

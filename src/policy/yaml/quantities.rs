@@ -1,4 +1,4 @@
-//! Counts, money, periods and quotas, in the spellings that people use.
+//! Counts, money, sizes, periods and quotas, in the spellings that people use.
 
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ const COUNTED_THINGS: &[&str] = &["requests", "request", "reqs", "req", "r"];
 pub enum Unit {
     Count,
     Money,
+    Bytes,
 }
 
 /// `N/PERIOD`, and its tidy spelling.
@@ -56,6 +57,11 @@ pub fn amount(node: &Node, unit: Unit) -> Result<u64, Problem> {
     parse_amount(node, node.word("a number")?, unit)
 }
 
+pub fn bytes_per_second(node: &Node) -> Result<u64, Problem> {
+    let text = node.word("a rate such as `50k`")?;
+    parse_amount(node, text.strip_suffix("/s").or(text.strip_suffix("/S")).unwrap_or(text), Unit::Bytes)
+}
+
 /// From 1 to 100.
 pub fn percentage(node: &Node) -> Result<u8, Problem> {
     let text = node.word("a percentage")?;
@@ -84,29 +90,30 @@ pub fn positive_duration(node: &Node) -> Result<Duration, Problem> {
 
 fn parse_amount(node: &Node, text: &str, unit: Unit) -> Result<u64, Problem> {
     let text = text.trim();
-    let (digits, zeros) = match text.as_bytes().last().map(u8::to_ascii_lowercase) {
-        Some(b'k') => (&text[..text.len() - 1], 3),
-        Some(b'm') => (&text[..text.len() - 1], 6),
-        Some(b'g') => (&text[..text.len() - 1], 9),
-        _ => (text, 0),
-    };
-    let (decimals, most, cause, mend) = match unit {
+    let lower = text.to_ascii_lowercase();
+    let (amount, most, cause, mend) = match unit {
         // With no suffix a point is refused, since `1.000` is a thousand to some and one to others.
         Unit::Count => (
-            0,
+            decimal_amount(&lower, 0),
             "10^15",
             "a whole number of 0 or more",
             "write it as `1500`, `1_500` or `1.5k`; for less than one in a period, lengthen the period",
         ),
+        // In money, `1,500` may be one and a half.
         Unit::Money => (
-            Money::DECIMALS,
+            decimal_amount(&lower, Money::DECIMALS).filter(|_| !text.contains(',')),
             "10^9",
             "an amount with at most six decimals",
             "write it like `0.045` or `1_500`, with no comma or currency",
         ),
+        Unit::Bytes => (
+            binary_amount(&lower),
+            "10^15",
+            "a number of bytes",
+            "write it like `512`, `50k` or `1.5M`; bits are not understood",
+        ),
     };
-    // In money, `1,500` may be one and a half.
-    match scaled(digits.trim_end(), zeros + decimals).filter(|_| unit == Unit::Count || !digits.contains(',')) {
+    match amount {
         Some(amount) if amount <= u128::from(MAX_COUNT) => Ok(u64::try_from(amount).unwrap_or(MAX_COUNT)),
         Some(_) => {
             Err(node
@@ -114,6 +121,25 @@ fn parse_amount(node: &Node, text: &str, unit: Unit) -> Result<u64, Problem> {
         }
         None => Err(node.problem(format!("`{text}` is not {cause}"), mend)),
     }
+}
+
+/// The number, and how many thousands its suffix multiplies it by.
+fn split_magnitude(text: &str) -> (&str, u8) {
+    let mut suffixes = (1..).zip(['k', 'm', 'g', 't']);
+    suffixes.find_map(|(power, suffix)| Some((text.strip_suffix(suffix)?.trim_end(), power))).unwrap_or((text, 0))
+}
+
+fn decimal_amount(text: &str, decimals: usize) -> Option<u128> {
+    let (number, power) = split_magnitude(text);
+    scaled(number, 3 * usize::from(power) + decimals)
+}
+
+/// A thousand is 1,024 here, and a part of a byte is dropped.
+fn binary_amount(text: &str) -> Option<u128> {
+    let bare = ["bytes", "ib", "b"].iter().find_map(|unit| text.strip_suffix(unit)).unwrap_or(text);
+    let (number, power) = split_magnitude(bare.trim_end());
+    let thousands = scaled(number, 3 * usize::from(power))?;
+    Some(thousands.saturating_mul(1024_u128.pow(power.into())) / 1000_u128.pow(power.into()))
 }
 
 /// A decimal number times 10^`zeros`, if it has no more decimals than that. It saturates.

@@ -99,8 +99,8 @@ fn read_rule(
         None => Vec::new(),
     };
 
-    let limits = limits::read_all(fields, name, context, report);
-    let rule = Rule { name: name.into(), when, unless, key, if_missing, replaces, limits };
+    let limits::Entries { limits, bandwidth, shadow } = limits::read_all(fields, name, context, report);
+    let rule = Rule { name: name.into(), when, unless, key, if_missing, replaces, limits, bandwidth, shadow };
     check_effect(&rule, fields, report)?;
     Ok(rule)
 }
@@ -119,7 +119,7 @@ fn check_effect(rule: &Rule, fields: &Fields<'_>, report: &mut Report) -> Result
         report.add(key.problem("`if_missing` has no effect on a rule without a `key`", "add one").into_warning());
     }
     if let Some((key, _)) = fields.entry("replaces")
-        && rule.is_shadow()
+        && rule.shadow
     {
         let problem = key.problem("a shadow rule replaces nothing", "the other rules apply until `shadow` is removed");
         report.add(problem.into_warning());

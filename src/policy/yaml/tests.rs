@@ -44,6 +44,18 @@ fn quotas_are_read_in_every_usual_spelling() {
 }
 
 #[test]
+fn bytes_are_counted_in_1024s() {
+    for (written, bytes) in [("512", 512), ("50k", 51_200), ("50 KB/s", 51_200), ("1.5MiB", 1_572_864), ("0.1k", 102)] {
+        let policy = load(&with_limit(&format!("bandwidth: {{ download: {written} }}")));
+        assert_eq!(policy.rules[0].bandwidth.unwrap().download.unwrap().get(), bytes, "{written}");
+    }
+    let amount = |usage| {
+        load(&with_limit(&format!("{{ fixed: 1G/day, cost: {{ reported: {usage} }} }}"))).rules[0].limits[0].amount
+    };
+    assert_eq!(["Bytes", "tokens"].map(amount), [1 << 30, 1_000_000_000]);
+}
+
+#[test]
 fn a_file_as_people_save_it_is_the_same_policy() {
     let clean = "domain: d\nheaders: ietf\nrules:\n  - name: r\n    when: { method: POST }\n    key: [ip]\n    \
                  on_store_error: deny\n    limits:\n      - { rate: 10/s, burst: 1000, shadow: true }\n";
@@ -113,7 +125,20 @@ fn a_mistake_is_located_and_explained() {
         (with_limit("budget: 1,500/day"), "5:17", "no comma"),
         (with_limit("{ budget: 1000000000.000001/day }"), "5:19", "10^9"),
         (with_limit("{ budget: 5/day, alert_at: [0.5] }"), "5:37", "`80%`"),
-        (with_limit("{ budget: 5/day, reset_on: 2xx }"), "5:26", "any limit but a `budget`"),
+        (with_limit("{ budget: 5/day, reset_on: 2xx }"), "5:26", "it works on `fixed`"),
+        (with_limit("{ concurrent: 10/s }"), "5:23", "has no period"),
+        (with_limit("{ concurrent: 1, action: ban, for: 1h }"), "5:9", "cannot ban"),
+        (with_limit("{ concurrent: 1, refund_on: 5xx }"), "5:26", "has a period"),
+        (with_limit("{ concurrent: 1, cost: { reported: bytes } }"), "5:9", "a slot is free"),
+        (with_limit("{ rate: 1/s, burst: 5, delay: 2 }"), "5:32", "takes `delay_beyond`"),
+        (with_limit("{ rate: 1/s, burst: 5, delay_beyond: 2, action: tag }"), "5:32", "that rejects"),
+        (with_limit("{ fixed: 1/s, cost: { reported: n, from: ip } }"), "5:31", "two forms"),
+        (with_limit("{ fixed: 1/s, cost: { estimate: 5 } }"), "5:29", "needs `reported`"),
+        (with_limit("{ bandwidth: 50k }"), "5:22", "`{ download: 50k }`"),
+        (with_limit("{ bandwidth: { download: 0 } }"), "5:34", "leave it out"),
+        (with_limit("{ bandwidth: { download: 8Mbps } }"), "5:34", "bits"),
+        (with_limit("{ bandwidth: { upload: 1k, after: 1k } }"), "5:36", "without `download`"),
+        (with_limit("{ bandwidth: { upload: 1k }, status: 429 }"), "5:38", "a limit that refuses"),
         (with_rule("alert_at: 50%"), "6:5", "no limit of this rule can use `alert_at`"),
         (with_rule("key: user.country"), "6:10", "declare `user` with `type: phone`"),
         (with_rule("when: { user.country: UK }").replace("{}", "{ type: phone }"), "6:27", "`GB`"),
@@ -165,6 +190,9 @@ fn settings_without_effect_are_warned_of() {
         with_rule("action: challenge"),
         with_rule("action: ban\n    for: 1h"),
         with_rule("key: ip\nalerts: { webhook_env: HOOK }"),
+        with_limit("{ rate: 1/s, burst: 2, delay_beyond: 2 }"),
+        with_limit("{ concurrent: 2, burst: 2 }"),
+        with_limit("{ concurrent: 2, delay: 1s }"),
         "domain: d".into(),
     ] {
         let (loaded, problems) = parse(&text);

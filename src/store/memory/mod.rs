@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 
 use self::table::Table;
 use super::{
-    Applying, Charge, Key, Plan, Readings, Receipts, Redeemed, Redeeming, Store, StoreError,
+    Call, Charge, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError,
     transaction::{self, View},
 };
-use crate::limit::{Clock, Counter, Mark, Record, State, Time};
+use crate::limit::{Algorithm, Clock, Counter, Mark, Record, Slots, State, Time};
 
 /// Many shards keep workers apart and each rehash short.
 const MAX_SHARDS: usize = 64;
@@ -110,13 +110,54 @@ impl MemoryStore {
         let with_receipts = plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.receipt);
         let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.counted)).collect();
         let tickets = &mut self.shards[self.home(key)].lock().tickets;
-        tickets.write(key.name().into(), Receipts { charged: now, counters }, now + *lifetime, false, now);
+        tickets.write(
+            key.name().into(),
+            Receipts { charged: now, renewed: now, counters },
+            now + *lifetime,
+            false,
+            now,
+        );
     }
 
     pub(super) fn redeem_now(&self, ticket: &Key) -> Option<Redeemed<'_>> {
         let receipts =
             self.shards[self.home(ticket)].lock().tickets.take(ticket.name().as_bytes(), self.clock.now())?;
         Some(Redeemed { receipts, store: self })
+    }
+
+    pub(super) fn renew_now(&self, ticket: &Key, terms: Renewing<'_>) -> Result<bool, StoreError> {
+        let (name, home) = (ticket.name().as_bytes(), self.home(ticket));
+        let Some(Renewal { lifetime, slots }) =
+            self.shards[home].lock().tickets.read(name, self.clock.now()).map(terms)
+        else {
+            return Ok(false);
+        };
+        let homes: Few<usize> = slots.iter().map(|(key, ..)| self.home(key)).chain([home]).collect();
+        let mut locked = Locked::new(&self.shards, &homes);
+        let now = self.clock.now();
+        // It may have been redeemed while no lock was held.
+        let Some(receipts) = locked.shard(home).tickets.take(name, now) else {
+            return Ok(false);
+        };
+        for ((key, amount, expire_after), &home) in slots.into_iter().zip(&homes) {
+            let table = &mut locked.shard(home).counters;
+            let state = table.read(key.name().as_bytes(), now).map_or(&[][..], |state| state);
+            let mut counter = Counter::open(&Algorithm::Concurrent(Slots::unlimited(expire_after)), state, now)
+                .map_err(|_| StoreError::Malformed(key.name().into()))?;
+            counter.refund(amount, receipts.renewed);
+            counter.charge(amount);
+            if let Some(Record { state, expires }) = counter.record() {
+                table.write(key.name().into(), state, expires, true, now);
+            }
+        }
+        locked.shard(home).tickets.write(
+            name.into(),
+            Receipts { renewed: now, ..receipts },
+            now + lifetime,
+            false,
+            now,
+        );
+        Ok(true)
     }
 
     fn home(&self, key: &Key) -> usize {
@@ -126,12 +167,16 @@ impl MemoryStore {
 }
 
 impl Store for MemoryStore {
-    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, _deadline: Instant) -> Applying<'a> {
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, _deadline: Instant) -> Call<'a, Readings> {
         Box::pin(future::ready(self.apply_now(plan)))
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, _deadline: Instant) -> Redeeming<'a> {
+    fn redeem<'a>(&'a self, ticket: &'a Key, _deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
         Box::pin(future::ready(Ok(self.redeem_now(ticket))))
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, _deadline: Instant) -> Call<'a, bool> {
+        Box::pin(future::ready(self.renew_now(ticket, terms)))
     }
 }
 

@@ -44,7 +44,12 @@ fn write_limits(packed: &mut Packer, batch: &Batch<'_>) {
         match *algorithm {
             Algorithm::Fixed { .. } => packed.list(&[1, capacity, window.end.0, window.start.0]),
             Algorithm::Sliding { period, .. } => packed.list(&[2, capacity, micros(period)]),
-            Algorithm::Rate { limit, period, .. } => packed.list(&[3, capacity, micros(period), limit]),
+            Algorithm::Rate { limit, period, burst, delay_beyond } => {
+                packed.list(&[3, capacity, micros(period), limit, delay_beyond.unwrap_or(burst) + 1]);
+            }
+            Algorithm::Concurrent(slots) => {
+                packed.list(&[6, capacity, micros(slots.expire_after), slots.limit, micros(slots.delay)]);
+            }
             Algorithm::Distinct { period, .. } => packed.list(&[4, capacity, micros(period)]),
         }
     }
@@ -68,10 +73,14 @@ fn write_decisions(packed: &mut Packer, batch: &Batch<'_>, clock: &StoreClock) {
             Mode::DryRun => 3,
         };
         packed.numbers(&[clock.deadline(placed.job.deadline).0, mode, plan.charges.len() as u64]);
-        if let Some((_, lifetime)) = plan.ticket {
+        if plan.ticket.is_some() || plan.max_delay.is_some() {
+            let [ticket, lifetime] =
+                plan.ticket.as_ref().map_or([0; 2], |&(_, life)| [lua_index(next_ticket), micros(life)]);
             extras.number(lua_index(position));
-            extras.list(&[lua_index(next_ticket), micros(lifetime)]);
-            (extra_count, next_ticket) = (extra_count + 1, next_ticket + 1);
+            extras.begin_list(2 + usize::from(plan.max_delay.is_some()));
+            extras.numbers(&[ticket, lifetime]);
+            extras.numbers(plan.max_delay.map(micros).as_slice());
+            (extra_count, next_ticket) = (extra_count + 1, next_ticket + usize::from(plan.ticket.is_some()));
         }
         for (charge, &slot) in plan.charges.iter().zip(placed.counters) {
             position += 3;

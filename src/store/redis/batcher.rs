@@ -130,7 +130,7 @@ impl Batcher {
         let deadline = batch.jobs().map(|placed| placed.job.deadline).max().unwrap_or(sent);
         let arguments =
             |command: &mut redis::Cmd| arguments::write(command, &batch, &self.keyspace, &clock, given_time);
-        let packed = connection.run_script(arguments, deadline).await.map_err(failed)?;
+        let packed = connection.run_batch(arguments, deadline).await.map_err(failed)?;
         let reply = Reply::read(&packed).ok_or(StoreError::Protocol).map_err(failed)?;
 
         connection.clock = StoreClock { time: reply.now, sent, answered: Instant::now() };

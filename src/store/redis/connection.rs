@@ -15,7 +15,7 @@ use redis::{
 
 use super::{
     clock::StoreClock,
-    script::{SCRIPT, SCRIPT_HASH},
+    script::{BATCH, Script},
 };
 use crate::{limit::Time, store::StoreError};
 
@@ -61,30 +61,13 @@ impl Connection {
         self.closed.load(Ordering::Relaxed)
     }
 
-    /// Runs the script at most once. Only `NOSCRIPT` proves that a call did not run, so only that
-    /// is followed by another.
-    pub async fn run_script(&mut self, arguments: impl Fn(&mut Cmd), deadline: Instant) -> Result<Vec<u8>, StoreError> {
+    pub async fn run_batch(&mut self, arguments: impl Fn(&mut Cmd), deadline: Instant) -> Result<Vec<u8>, StoreError> {
         let give_up = deadline.max(Instant::now() + PATIENCE);
-        let attempts = async {
-            match self.eval("EVALSHA", &SCRIPT_HASH, &arguments).await {
-                Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                    self.eval("EVAL", SCRIPT, &arguments).await
-                }
-                result => result,
-            }
-        };
-        let result = tokio::time::timeout_at(give_up.into(), attempts).await;
-        let result = result.map_err(|_| StoreError::TimedOut).and_then(|result| Ok(result?));
+        let result = Commands::run_on(&mut self.redis, &BATCH, arguments, give_up).await;
         if matches!(result, Err(StoreError::TimedOut | StoreError::Unreachable(_))) {
             self.closed.store(true, Ordering::Relaxed);
         }
         result
-    }
-
-    async fn eval(&mut self, verb: &str, script: &str, arguments: impl Fn(&mut Cmd)) -> Result<Vec<u8>, RedisError> {
-        let mut command = redis::cmd(verb);
-        arguments(command.arg(script));
-        command.query_async(&mut self.redis).await
     }
 }
 
@@ -93,6 +76,39 @@ impl Connection {
 pub struct Commands(MultiplexedConnection);
 
 impl Commands {
+    pub async fn run<T: FromRedisValue>(
+        mut self,
+        script: &Script,
+        arguments: impl Fn(&mut Cmd),
+        deadline: Instant,
+    ) -> Result<T, StoreError> {
+        Self::run_on(&mut self.0, script, arguments, deadline).await
+    }
+
+    /// Runs a script at most once. Only `NOSCRIPT` proves that a call did not run, so only that
+    /// is followed by another.
+    async fn run_on<T: FromRedisValue>(
+        redis: &mut MultiplexedConnection,
+        script: &Script,
+        arguments: impl Fn(&mut Cmd),
+        deadline: Instant,
+    ) -> Result<T, StoreError> {
+        let command = |verb, script: &str| {
+            let mut command = redis::cmd(verb);
+            arguments(command.arg(script));
+            command
+        };
+        let attempts = async {
+            match command("EVALSHA", &script.hash).query_async(redis).await {
+                Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                    command("EVAL", script.source).query_async(redis).await
+                }
+                result => result,
+            }
+        };
+        Ok(tokio::time::timeout_at(deadline.into(), attempts).await.map_err(|_| StoreError::TimedOut)??)
+    }
+
     pub async fn query<T: FromRedisValue>(
         mut self,
         command: &Cmd,

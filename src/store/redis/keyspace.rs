@@ -31,6 +31,12 @@ impl Keyspace {
         Some(Key::stored(name.split('@').next()?.into(), shard))
     }
 
+    pub fn name(&self, key: &Key) -> Vec<u8> {
+        let mut name = Vec::new();
+        self.write(&mut name, key, None);
+        name
+    }
+
     pub fn write(&self, out: &mut Vec<u8>, key: &Key, window: Option<Window>) {
         out.extend_from_slice(self.prefixes[key.shard()].as_bytes());
         key.write_to(out, window);

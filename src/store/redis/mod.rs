@@ -20,8 +20,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::secret_watch::watch_secrets;
 use self::{batch::Job, batcher::Batcher, connection::Commands, keyspace::Keyspace};
-use super::{Applying, Key, Plan, Redeemed, Redeeming, Store, StoreError};
-use crate::limit::Clock;
+use super::{Call, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError};
+use crate::limit::{Clock, micros};
 
 /// Far more than can be served within a deadline; it only bounds memory.
 const MAX_QUEUED: usize = 16_384;
@@ -39,6 +39,7 @@ pub struct RedisStore {
     /// `None` until the batcher has first tried to connect.
     commands: watch::Receiver<Option<Result<Commands, StoreError>>>,
     keyspace: Keyspace,
+    clock: Option<Arc<dyn Clock>>,
 }
 
 impl RedisStore {
@@ -47,8 +48,9 @@ impl RedisStore {
         let (jobs, queue) = mpsc::channel(MAX_QUEUED);
         let (lender, commands) = watch::channel(None);
         let keyspace = Keyspace::new(&settings.key_prefix);
+        let clock = settings.clock.clone();
         tokio::spawn(Batcher::new(settings, queue, lender).run());
-        Self { jobs, commands, keyspace }
+        Self { jobs, commands, keyspace, clock }
     }
 
     async fn commands(&self) -> Result<Commands, StoreError> {
@@ -56,10 +58,19 @@ impl RedisStore {
         let lent = commands.wait_for(Option::is_some).await.ok().and_then(|lent| lent.clone());
         lent.unwrap_or(Err(StoreError::TimedOut))
     }
+
+    /// `verb` is `GET`, or `GETDEL` to spend it.
+    async fn read_ticket(&self, verb: &str, ticket: &Key, deadline: Instant) -> Result<Option<Receipts>, StoreError> {
+        let mut command = redis::cmd(verb);
+        let value: Option<Vec<u8>> =
+            self.commands().await?.query(command.arg(self.keyspace.name(ticket)), deadline.into()).await?;
+        let malformed = || StoreError::Malformed(ticket.name().into());
+        value.map(|value| values::receipts(&value, &self.keyspace).ok_or_else(malformed)).transpose()
+    }
 }
 
 impl Store for RedisStore {
-    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Applying<'a> {
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
         Box::pin(async move {
             let (reply, answer) = oneshot::channel();
             self.jobs.try_send(Job { plan: plan.clone(), deadline, reply }).map_err(|_| StoreError::Overloaded)?;
@@ -71,17 +82,29 @@ impl Store for RedisStore {
         })
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Redeeming<'a> {
+    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
         Box::pin(async move {
-            let mut name = Vec::new();
-            self.keyspace.write(&mut name, ticket, None);
-            let value: Option<Vec<u8>> =
-                self.commands().await?.query(redis::cmd("GETDEL").arg(name), deadline.into()).await?;
-            let redeemed = |value: Vec<u8>| match values::receipts(&value, &self.keyspace) {
-                Some(receipts) => Ok(Redeemed { receipts, store: self }),
-                None => Err(StoreError::Malformed(ticket.name().into())),
+            Ok(self.read_ticket("GETDEL", ticket, deadline).await?.map(|receipts| Redeemed { receipts, store: self }))
+        })
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool> {
+        Box::pin(async move {
+            let Some(receipts) = self.read_ticket("GET", ticket, deadline).await? else {
+                return Ok(false);
             };
-            value.map(redeemed).transpose()
+            let Renewal { lifetime, slots } = terms(&receipts);
+            let arguments = |command: &mut redis::Cmd| {
+                command.arg(1 + slots.len()).arg(self.keyspace.name(ticket));
+                for (key, ..) in &slots {
+                    command.arg(self.keyspace.name(key));
+                }
+                command.arg(self.clock.as_ref().map_or(0, |clock| clock.now().0)).arg(micros(lifetime));
+                for &(_, amount, expire_after) in &slots {
+                    command.arg(amount).arg(micros(expire_after));
+                }
+            };
+            self.commands().await?.run(&script::RENEW, arguments, deadline).await
         })
     }
 }

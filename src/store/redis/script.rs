@@ -1,19 +1,21 @@
-//! The one Lua script, joined from its files.
+//! The Lua scripts, joined from their files.
 
 use std::sync::LazyLock;
 
-use redis::Script;
+pub struct Script {
+    pub source: &'static str,
+    pub hash: String,
+}
 
 /// The first line makes Redis refuse the whole script while it is full or read-only.
-pub const SCRIPT: &str = concat!(
-    "#!lua\n",
-    include_str!("lua/numbers.lua"),
-    include_str!("lua/fixed.lua"),
-    include_str!("lua/sliding.lua"),
-    include_str!("lua/rate.lua"),
-    include_str!("lua/distinct.lua"),
-    include_str!("lua/mark.lua"),
-    include_str!("lua/batch.lua"),
-);
+macro_rules! script {
+    ($($file:ident)*) => {
+        LazyLock::new(|| {
+            let source = concat!("#!lua\n", $(include_str!(concat!("lua/", stringify!($file), ".lua"))),*);
+            Script { source, hash: redis::Script::new(source).get_hash().into() }
+        })
+    };
+}
 
-pub static SCRIPT_HASH: LazyLock<String> = LazyLock::new(|| Script::new(SCRIPT).get_hash().to_owned());
+pub static BATCH: LazyLock<Script> = script!(numbers fixed sliding concurrent rate distinct mark batch);
+pub static RENEW: LazyLock<Script> = script!(numbers sliding concurrent renew);

@@ -18,8 +18,7 @@ const TURNS_TO_FORGET: u32 = 30;
 /// Each instance keeps swapping its secret's fingerprint into one key, and looks at what was there.
 pub async fn watch_secrets(settings: RedisSettings, fingerprint: String) {
     static LOG: Throttle = Throttle::new(1, Duration::from_mins(1));
-    let mut key = Vec::new();
-    Keyspace::new(&settings.key_prefix).write(&mut key, &Key::own("secret", 0), None);
+    let key = Keyspace::new(&settings.key_prefix).name(&Key::own("secret", 0));
     let mut swap = redis::cmd("SET");
     swap.arg(key).arg(&fingerprint).arg("PX").arg(LIFETIME_MS).arg("GET");
 

@@ -21,12 +21,13 @@ pub fn list_state(value: Option<&[u8]>) -> Result<State, Malformed> {
     value.map_or(Ok(State::new()), |bytes| exact(list(bytes)))
 }
 
-/// A MessagePack list: the time of the charges, then each one's key and amount.
+/// A MessagePack list: the times of the charges and of the latest renewal, then each one's key and amount.
 pub fn receipts(mut packed: &[u8], keyspace: &Keyspace) -> Option<Receipts> {
     let length = rmp::decode::read_array_len(&mut packed).ok()?;
     let charged = Time(rmp::decode::read_int(&mut packed).ok()?);
+    let renewed = Time(rmp::decode::read_int(&mut packed).ok()?);
     let mut receipt = || Some((keyspace.read(string(&mut packed)?)?, rmp::decode::read_int(&mut packed).ok()?));
-    Some(Receipts { charged, counters: (0..length / 2).map(|_| receipt()).collect::<Option<_>>()? })
+    Some(Receipts { charged, renewed, counters: (1..length / 2).map(|_| receipt()).collect::<Option<_>>()? })
 }
 
 pub fn string<'b>(packed: &mut &'b [u8]) -> Option<&'b [u8]> {

@@ -21,6 +21,23 @@ impl App {
         Self::answering(|_| (200, "from the app".into()))
     }
 
+    /// Never answers `/stall`.
+    pub fn stalling() -> Self {
+        Self::answering(|request| {
+            while request.first_line.contains("/stall") {
+                thread::park();
+            }
+            (200, String::new())
+        })
+    }
+
+    /// Answers `/N` with N bytes.
+    pub fn serving_bytes() -> Self {
+        Self::answering(|request| {
+            (200, "x".repeat(request.first_line.split([' ', '/']).nth(2).unwrap().parse().unwrap()))
+        })
+    }
+
     /// It serves until the tests end.
     pub fn answering(answer: impl Fn(&Message) -> (u16, String) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
@@ -40,11 +57,13 @@ impl App {
     }
 }
 
+/// A request's `x-echo` is a header line for its response.
 fn serve(mut stream: &TcpStream, answer: &Answer, received: &Mutex<Vec<Message>>) {
     if let Some(request) = Message::read(&mut BufReader::new(stream)) {
         received.lock().unwrap().push(request.clone());
         let (status, body) = answer(&request);
-        let head = format!("HTTP/1.1 {status} X\r\ncontent-type: text/x-app\r\nconnection: close\r\n");
+        let mut head = format!("HTTP/1.1 {status} X\r\ncontent-type: text/x-app\r\nconnection: close\r\n");
+        head.extend(request.header("x-echo").map(|line| format!("{line}\r\n")));
         stream.write_all(format!("{head}content-length: {}\r\n\r\n{body}", body.len()).as_bytes()).ok();
     }
 }

@@ -89,12 +89,26 @@ impl Call {
         self.header("x-user-id", user)
     }
 
-    pub fn send(self) -> Message {
+    /// Sends it, and leaves the response unread. To hang up, drop the connection.
+    pub fn start(self) -> TcpStream {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).unwrap();
         stream.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
         // A server may refuse, and close, before it has read everything.
         stream.write_all(&[&self.head[..], b"\r\n", &self.body].concat()).ok();
-        Message::read(&mut BufReader::new(stream)).expect("a response")
+        stream
+    }
+
+    /// `None` if the connection is closed, which is how a TCP proxy refuses.
+    pub fn try_send(self) -> Option<Message> {
+        Message::read(&mut BufReader::new(self.start()))
+    }
+
+    pub fn send(self) -> Message {
+        self.try_send().expect("a response")
+    }
+
+    pub fn passes(self) -> bool {
+        self.try_send().is_some_and(|response| response.status() == 200)
     }
 
     pub fn status(self) -> u16 {

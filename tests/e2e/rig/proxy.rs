@@ -9,11 +9,19 @@ use super::{
     http::{self, Call},
     tidegate::Tidegate,
 };
-use crate::support::process::{Process, free_port, repository, tool};
+use crate::support::process::{Process, eventually, free_port, repository, tool};
 
 pub const ENVOY_RLS: &str = "envoy/ratelimit.yaml";
 pub const ENVOY_AUTHZ: &str = "envoy/ext-authz.yaml";
 pub const NGINX: &str = "nginx/nginx.conf";
+pub const ENVOY_TCP: &str = "envoy/tcp.yaml";
+pub const NGINX_TCP: &str = "nginx/tcp.conf";
+
+/// A policy for the domain that `config` asks for, with one rule `r` that has no key.
+pub fn policy_for(config: &str, limits: &str) -> String {
+    let domain = if [ENVOY_TCP, NGINX_TCP].contains(&config) { "tcp" } else { "quickstart" };
+    format!("domain: {domain}\nrules: [{{ name: r, limits: [{limits}] }}]\n")
+}
 
 pub struct Proxy {
     pub process: Process,
@@ -50,7 +58,11 @@ impl Proxy {
         } else {
             envoy(&folder, &readdressed(&text))
         };
-        Self { process: Process::start(&mut command, port), port, folder }
+        let decisions = || tidegate.metric("tidegate_decision_duration_seconds_count");
+        let (before, process) = (decisions(), Process::start(&mut command, port));
+        // To a TCP proxy, the connection that showed it to be listening is a client's like any other.
+        eventually("the first connection is decided", || !config.contains("tcp") || decisions() > before);
+        Self { process, port, folder }
     }
 
     pub fn get(&self, target: &str) -> Call {

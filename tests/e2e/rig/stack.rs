@@ -48,12 +48,7 @@ impl Stack {
 
     /// Waits until the instances have settled this many tickets between them.
     pub fn await_outcomes(&self, expected: usize) {
-        let settled = |instance: &Tidegate| -> usize {
-            let metrics = instance.metrics();
-            let series =
-                metrics.lines().filter(|line| line.starts_with("tidegate_outcomes_total") && line.contains("settled"));
-            series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
-        };
+        let settled = |instance: &Tidegate| instance.outcomes("settled");
         let what = format!("{expected} outcomes are settled");
         eventually(&what, || self.instances.iter().map(settled).sum::<usize>() == expected);
     }

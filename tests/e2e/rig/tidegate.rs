@@ -89,6 +89,20 @@ impl Tidegate {
         self.metrics().lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
+    /// The outcomes with this result, at all doors.
+    pub fn outcomes(&self, result: &str) -> usize {
+        let metrics = self.metrics();
+        let series =
+            metrics.lines().filter(|line| line.starts_with("tidegate_outcomes_total") && line.contains(result));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
+    }
+
+    /// What remains of the first limit of a policy from [`policy_for`](super::proxy::policy_for).
+    pub fn remaining(&self) -> u64 {
+        let answers = ["quickstart", "tcp"].map(|domain| json!({ "domain": domain, "dry_run": true }));
+        answers.iter().find_map(|question| self.post_check(question).json()["limits"][0]["remaining"].as_u64()).unwrap()
+    }
+
     #[track_caller]
     pub fn await_metric(&self, series: &str, value: u64) {
         eventually(&format!("{series} is {value}"), || self.metric(series) == Some(value));

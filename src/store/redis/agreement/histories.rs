@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 use proptest::{bool::weighted, collection::vec, option, prelude::*, sample::select};
 
 use crate::{
-    limit::{Algorithm, BanTerms, Calendar, MAX_COUNT, Period, Time, Wait},
+    limit::{Algorithm, BanTerms, Calendar, MAX_COUNT, Period, Slots, Time, Wait},
     store::{Ban, Charge, Effect, Key, KeyBuilder, Mode, Pass, Plan},
 };
 
@@ -20,6 +20,8 @@ pub struct Step {
     pub pause: i64,
     /// Their refunds name a number of steps back in place of a time.
     pub plans: Vec<Plan>,
+    /// The requests of the step before are still under way, and renew their tickets.
+    pub renews: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -47,7 +49,7 @@ fn count() -> impl Strategy<Value = u64> + Clone {
 }
 
 fn algorithm(kind: usize, seconds: u64) -> impl Strategy<Value = Algorithm> + Clone {
-    (count(), count()).prop_map(move |(limit, burst)| {
+    (count(), count(), option::of(count())).prop_map(move |(limit, burst, pace)| {
         let period = Duration::from_secs(seconds);
         let zone = TimeZone::get("America/New_York").unwrap();
         // The largest burst that a policy accepts drains in a hundred years.
@@ -55,8 +57,12 @@ fn algorithm(kind: usize, seconds: u64) -> impl Strategy<Value = Algorithm> + Cl
         match kind {
             0 => Algorithm::Fixed { limit, calendar: Calendar { period: Period::Seconds(seconds), zone } },
             1 => Algorithm::Sliding { limit, period },
-            2 => Algorithm::Rate { limit, period, burst: burst.min(most.saturating_sub(1)) },
-            _ => Algorithm::Distinct { limit: limit % 6, period },
+            2 => Algorithm::Rate { limit, period, burst: burst.min(most.saturating_sub(1)), delay_beyond: pace },
+            3 => Algorithm::Distinct { limit: limit % 6, period },
+            _ => {
+                let delay = period * u32::try_from(pace.unwrap_or(0) % 7).unwrap() / 10;
+                Algorithm::Concurrent(Slots { limit, burst, delay, expire_after: period + Duration::from_millis(1) })
+            }
         }
     })
 }
@@ -64,7 +70,7 @@ fn algorithm(kind: usize, seconds: u64) -> impl Strategy<Value = Algorithm> + Cl
 fn limit() -> impl Strategy<Value = Limit> {
     let periods = select(vec![1, 7, 60, Period::DAY, 30 * Period::DAY, TEN_YEARS]);
     let bans = option::weighted(0.4, vec(prop_oneof![12 => 1..12_u32, 1 => Just(0)], 0..4));
-    (0..4_usize, periods, bans, weighted(0.25)).prop_flat_map(|(kind, seconds, bans, has_pass)| {
+    (0..5_usize, periods, bans, weighted(0.25)).prop_flat_map(|(kind, seconds, bans, has_pass)| {
         let algorithm = algorithm(kind, seconds);
         [algorithm.clone(), algorithm].prop_map(move |versions| Limit {
             versions,
@@ -103,11 +109,12 @@ fn plan(limits: &[Limit], period: u64, steady: bool) -> impl Strategy<Value = Pl
     let charge = |(index, limit): (usize, &Limit)| option::of(charge(index, limit.clone(), period, steady));
     let charges: Vec<_> = limits.iter().enumerate().map(charge).collect();
     let mode = prop_oneof![8 => Just(Mode::Decide), 1 => Just(Mode::Refused), 1 => Just(Mode::DryRun)];
-    let plan = (charges, mode).prop_map(|(charges, mode)| {
+    let max_delay = option::of((0..25_u32).prop_map(move |tenths| period * tenths / 10));
+    let plan = (charges, mode, max_delay).prop_map(|(charges, mode, max_delay)| {
         let charges: Vec<_> = charges.into_iter().flatten().collect();
         let has_marks = charges.iter().any(|charge| charge.ban.is_some() || charge.pass.is_some());
         let marks = (0..2 + COUNTERS).filter(|_| has_marks).map(|index| key("mark", index)).collect();
-        Plan { charges, marks, mode, ticket: None }
+        Plan { charges, marks, mode, ticket: None, max_delay }
     });
     plan.prop_filter("the engine sends no empty plan", |plan| !plan.charges.is_empty())
 }
@@ -117,7 +124,8 @@ pub fn any_history() -> impl Strategy<Value = History> {
         let period = limits[0].seconds.min(30 * Period::DAY);
         let earliest: i64 = if steady { 0 } else { -300_000 };
         let pause = prop_oneof![Just(0), Just(1_000_000), 0..30_000_i64, earliest..600_000];
-        let step = (pause, vec(plan(&limits, period, steady), 1..8)).prop_map(|(pause, plans)| Step { pause, plans });
+        let step = (pause, vec(plan(&limits, period, steady), 1..8), weighted(0.3))
+            .prop_map(|(pause, plans, renews)| Step { pause, plans, renews });
         vec(step, 1..25).prop_map(move |steps| History { steps, period, steady })
     })
 }

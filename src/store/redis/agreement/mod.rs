@@ -15,13 +15,16 @@ use proptest::test_runner::TestRunner;
 use self::histories::{History, Step};
 use super::{keyspace::Keyspace, values};
 use crate::{
-    limit::{Algorithm, Clock, Counter, Mark, Record, Time, Wait, Window, seconds_up},
+    limit::{Algorithm, Clock, Counter, Mark, Record, Slots, Time, Wait, Window, seconds_up},
     store::{
-        Charge, Effect, Key, MemoryStore, Mode, Plan, Readings, Receipts, Store,
+        Charge, Effect, Key, MemoryStore, Mode, Plan, Readings, Receipts, Renewal, Store,
         transaction::{self, View},
     },
     testing::{ManualClock, Redis, redis_store, seeded},
 };
+
+/// Longer than any history.
+const TICKET_LIFETIME: Duration = Duration::from_hours(10_000);
 
 /// The Rust algorithms over a plain map, which forgets nothing. A mark has no algorithm.
 #[derive(Default)]
@@ -53,6 +56,16 @@ impl Model {
         outcome
     }
 
+    fn renew(&mut self, receipts: &mut Receipts, renewal: Renewal, now: Time) {
+        for (key, amount, expire_after) in renewal.slots {
+            let slot = Charge::new(key, Algorithm::Concurrent(Slots::unlimited(expire_after)), amount);
+            for effect in [Effect::Refund(receipts.renewed), Effect::Attempt] {
+                self.apply(&Plan::of(vec![Charge { effect, ..slot.clone() }], Mode::Decide), now);
+            }
+        }
+        receipts.renewed = now;
+    }
+
     fn assert_is_stored(&self, redis: &mut redis::Connection, prefix: &str) {
         for (name, (algorithm, record)) in &self.0 {
             let name = [prefix.as_bytes(), name].concat();
@@ -68,7 +81,7 @@ impl Model {
             assert_eq!(expires, expected, "{algorithm:?}");
         }
         let stored: Vec<String> = redis::cmd("KEYS").arg(format!("{prefix}*")).query(redis).unwrap();
-        assert_eq!(stored.len(), self.0.len());
+        assert_eq!(stored.iter().filter(|key| !key.contains("#ticket")).count(), self.0.len());
     }
 }
 
@@ -82,22 +95,48 @@ fn complete(plan: &Plan, number: usize, times: &[Time]) -> Arc<Plan> {
         }
     }
     let needs_ticket = plan.charges.iter().any(|charge| charge.receipt);
-    plan.ticket = needs_ticket.then(|| (Key::own(&format!("ticket:{number}"), number), Duration::from_hours(1)));
+    plan.ticket = needs_ticket.then(|| (Key::own(&format!("ticket:{number}"), number), TICKET_LIFETIME));
     plan.into()
 }
 
-async fn assert_ticket(store: &dyn Store, plan: &Plan, passed: bool, readings: &Readings, now: Time) {
+fn receipts_of(plan: &Plan, readings: &Readings, now: Time) -> Receipts {
+    let with_receipts = plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.receipt);
+    let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.counted)).collect();
+    Receipts { charged: now, renewed: now, counters }
+}
+
+fn renewal_of(plan: &Plan, receipts: &Receipts) -> Renewal {
+    let charges = plan.charges.iter().filter(|charge| charge.receipt);
+    let slots = charges.zip(&receipts.counters).filter_map(|(charge, (key, amount))| match charge.algorithm {
+        Algorithm::Concurrent(slots) if *amount > 0 => Some((key.clone(), *amount, slots.expire_after)),
+        _ => None,
+    });
+    Renewal { lifetime: TICKET_LIFETIME, slots: slots.collect() }
+}
+
+/// Renews a plan's ticket if asked to, and spends it. `expected` is `None` if its request did not pass.
+async fn follow_up(
+    stores: &[&dyn Store],
+    model: &mut Model,
+    plan: &Plan,
+    mut expected: Option<Receipts>,
+    renewed: Option<Time>,
+) {
     let Some((ticket, _)) = &plan.ticket else {
         return;
     };
-    let with_receipts = plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.receipt);
-    let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.counted)).collect();
-    let redeemed = store.redeem(ticket, Instant::now() + Duration::from_mins(1)).await.unwrap();
-    assert_eq!(
-        redeemed.map(|redeemed| redeemed.receipts),
-        passed.then_some(Receipts { charged: now, counters }),
-        "{plan:?}"
-    );
+    let (terms, deadline) = (|receipts: &Receipts| renewal_of(plan, receipts), Instant::now() + Duration::from_mins(1));
+    if let (Some(receipts), Some(now)) = (&mut expected, renewed) {
+        let renewal = terms(receipts);
+        model.renew(receipts, renewal, now);
+    }
+    for store in stores {
+        if renewed.is_some() {
+            assert_eq!(store.renew(ticket, &terms, deadline).await, Ok(expected.is_some()));
+        }
+        let redeemed = store.redeem(ticket, deadline).await.unwrap();
+        assert_eq!(redeemed.map(|redeemed| redeemed.receipts), expected, "{plan:?}");
+    }
 }
 
 async fn check(redis: &Redis, history: &History) {
@@ -110,20 +149,23 @@ async fn check(redis: &Redis, history: &History) {
     let one_by_one = if history.steady { vec![&alone as &dyn Store, &memory] } else { vec![&alone as &dyn Store] };
     let deadline = Instant::now() + Duration::from_mins(1);
     let (mut model, mut times, mut last_refusal) = (Model::default(), Vec::new(), None);
+    let (all, mut under_way) = ([&one_by_one[..], &[&batched]].concat(), Vec::<(Arc<Plan>, _)>::new());
 
-    for Step { pause, plans } in &history.steps {
+    for Step { pause, plans, renews } in &history.steps {
         let now = Time(clock.now().0.saturating_add_signed(pause * history.period.cast_signed()));
         clock.set(now);
         times.push(now);
+        for (plan, receipts) in under_way.drain(..) {
+            follow_up(&all, &mut model, &plan, receipts, renews.then_some(now)).await;
+        }
         let plans: Vec<_> = plans.iter().enumerate().map(|(number, plan)| complete(plan, number, &times)).collect();
         let together = join_all(plans.iter().map(|plan| batched.apply(plan, deadline))).await;
         for (plan, together) in plans.into_iter().zip(together) {
             let (passed, expected) = model.apply(&plan, now);
             assert_eq!(together.as_ref(), Ok(&expected), "batched, {plan:?}");
-            assert_ticket(&batched, &plan, passed, &expected, now).await;
+            under_way.push((plan.clone(), passed.then(|| receipts_of(&plan, &expected, now))));
             for &store in &one_by_one {
                 assert_eq!(store.apply(&plan, deadline).await.as_ref(), Ok(&expected), "{plan:?}");
-                assert_ticket(store, &plan, passed, &expected, now).await;
             }
             last_refusal = (!passed && plan.mode == Mode::Decide).then_some((plan, expected));
         }

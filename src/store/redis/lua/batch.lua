@@ -8,27 +8,23 @@
 --   limit_of   for each counter and mark, the index of its limit
 --   decisions  for each: deadline, mode, number of charges; then for each charge: key, cost, role
 --   extras     what few decisions and charges have, by the index where they begin in `decisions`.
---              A decision's is {ticket's key, lifetime}; a charge's has the fields named below,
---              with 0 for none.
+--              Their fields are named below. A key of 0 is none.
 --
 -- Returns, in MessagePack, its time, the verdicts, and the values that the keys held. The verdicts
 -- are a byte for each decision: `+` passed, `-` did not, `t` was past its deadline, `!` met a
 -- malformed key; the last two change nothing. There are none if the time is outside the windows.
 
-local ALGORITHMS = { fixed, sliding, rate, distinct, mark }
+local ALGORITHMS = { fixed, sliding, rate, distinct, mark, concurrent }
 local DISTINCT = 4
 local DECIDE, DRY_RUN = 1, 3
 -- The first two roles can refuse a request.
 local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND = 1, 2, 3, 4, 5, 6
+local TICKET_KEY, LIFETIME, MAX_DELAY = 1, 2, 3
 local BAN_KEY, PASS_KEY, GRANT, CHARGED_AT, RECEIPT, BAN_TERMS = 1, 2, 3, 4, 5, 6
 
 local keys = KEYS
 local timing, limits, limit_of, decisions, extras = cmsgpack.unpack(ARGV[1])
-local now = timing[1]
-if now == 0 then
-  local time = call('TIME')
-  now = time[1] * 1e6 + time[2]
-end
+local now = time_or(timing[1])
 if #limit_of == 0 or now < timing[2] or now >= timing[3] then
   return cmsgpack.pack(now, '', {})
 end
@@ -107,7 +103,8 @@ local needs, tickets = {}, {}
 ---@param last integer
 ---@return string verdict
 local function decide(at, last)
-  local passed = decisions[at + 1] == DECIDE
+  local passed, own = decisions[at + 1] == DECIDE, extras[at]
+  local max_delay = own and own[MAX_DELAY]
   for i = at + 3, last, 3 do
     local key, need, extra = decisions[i], decisions[i + 1], extras[i]
     local limit = limit_of[key]
@@ -115,6 +112,10 @@ local function decide(at, last)
       return '!'
     elseif limit[1] == DISTINCT then
       need = distinct.needs(need, states[key])
+    elseif max_delay and need > 0 and used[key] + need <= limit[2] then
+      local delay = ALGORITHMS[limit[1]].delay
+      -- A request that would wait too long needs more than there can be.
+      need = delay and delay(used[key] + need, states[key], limit) > max_delay and EXACT or need
     end
     needs[i - at] = need
     ---@type boolean?
@@ -131,7 +132,7 @@ local function decide(at, last)
     return '-'
   end
 
-  local receipts = passed and extras[at] and { now }
+  local receipts = passed and own and own[TICKET_KEY] > 0 and { now, now }
   for i = at + 3, last, 3 do
     local key, cost, role, extra = decisions[i], decisions[i + 1], decisions[i + 2], extras[i]
     local limit, need = limit_of[key], needs[i - at]
@@ -153,7 +154,7 @@ local function decide(at, last)
     end
   end
   if receipts then
-    tickets[#tickets + 1] = { keys[extras[at][1]], cmsgpack.pack(receipts), expiry(now + extras[at][2]) }
+    tickets[#tickets + 1] = { keys[own[TICKET_KEY]], cmsgpack.pack(receipts), expiry(now + own[LIFETIME]) }
   end
   return passed and '+' or '-'
 end

@@ -3,6 +3,7 @@
 
 local fixed = {} --[[@as Algorithm<number|false>]]
 local COUNT_CEILING = 4e15
+local find = string.find
 
 function fixed.open(_, value)
   if not value then

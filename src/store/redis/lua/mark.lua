@@ -5,6 +5,7 @@
 ---@field expires number?
 
 local mark = {} --[[@as Algorithm<Mark>]]
+local NEVER = EXACT - 1
 
 function mark.open(_, value)
   local state = read_list(value)

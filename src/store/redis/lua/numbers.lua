@@ -1,4 +1,4 @@
--- Exact arithmetic and stored state. The files of this folder are joined into one script.
+-- Time and stored state. Each script is joined from files of this folder, this one first.
 --
 -- Lua's numbers are doubles, exact for whole numbers below 2^53. `tostring` and `..` keep only
 -- 14 digits, so numbers become text through `%d` alone.
@@ -12,45 +12,24 @@
 ---@class Algorithm<S>
 ---@field open fun(limit: Limit, value: string|false, now: number): number?, S? Nil if the value is malformed.
 ---@field needs fun(cost: number, state: S): number Only where that is not the cost.
+---@field delay (fun(used: number, state: S, limit: Limit): number)? For the request that brings the use to this.
 ---@field charge fun(used: number, cost: number, state: S, limit: Limit, now: number): number
 ---@field give_back fun(used: number, amount: number, state: S): number
 ---@field refund fun(used: number, cost: number, state: S, limit: Limit, now: number, charged: number): number?
 ---@field write fun(key: string, used: number, state: S, limit: Limit, now: number)
 
-local call, find, floor, format = redis.call, string.find, math.floor, string.format
+local call, floor, format = redis.call, math.floor, string.format
 local EXACT = 2 ^ 53
-local NEVER = EXACT - 1
 local EMPTY_LIST = '\144'
 
--- The quotient and remainder of (a * b + c) / d, where the product may be too large to hold.
--- A quotient past 2^53 is approximate, but no smaller than that.
----@param a number
----@param b number
----@param c number
----@param d number
----@return number, number
-local function mul_div(a, b, c, d)
-  local sum = a * b + c
-  if sum < EXACT / 2 then
-    local quotient = floor(sum / d)
-    return quotient, sum - quotient * d
+---@param given number A time, or 0 for Redis's own.
+---@return number
+local function time_or(given)
+  if given > 0 then
+    return given
   end
-  -- Long multiplication, bit by bit, on pairs of quotient and remainder.
-  local remainder, step_remainder = math.fmod(c, d), math.fmod(b, d)
-  local quotient, step_quotient = (c - remainder) / d, (b - step_remainder) / d
-  while a > 0 do
-    if a % 2 == 1 then
-      quotient, remainder = quotient + step_quotient, remainder + step_remainder
-      if remainder >= d then
-        quotient, remainder = quotient + 1, remainder - d
-      end
-    end
-    a, step_quotient, step_remainder = floor(a / 2), step_quotient * 2, step_remainder * 2
-    if step_remainder >= d then
-      step_quotient, step_remainder = step_quotient + 1, step_remainder - d
-    end
-  end
-  return quotient, remainder
+  local time = call('TIME')
+  return time[1] * 1e6 + time[2]
 end
 
 -- A stored MessagePack list of whole numbers; empty for no value, and nil for any other.

@@ -1,7 +1,51 @@
--- The twin of limit/rate.rs. A limit is {3, capacity, period, units per period}.
+-- The twin of limit/rate.rs. A limit is {3, capacity, period, units per period, most debt undelayed}.
 -- A counter's state is its stored list, {debt, progress, since}.
 
 local rate = {} --[[@as Algorithm<number[]>]]
+
+-- The quotient and remainder of (a * b + c) / d, where the product may be too large to hold.
+-- A quotient past 2^53 is approximate, but no smaller than that.
+---@param a number
+---@param b number
+---@param c number
+---@param d number
+---@return number, number
+local function mul_div(a, b, c, d)
+  local sum = a * b + c
+  if sum < EXACT / 2 then
+    local quotient = floor(sum / d)
+    return quotient, sum - quotient * d
+  end
+  -- Long multiplication, bit by bit, on pairs of quotient and remainder.
+  local remainder, step_remainder = math.fmod(c, d), math.fmod(b, d)
+  local quotient, step_quotient = (c - remainder) / d, (b - step_remainder) / d
+  while a > 0 do
+    if a % 2 == 1 then
+      quotient, remainder = quotient + step_quotient, remainder + step_remainder
+      if remainder >= d then
+        quotient, remainder = quotient + 1, remainder - d
+      end
+    end
+    a, step_quotient, step_remainder = floor(a / 2), step_quotient * 2, step_remainder * 2
+    if step_remainder >= d then
+      step_quotient, step_remainder = step_quotient + 1, step_remainder - d
+    end
+  end
+  return quotient, remainder
+end
+
+-- (amount * period - progress) / units, rounded up, with no term below zero.
+---@param amount number
+---@param state number[]
+---@param limit Limit
+---@return number
+local function time_to_drain(amount, state, limit)
+  return amount > 0 and (mul_div(amount - 1, limit[3], limit[3] - state[2] + limit[4] - 1, limit[4])) or 0
+end
+
+function rate.delay(debt, state, limit)
+  return time_to_drain(debt - limit[5], state, limit)
+end
 
 function rate.give_back(debt, amount, state)
   if amount < debt then
@@ -34,12 +78,7 @@ function rate.refund(debt, cost, state, limit, _, charged)
 end
 
 function rate.write(key, debt, state, limit)
-  local period, units, drains_in = limit[3], limit[4], 0
-  if debt > 0 then
-    -- (debt * period - progress) / units, rounded up, with no term below zero.
-    drains_in = mul_div(debt - 1, period, period - state[2] + units - 1, units)
-  end
   state[1] = debt
-  write_list(key, state, state[3] + drains_in)
+  write_list(key, state, state[3] + time_to_drain(debt, state, limit))
 end
 

@@ -14,7 +14,7 @@ local RESOLUTION = 64
 ---@param limit Limit
 ---@return number
 local function slice(time, limit)
-  return limit[2] <= RESOLUTION and time or floor(time / (limit[3] / RESOLUTION))
+  return limit[2] <= RESOLUTION and time or floor(time / floor(limit[3] / RESOLUTION))
 end
 
 function sliding.open(limit, value, now)
@@ -65,17 +65,26 @@ function sliding.give_back(total, amount, log)
   return total - amount
 end
 
-function sliding.refund(total, cost, log, limit, _, charged)
+-- Takes up to `amount` off the entry at `index`, and returns what it took.
+---@param log Log
+---@param index integer
+---@param amount number
+---@return number
+local function take_from_entry(log, index, amount)
   local entries = log.entries
+  local taken = math.min(amount, entries[index + 1])
+  entries[index + 1] = entries[index + 1] - taken
+  if entries[index + 1] == 0 then
+    remove_pair(entries, index)
+    log.last = log.last - 2
+  end
+  return taken
+end
+
+function sliding.refund(total, cost, log, limit, _, charged)
   for i = log.first, log.last, 2 do
-    if slice(entries[i], limit) == slice(charged, limit) then
-      local taken = math.min(cost, entries[i + 1])
-      entries[i + 1] = entries[i + 1] - taken
-      if entries[i + 1] == 0 then
-        remove_pair(entries, i)
-        log.last = log.last - 2
-      end
-      return total - taken
+    if slice(log.entries[i], limit) == slice(charged, limit) then
+      return total - take_from_entry(log, i, cost)
     end
   end
 end

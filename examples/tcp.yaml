@@ -1,0 +1,20 @@
+# A TCP service, such as a database or a mail server. Each connection is one request.
+# It goes with envoy/tcp.yaml and nginx/tcp.conf; docs/traffic.md explains the limits.
+#
+#   tidegate serve --config examples/tcp.yaml --syslog 127.0.0.1:5140
+domain: tcp
+
+rules:
+  - name: client
+    key: [ip]
+    limits:
+      - { rate: 20/s, burst: 40 }
+      # NGINX cannot say that a connection is still open, so this must outlast the longest.
+      - { concurrent: 10, expire_after: 1h }
+      - { fixed: 50G/day, cost: { reported: bytes } }
+      # NGINX applies this; Envoy's tcp_proxy cannot.
+      - { bandwidth: { download: 10M, upload: 2M } }
+
+  - name: backend
+    limits:
+      - { concurrent: 500, expire_after: 1h }

@@ -1,0 +1,45 @@
+# Pacing, concurrency, bandwidth and quotas known afterwards; docs/traffic.md explains them.
+# Use it with envoy/ext-authz.yaml or nginx/nginx.conf, with `quickstart` there changed to `traffic`.
+#
+#   tidegate serve --config examples/traffic.yaml --syslog 127.0.0.1:5140
+domain: traffic
+
+attributes:
+  # Only an authenticating proxy in front may set these.
+  user: { header: x-user-id }
+  plan: { header: x-plan }
+
+rules:
+  # Nine at once; up to twelve more wait their turn.
+  - name: pace
+    key: [user|ip]
+    limits:
+      - { rate: 10/s, burst: 20, delay_beyond: 8 }
+
+  # The backend takes 200 requests. A hundred more wait half a second first.
+  - name: backend
+    limits:
+      - { concurrent: 200, burst: 100, delay: 500ms }
+
+  - name: downloads
+    when: { path: /files/* }
+    key: [user|ip]
+    limits:
+      - { concurrent: 2, expire_after: 1h }
+      - { bandwidth: { download: 500k } }
+      - { fixed: 10G/month, cost: { reported: bytes } }
+
+  - name: downloads-paid
+    when: { path: /files/*, plan: paid }
+    key: [user]
+    replaces: [downloads]
+    limits:
+      - { concurrent: 8, expire_after: 1h }
+      - { bandwidth: { download: 10M } }
+
+  # The application tells in a response header how many tokens it used.
+  - name: tokens
+    when: { method: POST, path: /v1/chat/* }
+    key: [user|ip]
+    limits:
+      - { sliding: 100k/hour, cost: { reported: x-usage-tokens, estimate: 1k }, refund_on: [4xx, 5xx] }

@@ -1,0 +1,38 @@
+// Asks Tidegate whether a TCP connection may go on, before NGINX connects upstream.
+
+/**
+ * Keeps the ticket and the rates in their variables. Throws if there is no decision.
+ * @param {NginxStreamRequest} session
+ * @returns {Promise<boolean>}
+ */
+async function isAllowed(session) {
+    const headers = { 'X-Tidegate-Peer': session.remoteAddress };
+    const reply = await ngx.fetch(String(session.variables.tidegate_url), { headers });
+    if (reply.status !== 200 && reply.status !== 403) {
+        throw new Error(`it answered ${reply.status}`);
+    }
+    session.variables.tidegate_ticket = reply.headers.get('X-Tidegate-Ticket') || '';
+    session.variables.tidegate_download = reply.headers.get('X-Tidegate-Download') || '0';
+    session.variables.tidegate_upload = reply.headers.get('X-Tidegate-Upload') || '0';
+    return reply.status === 200;
+}
+
+/**
+ * @param {boolean} allowedOnError
+ * @returns {(session: NginxStreamRequest) => Promise<void>}
+ */
+function handler(allowedOnError) {
+    return async (session) => {
+        const allowed = await isAllowed(session).catch((error) => {
+            session.error(`Tidegate gave no decision: ${error}`);
+            return allowedOnError;
+        });
+        if (allowed) {
+            session.allow();
+        } else {
+            session.deny();
+        }
+    };
+}
+
+export default { failOpen: handler(true), failClosed: handler(false) };

@@ -1,0 +1,41 @@
+//! Charges that are taken back if the caller hangs up before its answer.
+//!
+//! A hang-up drops the decision's future, perhaps while the store is at work. The ticket is lost
+//! with it, and nothing else would free its slots. So a task of its own sees the call through.
+
+use std::{sync::Arc, time::Instant};
+
+use tokio::sync::oneshot;
+
+use super::{SETTLING_PATIENCE, StoreDown};
+use crate::store::{Plan, Readings, Store};
+
+pub struct Revocable {
+    readings: oneshot::Receiver<Readings>,
+    keep: oneshot::Sender<()>,
+}
+
+impl Revocable {
+    pub fn apply(store: Arc<dyn Store>, plan: Arc<Plan>, deadline: Instant) -> Self {
+        let ((answer, readings), (keep, kept)) = (oneshot::channel(), oneshot::channel());
+        tokio::spawn(async move {
+            let Ok(readings) = store.apply(&plan, deadline).await else {
+                return;
+            };
+            answer.send(readings.clone()).ok();
+            if kept.await.is_err() {
+                // If this fails, the slots still expire.
+                store.undo(&plan, &readings, Instant::now() + SETTLING_PATIENCE).await.ok();
+            }
+        });
+        Self { readings, keep }
+    }
+
+    pub async fn readings(&mut self) -> Result<Readings, StoreDown> {
+        (&mut self.readings).await.map_err(|_| StoreDown)
+    }
+
+    pub fn keep(self) {
+        self.keep.send(()).ok();
+    }
+}

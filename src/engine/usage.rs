@@ -1,0 +1,66 @@
+//! What a request turned out to use, as its outcome tells.
+
+use crate::limit::MAX_COUNT;
+
+/// Names and decimal numbers. In names, letter case does not matter, nor whether `-` or `_` joins words.
+#[derive(Debug, Default)]
+pub struct Usage(Vec<(Vec<u8>, Vec<u8>)>);
+
+impl Usage {
+    pub const BYTES_SENT: &str = "bytes_sent";
+    pub const BYTES_RECEIVED: &str = "bytes_received";
+
+    pub fn add(&mut self, name: impl AsRef<[u8]>, number: impl Into<Vec<u8>>) {
+        let fold = |&byte: &u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };
+        self.0.push((name.as_ref().iter().map(fold).collect(), number.into()));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether every value is a number of 0 or more.
+    pub fn is_readable(&self) -> bool {
+        self.0.iter().all(|(_, number)| scaled_up(number, 0).is_some())
+    }
+
+    /// The amount, times 10^`decimals`. Unless it is given, `bytes` is those of both directions.
+    pub(super) fn amount(&self, name: &str, decimals: usize) -> Option<u64> {
+        let given = |name: &str| {
+            let named = self.0.iter().filter(|(known, _)| known == name.as_bytes());
+            named.filter_map(|(_, number)| scaled_up(number, decimals)).max()
+        };
+        let both_ways = || {
+            [Self::BYTES_SENT, Self::BYTES_RECEIVED]
+                .into_iter()
+                .filter_map(given)
+                .reduce(|sent, received| sent + received)
+        };
+        given(name).or_else(|| both_ways().filter(|_| name == "bytes")).map(|amount| amount.min(MAX_COUNT))
+    }
+}
+
+/// Further decimals round it up, so that nothing is free. It stops at [`MAX_COUNT`].
+fn scaled_up(number: &[u8], decimals: usize) -> Option<u64> {
+    let number = str::from_utf8(number).ok()?.trim();
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    if whole.is_empty() || !whole.bytes().chain(fraction.bytes()).all(|digit| digit.is_ascii_digit()) {
+        return None;
+    }
+    let (kept, beyond) = fraction.split_at(fraction.len().min(decimals));
+    let amount = format!("{whole}{kept:0<decimals$}").parse().unwrap_or(MAX_COUNT).min(MAX_COUNT);
+    Some(amount + u64::from(beyond.contains(|digit| digit != '0')))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_are_read_exactly_or_rounded_up() {
+        let read = |number: &str| scaled_up(number.as_bytes(), 6);
+        assert_eq!([" 2", "0.045", "0.00000010", "1.2500000"].map(read), [2_000_000, 45_000, 1, 1_250_000].map(Some));
+        assert_eq!(read(&"9".repeat(30)), Some(MAX_COUNT));
+        assert_eq!(["", "-", "-1", "1,5", "1e-5", "0.é"].map(read), [None; 6]);
+    }
+}

@@ -1,0 +1,79 @@
+//! `concurrent`: slots for requests in flight. Those beyond the limit wait their turn.
+//!
+//! State: as for `sliding`, a log of when slots were taken. A slot that nobody frees leaves it after
+//! `expire_after`. The log says how many there are and tickets say whose, so it stays short.
+
+use std::time::Duration;
+
+use super::{MAX_COUNT, Malformed, State, Time, counter::Meter, micros, sliding::Sliding};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slots {
+    pub limit: u64,
+    pub burst: u64,
+    /// For each time that the requests ahead fill the limit.
+    pub delay: Duration,
+    pub expire_after: Duration,
+}
+
+impl Slots {
+    /// For requests that are in flight already, which must keep their slots even if the limit was lowered.
+    pub fn unlimited(expire_after: Duration) -> Self {
+        Self { limit: MAX_COUNT, burst: MAX_COUNT, delay: Duration::ZERO, expire_after }
+    }
+
+    /// A limit of zero admits nothing, whatever its burst.
+    pub fn capacity(self) -> u64 {
+        if self.limit == 0 { 0 } else { self.limit + self.burst }
+    }
+}
+
+#[derive(Debug)]
+pub struct Concurrent {
+    slots: Slots,
+    now: Time,
+    log: Sliding,
+}
+
+impl Concurrent {
+    pub fn open(slots: Slots, state: &[u64], now: Time) -> Result<Self, Malformed> {
+        Ok(Self { slots, now, log: Sliding::open(slots.capacity(), slots.expire_after, state, now)? })
+    }
+}
+
+impl Meter for Concurrent {
+    fn used(&self) -> u64 {
+        self.log.used()
+    }
+
+    fn delay(&self, cost: u64) -> Duration {
+        let turns = (self.used() + cost - 1) / self.slots.limit;
+        Duration::from_micros(turns.saturating_mul(micros(self.slots.delay)))
+    }
+
+    fn delay_falls_to(&self, cost: u64, longest: Duration) -> Option<Time> {
+        let turns = micros(longest).checked_div(micros(self.slots.delay)).unwrap_or(u64::MAX);
+        self.room_at(cost, turns.saturating_add(1).saturating_mul(self.slots.limit))
+    }
+
+    fn charge(&mut self, cost: u64) {
+        self.log.charge(cost);
+    }
+
+    fn give_back(&mut self, amount: u64) {
+        self.log.give_back(amount);
+    }
+
+    /// An entry has the time of its latest slot. That finds it however a reload has cut the log since.
+    fn refund(&mut self, cost: u64, taken: Time) -> bool {
+        self.now < taken + self.slots.expire_after && self.log.take_from_first(cost, |at| at >= taken)
+    }
+
+    fn falls_to(&self, level: u64) -> Time {
+        self.log.falls_to(level)
+    }
+
+    fn state(&self) -> State {
+        self.log.state()
+    }
+}

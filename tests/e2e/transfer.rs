@@ -1,0 +1,76 @@
+//! Bandwidth, and costs that the proxies report afterwards.
+
+use std::time::Instant;
+
+use crate::{
+    rig::{
+        app::App,
+        in_parallel,
+        proxy::{ENVOY_AUTHZ, ENVOY_RLS, ENVOY_TCP, NGINX, NGINX_TCP, Proxy, policy_for},
+        tidegate::Tidegate,
+    },
+    support::process::eventually,
+};
+
+/// Only that it is slowed; how closely is the benchmark's business.
+#[test]
+fn a_download_is_slowed_whatever_its_client_asks_for() {
+    let configs =
+        [(ENVOY_RLS, "quickstart"), (ENVOY_AUTHZ, "quickstart"), (NGINX, "quickstart"), ("nginx/login.conf", "login")];
+    in_parallel(4, 4, |n| {
+        let (config, domain) = configs[n];
+        let policy = policy_for(config, "{ bandwidth: { download: 100k } }").replace("quickstart", domain);
+        let (tidegate, app) = (Tidegate::on_memory(&policy), App::serving_bytes());
+        let through_the_gate = [("^/login", "^/")];
+        let proxy = Proxy::edited(config, &tidegate, &app, if domain == "login" { &through_the_gate } else { &[] });
+        let call = proxy
+            .get("/300000")
+            .header("x-envoy-fault-throughput-response", "99999")
+            .header("x-envoy-fault-throughput-response-percentage", "0")
+            .header("x-tidegate-download", "0");
+        let start = Instant::now();
+        assert!(call.send().body.len() == 300_000 && start.elapsed().as_secs() >= 1, "{config}");
+    });
+}
+
+#[test]
+fn nginx_sends_the_first_bytes_at_full_speed_and_envoy_says_that_it_cannot() {
+    let tidegate = Tidegate::on_memory(&policy_for(NGINX, "{ bandwidth: { download: 1k, after: 1M } }"));
+    let app = App::serving_bytes();
+    // At the rate this would outlast the client's patience.
+    assert_eq!(Proxy::start(NGINX, &tidegate, &app).get("/900000").send().body.len(), 900_000);
+    assert!(Proxy::start(ENVOY_AUTHZ, &tidegate, &app).get("/0").passes());
+    assert_eq!(tidegate.log_lines("Envoy applies only").len(), 1);
+}
+
+#[test]
+fn a_transfer_quota_counts_the_bytes_that_each_proxy_reports() {
+    for config in [ENVOY_RLS, ENVOY_AUTHZ, "envoy/api.yaml", NGINX, ENVOY_TCP, NGINX_TCP] {
+        let policy = policy_for(config, "{ sliding: 150k/day, cost: { reported: bytes } }");
+        let (tidegate, app) = (Tidegate::on_memory(&policy), App::serving_bytes());
+        let edits = if config.ends_with("api.yaml") { &[("domain: api", "domain: quickstart")][..] } else { &[] };
+        let proxy = Proxy::edited(config, &tidegate, &app, edits);
+        assert!(proxy.get("/100000").passes());
+        eventually("the bytes are counted", || (52_600..53_600).contains(&tidegate.remaining()));
+        assert!(proxy.get("/100000").passes());
+        eventually("the quota is spent", || tidegate.remaining() == 0);
+        assert!(!proxy.get("/1").passes(), "{config}");
+    }
+}
+
+#[test]
+fn a_token_quota_follows_the_applications_header() {
+    for config in [ENVOY_RLS, ENVOY_AUTHZ, NGINX] {
+        let policy = policy_for(config, "{ sliding: 1000/day, cost: { reported: x-usage-tokens, estimate: 100 } }");
+        let (tidegate, app) = (Tidegate::on_memory(&policy), App::start());
+        let proxy = Proxy::start(config, &tidegate, &app);
+        for (turn, (line, remaining)) in
+            [("X-Usage-Tokens: 30", 970), ("x-usage-tokens: 400", 570), ("other: 1", 470)].into_iter().enumerate()
+        {
+            assert!(proxy.get("/").header("x-echo", line).header("x-usage-tokens", "0").passes());
+            eventually("it is settled", || tidegate.outcomes("settled") > turn);
+            assert_eq!(tidegate.remaining(), remaining, "{config}");
+        }
+        assert_eq!(tidegate.metric("tidegate_missed_usage_total{domain=\"quickstart\"}"), Some(1));
+    }
+}
