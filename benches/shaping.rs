@@ -26,7 +26,7 @@ use self::{
 };
 
 const RATE: usize = 500 << 10;
-const SECONDS: usize = 10;
+const SECONDS: usize = 20;
 const HELD: u64 = 10_000;
 
 fn main() {

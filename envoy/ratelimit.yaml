@@ -30,6 +30,10 @@ static_resources:
                         - remove: x-tidegate-tags
                         - remove: x-envoy-fault-throughput-response
                         - remove: x-envoy-fault-throughput-response-percentage
+                        # Names the request in the access log, if its client hangs up before the ticket is here.
+                        - append:
+                            header: { key: x-tidegate-reference, value: "%UNIQUE_ID%" }
+                            append_action: OVERWRITE_IF_EXISTS_OR_ADD
 
                 # Outcomes, for requests that got a ticket. One that is under way is logged every ten
                 # seconds too, which keeps its slots.
@@ -37,11 +41,16 @@ static_resources:
                 access_log:
                   - name: envoy.access_loggers.http_grpc
                     filter:
-                      metadata_filter:
-                        matcher: { filter: envoy.filters.http.ratelimit, path: [{ key: ticket }], value: { present_match: true } }
-                        match_if_key_not_found: false
+                      or_filter:
+                        filters:
+                          - metadata_filter:
+                              matcher: { filter: envoy.filters.http.ratelimit, path: [{ key: ticket }], value: { present_match: true } }
+                              match_if_key_not_found: false
+                          # The client hung up, or broke the protocol.
+                          - response_flag_filter: { flags: [DC, DR, DPE] }
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.access_loggers.grpc.v3.HttpGrpcAccessLogConfig
+                      additional_request_headers_to_log: [x-tidegate-reference]
                       # Each is a usage that `cost: { reported: … }` can name.
                       additional_response_headers_to_log: [x-usage-tokens]
                       common_config:
@@ -60,7 +69,8 @@ static_resources:
                       domains: ["*"]
                       routes:
                         - match: { prefix: / }
-                          route: { cluster: app }
+                          # By default Envoy cuts a response off after 15 s, also one that it has slowed.
+                          route: { cluster: app, timeout: 0s }
                       rate_limits:
                         # Envoy drops a whole descriptor when one of its headers is absent, unless
                         # told to skip just that entry.
@@ -88,6 +98,7 @@ static_resources:
                                   skip_if_error: true
                             - request_headers: { header_name: x-forwarded-for, descriptor_key: header.x-forwarded-for, skip_if_absent: true }
                             - request_headers: { header_name: x-request-id, descriptor_key: header.x-request-id, skip_if_absent: true }
+                            - request_headers: { header_name: x-tidegate-reference, descriptor_key: header.x-tidegate-reference, skip_if_absent: true }
 
                 http_filters:
                   - name: envoy.filters.http.ratelimit

@@ -11,7 +11,7 @@ rules:
       - { rate: 20/s, burst: 40 }
       # NGINX cannot say that a connection is still open, so this must outlast the longest.
       - { concurrent: 10, expire_after: 1h }
-      - { fixed: 50G/day, cost: { reported: bytes } }
+      - { fixed: 50G/day, cost: { reported: bytes }, expire_after: 7d }
       # NGINX applies this; Envoy's tcp_proxy cannot.
       - { bandwidth: { download: 10M, upload: 2M } }
 

@@ -5,9 +5,10 @@
 domain: traffic
 
 attributes:
-  # Only an authenticating proxy in front may set these.
-  user: { header: x-user-id }
-  plan: { header: x-plan }
+  # The proxy's config supplies these, or give them a source that the client cannot set, such as
+  # `metadata` for a verified token's claims.
+  user: {}
+  plan: {}
 
 rules:
   # Nine at once; up to twelve more wait their turn.
@@ -27,7 +28,7 @@ rules:
     limits:
       - { concurrent: 2, expire_after: 1h }
       - { bandwidth: { download: 500k } }
-      - { fixed: 10G/month, cost: { reported: bytes } }
+      - { fixed: 10G/month, cost: { reported: bytes }, expire_after: 24h }
 
   - name: downloads-paid
     when: { path: /files/*, plan: paid }

@@ -15,7 +15,7 @@ use super::{
         },
     },
 };
-use crate::engine::Usage;
+use crate::{engine::Usage, request::REFERENCE_HEADER};
 
 /// Enough at once to fill the store's batches.
 const SETTLED_AT_ONCE: usize = 256;
@@ -27,6 +27,7 @@ struct Entry {
     common: AccessLogCommon,
     status: u64,
     usage: Usage,
+    reference: Bytes,
 }
 
 #[tonic::async_trait]
@@ -49,7 +50,7 @@ impl AccessLogService for Doors {
 
 impl Doors {
     async fn take_entry(&self, entry: Option<Entry>) {
-        let Some(Entry { common, status, mut usage }) = entry else {
+        let Some(Entry { common, status, mut usage, reference }) = entry else {
             return outcomes::note_unreadable(DOOR);
         };
         for tag in common.custom_tags {
@@ -59,8 +60,12 @@ impl Doors {
             [AccessLogType::NotSet, AccessLogType::TcpConnectionEnd, AccessLogType::DownstreamEnd].map(i32::from);
         let has_ended = ends.contains(&common.access_log_type) && !common.intermediate_log_entry;
         let report = if has_ended { Report::Ended { status: Some(status), usage } } else { Report::Alive };
-        for ticket in metadata::tickets(&common.metadata.unwrap_or_default()) {
-            // Envoy reads no answer; the metrics tell.
+        // Envoy reads no answer; the metrics tell.
+        let tickets = metadata::tickets(&common.metadata.unwrap_or_default());
+        if tickets.is_empty() && has_ended {
+            self.engine.abandon(&reference).await.ok();
+        }
+        for ticket in tickets {
             self.report(&ticket, &report, DOOR).await.ok();
         }
     }
@@ -77,14 +82,21 @@ fn read_request(encoded: Bytes) -> Option<Entry> {
     let trailers = response.response_trailers.into_iter().map(|trailer| (trailer.key, trailer.value));
     headers.chain(trailers).for_each(|(name, number)| usage.add(name, number));
     let status = response.response_code.map_or(0, |code| code.value.into());
-    Some(Entry { common: entry.common_properties.unwrap_or_default(), status, usage })
+    let reference =
+        request.request_headers.into_iter().find(|header| header.key == REFERENCE_HEADER).unwrap_or_default().value;
+    Some(Entry { common: entry.common_properties.unwrap_or_default(), status, usage, reference })
 }
 
 fn read_connection(encoded: Bytes) -> Option<Entry> {
     let entry = TcpAccessLogEntry::decode(encoded).ok()?;
     let connection = entry.connection_properties.unwrap_or_default();
     let usage = transfer(connection.sent_bytes, connection.received_bytes);
-    Some(Entry { common: entry.common_properties.unwrap_or_default(), status: CONNECTION_ENDED, usage })
+    Some(Entry {
+        common: entry.common_properties.unwrap_or_default(),
+        status: CONNECTION_ENDED,
+        usage,
+        reference: Bytes::new(),
+    })
 }
 
 fn transfer(sent: u64, received: u64) -> Usage {

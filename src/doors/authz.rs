@@ -34,7 +34,7 @@ impl Authorization for Doors {
         let domain = self.domain_of(&context)?;
         let request = Request { deadline, holds: true, ..request_of(&context) };
         let decision = self.engine.decide(&domain, &request).await?;
-        Ok(Response::new(response_of(&decision)))
+        Ok(Response::new(response_of(&decision, request.method.is_empty())))
     }
 }
 
@@ -111,7 +111,7 @@ fn headers_of(http: &HttpRequest) -> Fields<'_> {
     headers
 }
 
-fn response_of(decision: &Decision<'_>) -> CheckResponse {
+fn response_of(decision: &Decision<'_>, is_connection: bool) -> CheckResponse {
     let overwriting = |header| HeaderValueOption {
         header: Some(Into::into(header)),
         append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into(),
@@ -120,7 +120,8 @@ fn response_of(decision: &Decision<'_>) -> CheckResponse {
     // Envoy goes by this code alone, whichever response stands beside it.
     let (code, response) = match &decision.refusal {
         None => {
-            let for_request: Vec<_> = reply::tags(decision).into_iter().chain(bandwidth::for_envoy(decision)).collect();
+            let for_request: Vec<_> =
+                reply::tags(decision).into_iter().chain(bandwidth::for_envoy(decision, is_connection)).collect();
             // A client's own copies are overwritten or removed.
             let rates = bandwidth::ENVOY_HEADERS.into_iter().filter(|_| decision.policy.sets_bandwidth);
             let unset = rates.chain([reply::TAGS]).filter(|ours| for_request.iter().all(|(name, _)| name != ours));

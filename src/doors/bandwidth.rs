@@ -12,23 +12,22 @@ pub const ENVOY_HEADERS: [&str; 2] =
     ["x-envoy-fault-throughput-response", "x-envoy-fault-throughput-response-percentage"];
 
 /// For the request, on its way to the fault filter.
-pub fn for_envoy(decision: &Decision<'_>) -> Option<(HeaderName, HeaderValue)> {
+pub fn for_envoy(decision: &Decision<'_>, is_connection: bool) -> Option<(HeaderName, HeaderValue)> {
+    static UNAPPLIED: Unapplied =
+        Unapplied::new("Envoy applies only a bandwidth's `download`, and `tcp_proxy` not even that");
     let Bandwidth { download, upload, after } = decision.bandwidth;
-    if upload.is_some() || after > 0 {
-        report_unapplied(decision, "Envoy applies only a bandwidth's `download`");
-    }
+    UNAPPLIED.report_if(upload.is_some() || after > 0 || (is_connection && download.is_some()), decision);
     // Envoy takes 0, and what it cannot hold, for no limit.
     let kibibytes = (download?.get() / 1024).clamp(1, u32::MAX.into());
     Some((HeaderName::from_static(ENVOY_HEADERS[0]), kibibytes.into()))
 }
 
 pub fn for_nginx(decision: &Decision<'_>, is_connection: bool) -> Headers {
+    static AFTER: Unapplied = Unapplied::new("NGINX applies a bandwidth's `after` only to HTTP");
+    static UPLOAD: Unapplied = Unapplied::new("NGINX applies a bandwidth's `upload` only in `stream`");
     let Bandwidth { download, upload, after } = decision.bandwidth;
-    if is_connection && after > 0 {
-        report_unapplied(decision, "NGINX applies a bandwidth's `after` only to HTTP");
-    } else if !is_connection && upload.is_some() {
-        report_unapplied(decision, "NGINX applies a bandwidth's `upload` only in `stream`");
-    }
+    AFTER.report_if(is_connection && after > 0, decision);
+    UPLOAD.report_if(!is_connection && upload.is_some(), decision);
     let numbers = [
         ("x-tidegate-download", download.map_or(0, u64::from)),
         ("x-tidegate-upload", upload.map_or(0, u64::from)),
@@ -38,10 +37,17 @@ pub fn for_nginx(decision: &Decision<'_>, is_connection: bool) -> Headers {
     given.map(|(name, number)| (HeaderName::from_static(name), number.into())).collect()
 }
 
-/// Rarely, since another proxy may share the policy and apply the rest.
-fn report_unapplied(decision: &Decision<'_>, message: &str) {
-    static LOG: Throttle = Throttle::new(1, Duration::from_hours(1));
-    if LOG.admit().is_some() {
-        tracing::warn!(domain = decision.policy.domain, "{message}");
+/// A warning that is given rarely, since another proxy may share the policy and apply the rest.
+struct Unapplied(&'static str, Throttle);
+
+impl Unapplied {
+    const fn new(message: &'static str) -> Self {
+        Self(message, Throttle::new(1, Duration::from_hours(1)))
+    }
+
+    fn report_if(&self, applies: bool, decision: &Decision<'_>) {
+        if applies && self.1.admit().is_some() {
+            tracing::warn!(domain = decision.policy.domain, "{}", self.0);
+        }
     }
 }

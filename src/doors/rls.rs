@@ -47,8 +47,10 @@ impl RateLimitService for Doors {
             // Envoy reads no answer; the metrics tell. Boxed, so that decisions do not carry its size.
             Box::pin(self.report(ticket, &report, "stream_done")).await.ok();
         } else if let Ok(domain) = self.domain(&message.domain, "rls") {
-            let decision = self.engine.decide(&domain, &request_of(&call)).await?;
-            answer(&decision, &mut response);
+            let request = request_of(&call);
+            let decision = self.engine.decide(&domain, &request).await?;
+            // Nothing tells the network filter's calls apart, but the shipped HTTP configs send headers.
+            answer(&decision, request.headers.is_empty(), &mut response);
         }
         Ok(Response::new(response))
     }
@@ -112,7 +114,7 @@ fn report_ignored_override() {
     }
 }
 
-fn answer(decision: &Decision<'_>, response: &mut RateLimitResponse) {
+fn answer(decision: &Decision<'_>, is_connection: bool, response: &mut RateLimitResponse) {
     let mut shown: Vec<_> = decision.standings.iter().filter_map(Shown::of).collect();
     shown.sort_by_key(|shown| (shown.standing.part, shown.slack()));
     shown.dedup_by_key(|shown| shown.standing.part);
@@ -122,8 +124,11 @@ fn answer(decision: &Decision<'_>, response: &mut RateLimitResponse) {
         }
     }
     response.response_headers_to_add = reply::headers(decision).into_iter().map(Into::into).collect();
-    response.request_headers_to_add =
-        reply::tags(decision).into_iter().chain(bandwidth::for_envoy(decision)).map(Into::into).collect();
+    response.request_headers_to_add = reply::tags(decision)
+        .into_iter()
+        .chain(bandwidth::for_envoy(decision, is_connection))
+        .map(Into::into)
+        .collect();
     response.dynamic_metadata = metadata::with_ticket(decision.ticket.as_deref());
 
     let Some(refusal) = &decision.refusal else {

@@ -4,7 +4,7 @@
 //! <190>Dec 25 17:07:15 tidegate: {"ticket":"…","status":"401","bytes_sent":"512"}
 //! ```
 //!
-//! Every other field is a usage.
+//! A `reference` stands in for a ticket that never arrived. Every other field is a usage.
 
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
@@ -21,6 +21,12 @@ use crate::{engine::Usage, request::scalar_text};
 const SETTLED_AT_ONCE: usize = 4096;
 const DOOR: &str = "syslog";
 
+pub struct Line {
+    ticket: Vec<u8>,
+    reference: Vec<u8>,
+    report: Report,
+}
+
 pub async fn serve_syslog(doors: Arc<Doors>, socket: UdpSocket) {
     let under_way = Arc::new(Semaphore::new(SETTLED_AT_ONCE));
     let mut datagram = vec![0; u16::MAX.into()];
@@ -28,32 +34,33 @@ pub async fn serve_syslog(doors: Arc<Doors>, socket: UdpSocket) {
         let Ok(length) = socket.recv(&mut datagram).await else {
             continue;
         };
-        match parse(&datagram[..length]) {
-            None => outcomes::note_unreadable(DOOR),
-            // NGINX's ways to write a variable that has no value.
-            Some((ticket, _)) if ticket.is_empty() || ticket == b"-" => {}
-            Some((ticket, report)) => {
-                let doors = doors.clone();
-                tokio::spawn(async move {
-                    doors.report(&ticket, &report, DOOR).await.ok();
-                    drop(permit);
-                });
-            }
-        }
+        let Some(Line { ticket, reference, report }) = parse(&datagram[..length]) else {
+            outcomes::note_unreadable(DOOR);
+            continue;
+        };
+        let doors = doors.clone();
+        tokio::spawn(async move {
+            match &ticket[..] {
+                // NGINX's ways to write a variable that has no value.
+                b"" | b"-" => doors.engine.abandon(&reference).await.ok(),
+                ticket => doors.report(ticket, &report, DOOR).await.ok(),
+            };
+            drop(permit);
+        });
     }
 }
 
-/// The ticket, and what became of its request.
-pub fn parse(datagram: &[u8]) -> Option<(Vec<u8>, Report)> {
+pub fn parse(datagram: &[u8]) -> Option<Line> {
     let json = &datagram[memchr::memchr(b'{', datagram)?..];
     // NGINX leaves bytes that are not UTF-8 as they are, and a logged header may hold some.
     let json = String::from_utf8_lossy(json);
     let mut fields: BTreeMap<Cow<'_, str>, &RawValue> = serde_json::from_str(&json).ok()?;
     let ticket = scalar_text(fields.remove("ticket")?)?.into();
     let status = scalar_text(fields.remove("status")?).and_then(|status| outcomes::parse_status(&status));
+    let reference = fields.remove("reference").and_then(scalar_text).unwrap_or_default().into();
     let mut usage = Usage::default();
     for (name, value) in fields {
         usage.add(&*name, scalar_text(value).unwrap_or_default());
     }
-    Some((ticket, Report::Ended { status, usage }))
+    Some(Line { ticket, reference, report: Report::Ended { status, usage } })
 }

@@ -63,6 +63,7 @@ pub struct Domain {
     /// The limits that outcomes settle, by their key stems.
     settled: HashMap<Box<str>, Place>,
     budgets: Vec<Place>,
+    has_slots: bool,
 }
 
 /// The indices of a rule, and of a limit in it.
@@ -85,6 +86,7 @@ impl Domain {
             refunded: policy.rules.iter().map(|_| AtomicBool::new(false)).collect(),
             settled: settled.map(|(place, limit)| (limit.key_stem.as_str().into(), place)).collect(),
             budgets: limits().filter(|(_, limit)| limit.budget.is_some()).map(|(place, _)| place).collect(),
+            has_slots: limits().any(|(_, limit)| limit.algorithm.has_slots()),
             policy,
         }
     }
@@ -141,6 +143,10 @@ impl Domains {
 
     pub fn all(&self) -> Vec<Arc<Domain>> {
         self.0.load().values().cloned().collect()
+    }
+
+    pub(super) fn any_has_slots(&self) -> bool {
+        self.0.load().values().any(|domain| domain.has_slots)
     }
 
     /// The domain, if exactly one is loaded.

@@ -10,6 +10,7 @@ mod holds;
 mod keys;
 mod outcomes;
 mod planner;
+mod references;
 mod refusal;
 mod revocable;
 mod standing;
@@ -34,7 +35,7 @@ pub use verdict::Verdict;
 
 use self::{planner::Planner, revocable::Revocable};
 use crate::{
-    request::{Digester, Request},
+    request::{Digester, REFERENCE_HEADER, Request},
     store::{Plan, Readings, Store},
 };
 
@@ -47,6 +48,7 @@ const SETTLING_PATIENCE: Duration = Duration::from_secs(2);
 pub struct StoreDown;
 
 /// Each worker has its own engine, so that it can have its own way to the store.
+#[derive(Clone)]
 pub struct Engine {
     pub domains: Arc<Domains>,
     pub store: Arc<dyn Store>,
@@ -91,6 +93,11 @@ impl Engine {
         }
         if let Some(revocable) = revocable {
             revocable.keep();
+            if let Some(ticket) = decision.ticket.as_ref().filter(|_| plan.takes_slots())
+                && let Some(reference) = request.header(REFERENCE_HEADER)
+            {
+                self.file_ticket(reference, ticket);
+            }
         }
         Ok(decision)
     }

@@ -72,7 +72,7 @@ impl Engine {
         Some(domain)
     }
 
-    fn patient_deadline(&self) -> Instant {
+    pub(super) fn patient_deadline(&self) -> Instant {
         Instant::now() + self.store_timeout.max(SETTLING_PATIENCE)
     }
 

@@ -30,6 +30,9 @@ pub use phone::{Region, digits_of};
 pub use schema::{Attribute, AttributeId, Routes, Schema, Source};
 pub use wildcard::Wildcards;
 
+/// The proxy's own name for a request, by which it reports one that ended before its answer came.
+pub const REFERENCE_HEADER: &str = "x-tidegate-reference";
+
 /// What a door knows of a request.
 #[derive(Default)]
 pub struct Request<'a> {

@@ -1,6 +1,10 @@
 //! A layer that follows each charge's `on_store_error` when the store below it fails.
 
-use std::{future, sync::Arc, time::Instant};
+use std::{
+    future,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     Call, Charge, Key, MemoryStore, Mode, OnStoreError, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError,
@@ -60,6 +64,21 @@ impl<S: Store> Store for Fallback<S> {
             Ok(false) => self.primary.renew(ticket, terms, deadline),
             renewed => Box::pin(future::ready(renewed)),
         }
+    }
+
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>> {
+        Box::pin(async move {
+            match self.primary.swap(key, note, lifetime, deadline).await {
+                Err(_) => self.local.swap(key, note, lifetime, deadline).await,
+                swapped => swapped,
+            }
+        })
     }
 
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {

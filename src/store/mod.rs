@@ -10,7 +10,11 @@ mod redis;
 mod refusals;
 mod transaction;
 
-use std::{pin::Pin, sync::Arc, time::Instant};
+use std::{
+    pin::Pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 pub use self::redis::{RedisSettings, RedisStore, watch_secrets};
 pub use fallback::Fallback;
@@ -39,6 +43,15 @@ pub trait Store: Send + Sync {
 
     /// Extends a ticket and its slots as one step, and tells whether there is such a ticket.
     fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool>;
+
+    /// Leaves a note under `key` for `lifetime`, and returns the one that was there.
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>>;
 
     /// Takes back a plan that passed, whose ticket nobody has been given.
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {

@@ -117,6 +117,16 @@ impl<S: Store> Store for RecentRefusals<S> {
         self.store.renew(ticket, terms, deadline)
     }
 
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>> {
+        self.store.swap(key, note, lifetime, deadline)
+    }
+
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
         self.store.undo(plan, readings, deadline)
     }

@@ -93,6 +93,19 @@ fn a_client_that_aborts_frees_its_slot() {
 }
 
 #[test]
+fn clients_that_hang_up_at_any_moment_leak_no_slot() {
+    for configs in &PAIRS[..2] {
+        let pair = Pair::start(*configs, "{ concurrent: 1000 }", &App::start());
+        in_parallel(600, 4, |call| {
+            let _open = pair.proxies[call % 2].get("/").start();
+            thread::sleep(Duration::from_micros(call as u64 % 60 * 100));
+        });
+        assert!(pair.proxies.iter().all(|proxy| proxy.get("/").passes()));
+        pair.await_free(1000);
+    }
+}
+
+#[test]
 fn envoy_keeps_the_slot_of_a_long_request_or_connection() {
     in_parallel(3, 3, |n| {
         let config = [ENVOY_RLS, ENVOY_AUTHZ, ENVOY_TCP][n];

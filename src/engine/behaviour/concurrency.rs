@@ -2,8 +2,8 @@
 
 use futures_util::FutureExt;
 
-use super::Rig;
-use crate::request::Cost;
+use super::{Rig, fields, request};
+use crate::request::{Cost, Request};
 
 on_both_stores! {
     async fn a_slot_is_freed_once_by_any_outcome(rig) {
@@ -50,6 +50,18 @@ on_both_stores! {
         rig.limit("{ concurrent: 5 }, { fixed: 2/day }");
         assert_eq!(rig.passes("user=a", 9).await, 2);
         assert_eq!(rig.ask("user=a").await.remaining, [3, 0]);
+    }
+
+    async fn a_reference_frees_the_slot_whether_it_or_the_ticket_comes_first(rig) {
+        rig.limit("{ concurrent: 5 }");
+        let ask = |header| rig.send(Request { headers: fields(header), ..request("user=a") });
+        rig.engine.abandon(b"early").await.unwrap();
+        for header in ["x-tidegate-reference=late", "x-tidegate-reference=kept", "x-tidegate-reference=early"] {
+            assert_eq!(ask(header).await, "allow");
+        }
+        rig.await_remaining(&[3]).await;
+        rig.engine.abandon(b"late").await.unwrap();
+        rig.await_remaining(&[4]).await;
     }
 
     async fn a_caller_that_hangs_up_before_its_answer_leaks_no_slot(rig) {

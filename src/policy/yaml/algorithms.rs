@@ -95,6 +95,9 @@ pub fn doubt(algorithm: &Algorithm) -> Option<(&'static str, &'static str)> {
         Algorithm::Concurrent(Slots { burst: 0, delay, .. }) if !delay.is_zero() => {
             Some(("no request is delayed, since there is no `burst`", "add one"))
         }
+        Algorithm::Concurrent(Slots { delay, expire_after, .. }) if expire_after <= delay => {
+            Some(("a slot would expire while its request still waits", "raise `expire_after`"))
+        }
         _ => None,
     }
 }

@@ -110,6 +110,11 @@ impl Node {
                 }
                 Some(name) => fields.entries.push((name, key, value)),
                 None if word.starts_with("x-") => {}
+                None if same_key(word, "nodelay") => {
+                    return Err(
+                        key.problem("there is no `nodelay`", "remove it: only `delay_beyond` makes a `rate` delay")
+                    );
+                }
                 None if matches!(value.value, Value::Null(_))
                     && !word.contains(':')
                     && suggest(word, known.iter().copied()).is_none() =>

@@ -78,6 +78,9 @@ pub fn duration(node: &Node) -> Result<Duration, Problem> {
     match millis {
         Some(millis) => Ok(Duration::from_millis(millis.into())),
         None if text == "0" => Ok(Duration::ZERO),
+        None if text.parse::<f64>().is_ok() => {
+            Err(node.problem(format!("`{text}` has no unit"), "write it like `500ms`, `90s` or `10m`"))
+        }
         None => Ok(parse_period(node, text)?.0.length()),
     }
 }

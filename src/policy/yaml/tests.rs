@@ -139,6 +139,8 @@ fn a_mistake_is_located_and_explained() {
         (with_limit("{ bandwidth: { download: 8Mbps } }"), "5:34", "bits"),
         (with_limit("{ bandwidth: { upload: 1k, after: 1k } }"), "5:36", "without `download`"),
         (with_limit("{ bandwidth: { upload: 1k }, status: 429 }"), "5:38", "a limit that refuses"),
+        (with_limit("{ rate: 1/s, nodelay: true }"), "5:22", "remove it"),
+        (with_limit("{ concurrent: 1, delay: 0.5 }"), "5:33", "`500ms`"),
         (with_rule("alert_at: 50%"), "6:5", "no limit of this rule can use `alert_at`"),
         (with_rule("key: user.country"), "6:10", "declare `user` with `type: phone`"),
         (with_rule("when: { user.country: UK }").replace("{}", "{ type: phone }"), "6:27", "`GB`"),
@@ -193,6 +195,7 @@ fn settings_without_effect_are_warned_of() {
         with_limit("{ rate: 1/s, burst: 2, delay_beyond: 2 }"),
         with_limit("{ concurrent: 2, burst: 2 }"),
         with_limit("{ concurrent: 2, delay: 1s }"),
+        with_limit("{ concurrent: 2, burst: 2, delay: 3s, expire_after: 2s }"),
         "domain: d".into(),
     ] {
         let (loaded, problems) = parse(&text);

@@ -2,7 +2,13 @@
 
 mod table;
 
-use std::{future, hash::BuildHasher, num::NonZeroUsize, sync::Arc, time::Instant};
+use std::{
+    future,
+    hash::BuildHasher,
+    num::NonZeroUsize,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use foldhash::fast::RandomState;
 use parking_lot::{Mutex, MutexGuard};
@@ -30,6 +36,7 @@ struct Shard {
     vital: Table<State>,
     marks: Table<State>,
     tickets: Table<Receipts>,
+    notes: Table<Vec<u8>>,
 }
 
 impl Shard {
@@ -40,6 +47,7 @@ impl Shard {
             vital: Table::new(reserve),
             marks: Table::new(reserve),
             tickets: Table::new(reserve),
+            notes: Table::new(reserve),
         }
     }
 
@@ -177,6 +185,19 @@ impl Store for MemoryStore {
 
     fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, _deadline: Instant) -> Call<'a, bool> {
         Box::pin(future::ready(self.renew_now(ticket, terms)))
+    }
+
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        _deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>> {
+        let (notes, now) = (&mut self.shards[self.home(key)].lock().notes, self.clock.now());
+        let earlier = notes.take(key.name().as_bytes(), now);
+        notes.write(key.name().into(), note.into(), now + lifetime, false, now);
+        Box::pin(future::ready(Ok(earlier)))
     }
 }
 

@@ -14,7 +14,10 @@ mod script;
 mod secret_watch;
 mod values;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -85,6 +88,20 @@ impl Store for RedisStore {
     fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
         Box::pin(async move {
             Ok(self.read_ticket("GETDEL", ticket, deadline).await?.map(|receipts| Redeemed { receipts, store: self }))
+        })
+    }
+
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>> {
+        Box::pin(async move {
+            let mut command = redis::cmd("SET");
+            command.arg(self.keyspace.name(key)).arg(note).arg("PX").arg(micros(lifetime) / 1000).arg("GET");
+            self.commands().await?.query(&command, deadline.into()).await
         })
     }
 

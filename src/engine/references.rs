@@ -1,0 +1,43 @@
+//! Frees the slots of a client that hung up while its ticket was on the way to the proxy.
+//!
+//! The proxy then reports only its own reference for the request. That report and the ticket may
+//! each come first, and to any instance, so both are left under the reference, and the second settles.
+
+use std::time::Duration;
+
+use super::{Engine, StoreDown, Usage};
+use crate::{policy::Statuses, store::Key};
+
+/// The two come within milliseconds of each other, or a second where Envoy buffers its log.
+const LIFETIME: Duration = Duration::from_secs(5);
+/// No ticket is empty.
+const ABANDONED: &[u8] = b"";
+
+impl Engine {
+    /// Returns at once.
+    pub(super) fn file_ticket(&self, reference: &[u8], ticket: &str) {
+        let (engine, key, ticket) = (self.clone(), self.reference_key(reference), ticket.to_owned());
+        tokio::spawn(async move {
+            let earlier = engine.store.swap(&key, ticket.as_bytes(), LIFETIME, engine.patient_deadline()).await;
+            if earlier.is_ok_and(|earlier| earlier.as_deref() == Some(ABANDONED)) {
+                engine.settle(ticket.as_bytes(), Statuses::CLIENT_ABORT, &Usage::default()).await.ok();
+            }
+        });
+    }
+
+    /// The proxy has finished with this request, and never got a ticket for it.
+    pub async fn abandon(&self, reference: &[u8]) -> Result<(), StoreDown> {
+        if reference.is_empty() || !self.domains.any_has_slots() {
+            return Ok(());
+        }
+        let key = self.reference_key(reference);
+        let ticket =
+            self.store.swap(&key, ABANDONED, LIFETIME, self.patient_deadline()).await.map_err(|_| StoreDown)?;
+        self.settle(&ticket.unwrap_or_default(), Statuses::CLIENT_ABORT, &Usage::default()).await.map(drop)
+    }
+
+    fn reference_key(&self, reference: &[u8]) -> Key {
+        let [shard, ..] = self.digester.fingerprint(reference).to_le_bytes();
+        Key::own(&format!("reference:{}", self.digester.digest(reference).as_ref()), shard.into())
+    }
+}
