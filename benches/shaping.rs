@@ -27,7 +27,8 @@ use self::{
 
 const RATE: usize = 500 << 10;
 const SECONDS: usize = 20;
-const HELD: u64 = 10_000;
+const HELD: usize = 10_000;
+const STEP: usize = 200;
 
 fn main() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
@@ -55,16 +56,21 @@ fn download_rate(config: &str) -> f64 {
 fn memory_for_holding(config: &str) -> (f64, f64) {
     let redis = Redis::start();
     let tidegate = Tidegate::on_redis(&policy_for(config, "{ rate: 1000/s, burst: 30k, delay_beyond: 0 }"), &redis);
-    let edits = if config == NGINX { &[("worker_connections 4096", "worker_connections 32768")][..] } else { &[] };
-    let proxy = Proxy::edited(config, &tidegate, &App::start(), edits);
+    // One NGINX would need more descriptors than many machines allow.
+    let edits = if config == NGINX { &[("worker_connections 4096", "worker_connections 16384")][..] } else { &[] };
+    let proxies = [(); 2].map(|()| Proxy::edited(config, &tidegate, &App::start(), edits));
     let process = procfs::process::Process::new(tidegate.process.id().cast_signed()).unwrap();
     let megabytes = || process.status().unwrap().vmrss.unwrap() as f64 * 1024.0 / 1e6;
 
-    assert!(proxy.get("/").passes());
+    assert!(proxies.iter().all(|proxy| proxy.get("/").passes()));
     let before = megabytes();
     // A backlog, so that the first is still held when the last arrives.
     assert_eq!(tidegate.post_check(&json!({ "domain": "quickstart", "cost": 19_000 })).status(), 200);
-    let _clients: Vec<_> = (0..HELD).map(|_| proxy.get("/").start()).collect();
-    tidegate.await_metric("tidegate_held_requests", HELD);
+    let mut clients = Vec::new();
+    // In steps that fit the listeners' backlogs, since a dropped connection waits a second.
+    for held in (STEP..=HELD).step_by(STEP) {
+        clients.extend(proxies.iter().cycle().take(STEP).map(|proxy| proxy.get("/").start()));
+        tidegate.await_metric("tidegate_held_requests", held as u64);
+    }
     (before, megabytes())
 }

@@ -118,6 +118,9 @@ static_resources:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
           explicit_http_config: { http2_protocol_options: {} }
+      # Leaves an instance that is stopping, or gone, within a second.
+      health_checks:
+        - { grpc_health_check: {}, interval: 1s, no_traffic_interval: 1s, timeout: 3s, unhealthy_threshold: 1, healthy_threshold: 1 }
       # A call past Envoy's default of 1,024 at once would be an error, and so could fail open.
       circuit_breakers:
         thresholds: [{ max_requests: 100000, max_pending_requests: 100000 }]

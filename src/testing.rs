@@ -3,18 +3,20 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 use proptest::test_runner::{Config, RngSeed};
-use redis::IntoConnectionInfo;
-pub use support::redis::Redis;
+pub use support::{cluster::Cluster, redis::Redis};
 
 use crate::{
     limit::{Clock, Time},
-    store::{RedisSettings, RedisStore},
+    store::{Deployment, RedisStore, RedisUrl},
 };
 
 pub fn time(text: &str) -> Time {
@@ -47,7 +49,7 @@ impl Clock for ManualClock {
     }
 }
 
-pub fn redis_store(redis: &Redis, key_prefix: &str, clock: &Arc<ManualClock>) -> RedisStore {
-    let server = redis.url().into_connection_info().unwrap();
-    RedisStore::start(RedisSettings { server, key_prefix: key_prefix.into(), clock: Some(clock.clone()) })
+pub fn redis_store(url: &str, key_prefix: &str, clock: &Arc<ManualClock>) -> RedisStore {
+    let access = url.parse::<RedisUrl>().unwrap().into();
+    RedisStore::start(&Deployment::start(access, key_prefix, Duration::from_secs(30), Some(clock.clone())))
 }

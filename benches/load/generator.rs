@@ -1,4 +1,4 @@
-//! A closed-loop gRPC load on one thread. It sends encoded messages over bare HTTP/2, to leave as
+//! A gRPC load on one thread. It sends encoded messages over bare HTTP/2, to leave as
 //! much of the machine as it can to the server.
 
 use std::{
@@ -12,52 +12,72 @@ use h2::client::SendRequest;
 use prost::Message;
 use tokio::{net::TcpStream, task::JoinSet};
 
-use crate::workload::{KEYS, Workload};
-
 /// After the five bytes of gRPC's frame: field 1, `overall_code`, is OK.
 const OVERALL_OK: &[u8] = &[0x08, 0x01];
 
+/// Gives the next message, until there is none.
+pub type Source = Arc<dyn Fn() -> Option<Bytes> + Send + Sync>;
+
+#[derive(Clone, Copy)]
 pub struct Load {
     pub address: SocketAddr,
-    pub workload: Workload,
     pub connections: usize,
     pub in_flight: usize,
+    /// Calls a second in all. With none, each caller calls again at once.
+    pub pace: Option<u32>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub due: Instant,
+    pub latency: Duration,
+    pub passed: bool,
+}
+
 pub struct Outcome {
-    pub latencies: Vec<Duration>,
-    pub refused: usize,
+    pub calls: Vec<Call>,
     pub elapsed: Duration,
 }
 
+impl Outcome {
+    pub fn passed(&self) -> usize {
+        self.calls.iter().filter(|call| call.passed).count()
+    }
+}
+
+pub fn percentile(calls: &[Call], percent: usize) -> Duration {
+    let mut latencies: Vec<_> = calls.iter().map(|call| call.latency).collect();
+    *latencies.select_nth_unstable(calls.len() * percent / 100).1
+}
+
 impl Load {
-    pub fn run(&self, duration: Duration) -> Outcome {
-        let messages: Arc<[Bytes]> = (0..KEYS).map(|key| frame(&self.workload.request(key))).collect();
+    pub fn closed(address: SocketAddr) -> Self {
+        Self { address, connections: 4, in_flight: 32, pace: None }
+    }
+
+    pub fn run(self, source: &Source, longest: Duration) -> Outcome {
         let uri = format!("http://{}/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit", self.address);
         let head = http::Request::post(uri).header("content-type", "application/grpc").header("te", "trailers");
         let head = head.body(()).unwrap();
+        let count = u32::try_from(self.connections * self.in_flight).unwrap();
+        let step = self.pace.map(|pace| Duration::from_secs(1) / pace);
 
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-            let start = Instant::now();
-            let mut callers = JoinSet::new();
+            let mut clients = Vec::new();
             for _ in 0..self.connections {
-                let client = connect(self.address).await;
-                for _ in 0..self.in_flight {
-                    callers.spawn(call_until(start + duration, client.clone(), head.clone(), messages.clone()));
-                }
+                clients.push(connect(self.address).await);
             }
-            let mut total = Outcome::default();
-            for outcome in callers.join_all().await {
-                total.latencies.extend(outcome.latencies);
-                total.refused += outcome.refused;
+            let (start, mut callers) = (Instant::now(), JoinSet::new());
+            for (client, number) in clients.iter().cycle().zip(0..count) {
+                let turns = step.map(|step| (start + step * number, step * count));
+                callers.spawn(call_until(start + longest, turns, client.clone(), head.clone(), source.clone()));
             }
-            Outcome { elapsed: start.elapsed(), ..total }
+            Outcome { calls: callers.join_all().await.concat(), elapsed: start.elapsed() }
         })
     }
 }
 
-fn frame(message: &impl Message) -> Bytes {
+pub fn frame(message: &impl Message) -> Bytes {
     let mut frame = vec![0];
     frame.put_u32(message.encoded_len().try_into().unwrap());
     message.encode(&mut frame).unwrap();
@@ -72,18 +92,28 @@ async fn connect(address: SocketAddr) -> SendRequest<Bytes> {
     client
 }
 
+/// `turns` is when a paced caller's first call is due, and how often the next.
 async fn call_until(
     end: Instant,
+    mut turns: Option<(Instant, Duration)>,
     mut client: SendRequest<Bytes>,
     head: http::Request<()>,
-    messages: Arc<[Bytes]>,
-) -> Outcome {
-    let mut outcome = Outcome::default();
-    let mut sent = Instant::now();
-    while sent < end {
+    source: Source,
+) -> Vec<Call> {
+    let (mut calls, mut due) = (Vec::new(), Instant::now());
+    loop {
+        if let Some((next, interval)) = &mut turns {
+            tokio::time::sleep_until(end.min(*next).into()).await;
+            // A call that waits for the one before it is late by that much. The timer's own lateness does not count.
+            due = if due > *next { *next } else { Instant::now() };
+            *next += *interval;
+        }
+        let Some(message) = (due < end).then(&*source).flatten() else {
+            return calls;
+        };
         client = client.ready().await.unwrap();
         let (response, mut request) = client.send_request(head.clone(), false).unwrap();
-        request.send_data(messages[fastrand::usize(..messages.len())].clone(), true).unwrap();
+        request.send_data(message, true).unwrap();
         let (head, mut body) = response.await.unwrap().into_parts();
         let mut reply = Vec::new();
         while let Some(data) = body.data().await.transpose().unwrap() {
@@ -91,10 +121,8 @@ async fn call_until(
             reply.extend_from_slice(&data);
         }
         let message = reply.get(5..).unwrap_or_else(|| panic!("the target answered with an error: {:?}", head.headers));
-        outcome.refused += usize::from(!message.starts_with(OVERALL_OK));
         let answered = Instant::now();
-        outcome.latencies.push(answered - sent);
-        sent = answered;
+        calls.push(Call { due, latency: answered - due, passed: message.starts_with(OVERALL_OK) });
+        due = answered;
     }
-    outcome
 }

@@ -1,6 +1,7 @@
 //! Loads a rate-limit service, and a tonic server that answers a constant, and compares them.
 //!
 //!     cargo bench --bench load                  Tidegate on memory and on Redis
+//!     cargo bench --bench load -- --scenario regions
 //!     cargo bench --bench load -- --target 127.0.0.1:8081 --redis redis://127.0.0.1:6379
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark stops at any failure")]
@@ -8,6 +9,8 @@
 
 mod constant;
 mod generator;
+mod run;
+mod scenarios;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod target;
@@ -17,7 +20,13 @@ use std::{net::SocketAddr, time::Duration};
 
 use clap::Parser;
 
-use self::{generator::Load, target::Target, workload::Workload};
+use self::{
+    generator::Load,
+    run::{Run, shown},
+    scenarios::Scenario,
+    target::Target,
+    workload::Workload,
+};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -32,6 +41,15 @@ struct Options {
     /// The target's Redis, to measure its CPU
     #[arg(long, value_name = "URL", requires = "target")]
     redis: Option<String>,
+    /// In place of the workloads
+    #[arg(long, conflicts_with = "target")]
+    scenario: Option<Scenario>,
+    /// Also on a Redis Cluster of three shards
+    #[arg(long, conflicts_with = "target")]
+    cluster: bool,
+    /// The Redis to start
+    #[arg(long, value_name = "PROGRAM", default_value = "redis-server")]
+    redis_program: String,
     /// Only these workloads
     #[arg(long, value_delimiter = ',')]
     workload: Vec<Workload>,
@@ -53,28 +71,25 @@ struct Options {
     bench: bool,
 }
 
-struct Run {
-    per_second: f64,
-    p50: Duration,
-    p99: Duration,
-    /// Microseconds for each decision.
-    server_cpu: Option<f64>,
-    redis_cpu: Option<f64>,
-    refused: usize,
-}
-
 fn main() {
     let options = Options::parse();
     if let Some(port) = options.serve_constant {
         return constant::serve(port);
+    }
+    if let Some(scenario) = options.scenario {
+        return scenario.run(&options.redis_program);
     }
     let workloads = if options.workload.is_empty() { Workload::ALL } else { &options.workload };
     for &workload in workloads {
         let mut targets = vec![Target::constant()];
         match options.target {
             Some(address) => targets.push(Target::running(address, options.redis.as_deref())),
-            None => targets.extend([Target::tidegate_on_memory(workload), Target::tidegate_on_redis(workload)]),
+            None => targets.extend([
+                Target::tidegate_on_memory(workload),
+                Target::tidegate_on_redis(workload, &options.redis_program),
+            ]),
         }
+        targets.extend(options.cluster.then(|| Target::tidegate_on_cluster(workload, &options.redis_program)));
         let mut runs: Vec<Vec<Run>> = targets.iter().map(|_| Vec::new()).collect();
         for _ in 0..options.rounds.max(1) {
             for (target, runs) in targets.iter().zip(&mut runs) {
@@ -86,24 +101,10 @@ fn main() {
 }
 
 fn measure(target: &Target, workload: Workload, options: &Options) -> Run {
-    let load =
-        Load { address: target.address, workload, connections: options.connections, in_flight: options.in_flight };
-    load.run(WARM_UP);
-    let before = [target.server_cpu(), target.redis_cpu()];
-    let mut outcome = load.run(Duration::from_secs(options.seconds));
-    let after = [target.server_cpu(), target.redis_cpu()];
-
-    outcome.latencies.sort_unstable();
-    let decisions = outcome.latencies.len();
-    let per_decision = |index: usize| Some((after[index]? - before[index]?) * 1e6 / decisions as f64);
-    Run {
-        per_second: decisions as f64 / outcome.elapsed.as_secs_f64(),
-        p50: outcome.latencies[decisions / 2],
-        p99: outcome.latencies[decisions * 99 / 100],
-        server_cpu: per_decision(0),
-        redis_cpu: per_decision(1),
-        refused: outcome.refused,
-    }
+    let load = Load { connections: options.connections, in_flight: options.in_flight, ..Load::closed(target.address) };
+    let source = workload.source();
+    load.run(&source, WARM_UP);
+    Run::measure(target, load, &source, Duration::from_secs(options.seconds))
 }
 
 fn median(mut runs: Vec<Run>) -> Run {
@@ -112,7 +113,6 @@ fn median(mut runs: Vec<Run>) -> Run {
 }
 
 fn print_table(workload: Workload, targets: &[Target], runs: &[Run]) {
-    let shown = |figure: Option<f64>| figure.map_or_else(|| "-".into(), |figure| format!("{figure:.1}"));
     println!("\n{}\n", workload.title());
     println!("| Server             | Per second | Share | p50 ms | p99 ms | Server µs | Redis µs | Peak MB |");
     println!("|--------------------|-----------:|------:|-------:|-------:|----------:|---------:|--------:|");

@@ -12,6 +12,7 @@ use procfs::{
 };
 
 use crate::support::{
+    cluster::Cluster,
     process::{Process, free_port, repository},
     redis::Redis,
 };
@@ -22,48 +23,58 @@ pub struct Target {
     pub address: SocketAddr,
     /// `None` if it is not on this machine.
     server: Option<process::Process>,
-    redis_url: Option<String>,
+    redis_urls: Vec<String>,
     /// What the benchmark started, and ends.
-    started: Option<(Process, Option<Redis>)>,
+    started: Option<(Process, Vec<Redis>)>,
 }
 
 impl Target {
     pub fn running(address: SocketAddr, redis_url: Option<&str>) -> Self {
         let server = address.ip().is_loopback().then(|| listener_of(address.port())).flatten();
-        Self { name: address.to_string(), address, server, redis_url: redis_url.map(String::from), started: None }
+        Self {
+            name: address.to_string(),
+            address,
+            server,
+            redis_urls: redis_url.into_iter().map(String::from).collect(),
+            started: None,
+        }
     }
 
     pub fn constant() -> Self {
         let port = free_port();
         let mut command = Command::new(env::current_exe().unwrap());
-        Self::start("Constant", command.args(["--serve-constant", &port.to_string()]), port, None)
+        Self::start("Constant", command.args(["--serve-constant", &port.to_string()]), port, Vec::new())
     }
 
     pub fn tidegate_on_memory(workload: Workload) -> Self {
-        Self::tidegate("Tidegate in memory", workload, None)
+        Self::tidegate("Tidegate in memory", workload.domain(), "memory", Vec::new())
     }
 
-    pub fn tidegate_on_redis(workload: Workload) -> Self {
-        Self::tidegate("Tidegate on Redis", workload, Some(Redis::start()))
+    pub fn tidegate_on_redis(workload: Workload, program: &str) -> Self {
+        let redis = Redis::launch(program, &[]);
+        Self::tidegate("Tidegate on Redis", workload.domain(), &redis.url(), vec![redis])
     }
 
-    fn tidegate(name: &str, workload: Workload, redis: Option<Redis>) -> Self {
+    pub fn tidegate_on_cluster(workload: Workload, program: &str) -> Self {
+        let cluster = Cluster::launch(program, 3, false);
+        Self::tidegate("On three shards", workload.domain(), &cluster.url(), cluster.nodes)
+    }
+
+    /// `policy` is a file's name in `policies/`.
+    pub fn tidegate(name: &str, policy: &str, store: &str, servers: Vec<Redis>) -> Self {
         let port = free_port();
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
-        command
-            .arg("serve")
-            .arg("--config")
-            .arg(repository().join(format!("benches/load/policies/{}.yaml", workload.domain())));
-        command.env("TURNSTILE_SECRET", "never sent, since no request has a token");
+        command.arg("serve").arg("--config").arg(repository().join(format!("benches/load/policies/{policy}.yaml")));
+        command.env("TURNSTILE_SECRET", "never sent, since no request has a token").args(["--store", store]);
         command.args(["--grpc", &format!("127.0.0.1:{port}"), "--http", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
-        command.args(["--store", &redis.as_ref().map_or_else(|| "memory".into(), Redis::url)]);
-        Self::start(name, &mut command, port, redis)
+        Self::start(name, &mut command, port, servers)
     }
 
-    fn start(name: &str, command: &mut Command, port: u16, redis: Option<Redis>) -> Self {
+    fn start(name: &str, command: &mut Command, port: u16, servers: Vec<Redis>) -> Self {
         let process = Process::start(command, port);
-        let running = Self::running((Ipv4Addr::LOCALHOST, port).into(), redis.as_ref().map(Redis::url).as_deref());
-        Self { name: name.into(), started: Some((process, redis)), ..running }
+        let running = Self::running((Ipv4Addr::LOCALHOST, port).into(), None);
+        let redis_urls = servers.iter().map(Redis::url).collect();
+        Self { name: name.into(), redis_urls, started: Some((process, servers)), ..running }
     }
 
     /// Seconds so far.
@@ -74,10 +85,16 @@ impl Target {
 
     /// Seconds so far.
     pub fn redis_cpu(&self) -> Option<f64> {
-        let mut redis =
-            redis::Client::open(self.redis_url.as_deref()?).unwrap().get_connection().expect("Redis answers");
-        let info: redis::InfoDict = redis::cmd("INFO").arg("cpu").query(&mut redis).unwrap();
-        Some(info.get::<f64>("used_cpu_user")? + info.get::<f64>("used_cpu_sys")?)
+        Some(self.redis_figure("used_cpu_user")? + self.redis_figure("used_cpu_sys")?)
+    }
+
+    /// A number from `INFO`, summed over the servers.
+    pub fn redis_figure(&self, name: &str) -> Option<f64> {
+        let figure = |url: &String| {
+            let mut redis = redis::Client::open(url.as_str()).unwrap().get_connection().expect("Redis answers");
+            redis::cmd("INFO").query::<redis::InfoDict>(&mut redis).unwrap().get::<f64>(name)
+        };
+        self.redis_urls.iter().filter_map(figure).reduce(|sum, next| sum + next)
     }
 
     pub fn peak_megabytes(&self) -> Option<f64> {

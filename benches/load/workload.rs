@@ -1,13 +1,15 @@
 //! The requests that a benchmark sends. `policies/` holds the limits that they meet.
 
-use std::net::Ipv4Addr;
+use std::{net::Ipv4Addr, sync::Arc};
 
 use envoy_types::pb::envoy::{
     extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor::Entry},
     service::ratelimit::v3::RateLimitRequest,
 };
 
-pub const KEYS: u32 = 100_000;
+use crate::generator::{Source, frame};
+
+const KEYS: u32 = 100_000;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Workload {
@@ -35,6 +37,12 @@ impl Workload {
         }
     }
 
+    /// Requests of clients chosen at random.
+    pub fn source(self) -> Source {
+        let messages: Vec<_> = (0..KEYS).map(|key| frame(&self.request(key))).collect();
+        Arc::new(move || fastrand::choice(&messages).cloned())
+    }
+
     /// The request of client number `key`.
     pub fn request(self, key: u32) -> RateLimitRequest {
         let user = ("user", format!("user-{key}"));
@@ -49,14 +57,19 @@ impl Workload {
                 ("phone", format!("138{key:08}")),
             ],
         };
-        let descriptor = |(key, value): (&str, String)| RateLimitDescriptor {
-            entries: vec![Entry { key: key.into(), value }],
-            ..Default::default()
-        };
-        RateLimitRequest {
-            domain: self.domain().into(),
-            descriptors: entries.into_iter().map(descriptor).collect(),
-            hits_addend: 0,
-        }
+        request_for(self.domain(), entries)
+    }
+}
+
+/// With a descriptor for each entry.
+pub fn request_for(domain: &str, entries: Vec<(&str, String)>) -> RateLimitRequest {
+    let descriptor = |(key, value): (&str, String)| RateLimitDescriptor {
+        entries: vec![Entry { key: key.into(), value }],
+        ..Default::default()
+    };
+    RateLimitRequest {
+        domain: domain.into(),
+        descriptors: entries.into_iter().map(descriptor).collect(),
+        hits_addend: 0,
     }
 }

@@ -6,6 +6,7 @@ use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Logs")]
 pub struct Logging {
     /// How log lines are written to standard error
     #[arg(long, env = "TIDEGATE_LOG_FORMAT", value_name = "FORMAT", default_value = "text", ignore_case = true)]

@@ -43,6 +43,9 @@ impl AccessLogService for Doors {
             let connections = tcp_logs.unwrap_or_default().log_entry.into_iter().map(read_connection);
             futures_util::stream::iter(requests.chain(connections))
         });
+        // Envoy never ends the stream. When this does, it opens another to an instance that is staying.
+        let mut closing = self.closing.subscribe();
+        let entries = entries.take_until(async move { closing.wait_for(|&closing| closing).await.is_ok() });
         entries.for_each_concurrent(SETTLED_AT_ONCE, |entry| self.take_entry(entry)).await;
         Ok(Response::new(StreamAccessLogsResponse {}))
     }

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use tonic::{Code, Response, Status};
 
 use super::{
-    Doors, bandwidth, grpc, metadata,
+    Doors, bandwidth, grpc,
+    held::attach_hold,
+    metadata,
     proto::{
         envoy::{
             config::core::v3::{HeaderValueOption, address::Address, header_value_option::HeaderAppendAction},
@@ -29,12 +31,14 @@ use crate::{
 #[tonic::async_trait]
 impl Authorization for Doors {
     async fn check(&self, call: tonic::Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
-        let deadline = grpc::deadline(call.metadata());
+        let deadline = grpc::deadline(&call);
         let context = call.into_inner().attributes.unwrap_or_default();
         let domain = self.domain_of(&context)?;
         let request = Request { deadline, holds: true, ..request_of(&context) };
         let decision = self.engine.decide(&domain, &request).await?;
-        Ok(Response::new(response_of(&decision, request.method.is_empty())))
+        let mut response = Response::new(response_of(&decision, request.method.is_empty()));
+        attach_hold(decision, response.extensions_mut());
+        Ok(response)
     }
 }
 

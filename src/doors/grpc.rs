@@ -42,10 +42,36 @@ pub fn grpc_routes(doors: &Arc<Doors>) -> Routes {
         .add_service(TidegateServer::from_arc(doors.clone()))
 }
 
+/// A caller's timeout, counted from when its call was read. A busy worker gets to it only later.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    read: Instant,
+    timeout: Duration,
+}
+
+impl Patience {
+    /// Notes it in the call, for [`deadline`].
+    pub fn attach<B>(call: &mut http::Request<B>) -> Option<Self> {
+        let timeout = parse_timeout(call.headers().get("grpc-timeout")?.to_str().ok()?)?;
+        let patience = Self { read: Instant::now(), timeout };
+        call.extensions_mut().insert(patience);
+        Some(patience)
+    }
+
+    /// Nobody would read the answer, so the work is dropped before it is charged.
+    pub fn check(self) -> Result<(), Status> {
+        if self.read.elapsed() < self.timeout {
+            return Ok(());
+        }
+        metrics::counter!("tidegate_expired_calls_total").increment(1);
+        Err(Status::deadline_exceeded("the call's deadline passed before its turn came"))
+    }
+}
+
 /// When a decision must be made, for the caller to get it before its own timeout.
-pub fn deadline(metadata: &MetadataMap) -> Option<Instant> {
-    let timeout = parse_timeout(metadata.get("grpc-timeout")?.to_str().ok()?)?;
-    Instant::now().checked_add(timeout.saturating_sub((timeout / 4).min(MAX_MARGIN)))
+pub fn deadline<T>(call: &tonic::Request<T>) -> Option<Instant> {
+    let Patience { read, timeout } = *call.extensions().get()?;
+    read.checked_add(timeout.saturating_sub((timeout / 4).min(MAX_MARGIN)))
 }
 
 pub fn request_id(metadata: &MetadataMap) -> &[u8] {

@@ -17,7 +17,7 @@ pub type HttpResponse = http::Response<Full<Bytes>>;
 
 /// The same as for a gRPC message.
 const MAX_BODY_BYTES: usize = 4 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Why a call got no decision.
 #[derive(Debug, thiserror::Error)]

@@ -6,6 +6,7 @@ mod bandwidth;
 mod check;
 mod codec;
 mod grpc;
+mod held;
 mod http;
 mod metadata;
 mod nginx;
@@ -18,8 +19,11 @@ pub mod syslog;
 
 use std::sync::Arc;
 
+use tokio::sync::watch;
+
 pub use self::{
-    grpc::{REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes},
+    grpc::{Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes},
+    held::take_hold,
     http::{HttpResponse, serve_http, text_response},
 };
 use crate::{
@@ -33,6 +37,8 @@ pub struct Doors {
     pub engine: Engine,
     /// For ext_authz calls that name no domain.
     pub default_domain: Option<String>,
+    /// Becomes true at shutdown. Whatever is open holds a receiver until it has finished.
+    pub closing: watch::Sender<bool>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -6,6 +6,7 @@ use http::{HeaderName, HeaderValue, StatusCode, request::Parts};
 
 use super::{
     Doors, bandwidth,
+    held::attach_hold,
     http::{HttpError, HttpRequest, HttpResponse, read_leading},
     reply,
 };
@@ -44,6 +45,7 @@ impl Doors {
             response.headers_mut().insert(STATUS, refusal.status.into());
             response.headers_mut().extend(body.map(|body| (BODY, body)));
         }
+        attach_hold(decision, response.extensions_mut());
         Ok(response)
     }
 
@@ -68,6 +70,7 @@ impl Doors {
                 *response.body_mut() = reply::body(refusal).into();
             }
         }
+        attach_hold(decision, response.extensions_mut());
         Ok(response)
     }
 }

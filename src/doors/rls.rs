@@ -4,7 +4,9 @@ use bytes::Bytes;
 use tonic::{Response, Status};
 
 use super::{
-    Doors, bandwidth, grpc, metadata,
+    Doors, bandwidth, grpc,
+    held::attach_hold,
+    metadata,
     outcomes::{self, Report},
     proto::{
         envoy::service::ratelimit::v3::{
@@ -38,11 +40,11 @@ impl RateLimitService for Doors {
         call: tonic::Request<RateLimitRequest>,
     ) -> Result<Response<RateLimitResponse>, Status> {
         let message = call.get_ref();
-        let mut response = RateLimitResponse {
+        let mut response = Response::new(RateLimitResponse {
             overall_code: Code::Ok.into(),
             statuses: vec![DescriptorStatus { code: Code::Ok.into(), ..Default::default() }; message.descriptors.len()],
             ..Default::default()
-        };
+        });
         if let Some((ticket, report)) = outcome_of(message) {
             // Envoy reads no answer; the metrics tell. Boxed, so that decisions do not carry its size.
             Box::pin(self.report(ticket, &report, "stream_done")).await.ok();
@@ -50,9 +52,10 @@ impl RateLimitService for Doors {
             let request = request_of(&call);
             let decision = self.engine.decide(&domain, &request).await?;
             // Nothing tells the network filter's calls apart, but the shipped HTTP configs send headers.
-            answer(&decision, request.headers.is_empty(), &mut response);
+            answer(&decision, request.headers.is_empty(), response.get_mut());
+            attach_hold(decision, response.extensions_mut());
         }
-        Ok(Response::new(response))
+        Ok(response)
     }
 }
 
@@ -75,7 +78,7 @@ fn request_of(call: &tonic::Request<RateLimitRequest>) -> Request<'_> {
         repeats: Repeats::EachCounts,
         body: Body::Withheld,
         holds: true,
-        deadline: grpc::deadline(call.metadata()),
+        deadline: grpc::deadline(call),
         id: grpc::request_id(call.metadata()),
         ..Request::default()
     };

@@ -10,13 +10,14 @@ use std::{
 };
 
 use foldhash::{HashSet, fast::RandomState};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::{Domain, Engine, Standing};
 use crate::{
     limit::{Algorithm, Money, Wait, Window},
     policy::{Budget, Limit, Rule},
-    store::{Charge, Key, KeyBuilder, Mode, OnStoreError, Plan, Reading},
+    store::{Charge, Key, KeyBuilder, Mode, OnStoreError, Place, Plan, Reading},
 };
 
 /// Forgetting a level only costs another claim, which fails.
@@ -66,14 +67,16 @@ pub struct Alerts {
 
 struct Unclaimed {
     identity: u64,
+    /// The charge that saw the level reached.
+    witness: Charge,
     claim: Charge,
     alert: Alert,
 }
 
 impl Alerts {
     /// Queues the levels that the counter has reached, unless this instance has seen them before.
-    pub fn notice(&self, counter: &Key, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
-        let Standing { rule, limit, .. } = standing;
+    pub fn notice(&self, charge: &Charge, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
+        let (counter, Standing { rule, limit, .. }) = (&charge.key, standing);
         let (Some(budget), Some(reading)) = (&limit.budget, standing.reading) else {
             return;
         };
@@ -108,23 +111,38 @@ impl Alerts {
                 shadow: limit.shadow,
             };
             let once = Algorithm::Sliding { limit: 1, period: window.end.since(reading.at) + CLAIM_GRACE };
-            self.unclaimed.lock().push(Unclaimed { identity, claim: off_path(key, once, 1), alert });
+            let witness = off_path(counter.clone(), limit.algorithm.clone(), charge.cost, limit.place);
+            let claim = off_path(key, once, 1, limit.place.unleased());
+            self.unclaimed.lock().push(Unclaimed { identity, witness, claim, alert });
+        }
+    }
+}
+
+impl Level {
+    fn is_reached(self, ceiling: u64, reading: Reading) -> bool {
+        let spent = reading.used;
+        match self {
+            Self::Percent(percent) => spent > 0 && spent * 100 >= ceiling * u64::from(percent),
+            // A cost that no window could hold says nothing of what is left.
+            Self::Ceiling => (spent > 0 && spent >= ceiling) || (!reading.fit && reading.wait != Wait::Never),
         }
     }
 }
 
 fn levels_reached(budget: &Budget, ceiling: u64, reading: Reading) -> impl Iterator<Item = Level> {
-    let spent = reading.used;
-    let reached =
-        budget.alert_at.iter().take_while(move |&&percent| spent > 0 && spent * 100 >= ceiling * u64::from(percent));
-    // A cost that no window could hold says nothing of what is left.
-    let exhausted = (spent > 0 && spent >= ceiling) || (!reading.fit && reading.wait != Wait::Never);
-    reached.map(|&percent| Level::Percent(percent)).chain(exhausted.then_some(Level::Ceiling))
+    let levels = budget.alert_at.iter().map(|&percent| Level::Percent(percent)).chain([Level::Ceiling]);
+    levels.filter(move |level| level.is_reached(ceiling, reading))
 }
 
 /// A charge that refuses nothing, and that only the real store may count.
-fn off_path(key: Key, algorithm: Algorithm, cost: u64) -> Charge {
-    Charge { enforced: false, vital: true, on_store_error: OnStoreError::Allow, ..Charge::new(key, algorithm, cost) }
+fn off_path(key: Key, algorithm: Algorithm, cost: u64, place: Place) -> Charge {
+    Charge {
+        enforced: false,
+        vital: true,
+        place,
+        on_store_error: OnStoreError::Allow,
+        ..Charge::new(key, algorithm, cost)
+    }
 }
 
 impl Engine {
@@ -134,15 +152,23 @@ impl Engine {
         let budgets: Vec<(usize, &Rule, &Limit)> = domain.budgets().collect();
         for budgets in budgets.chunks(MAX_UNCLAIMED) {
             let read = |(.., limit): &(_, _, &Limit)| {
-                off_path(KeyBuilder::new(&limit.key_stem).finish(), limit.algorithm.clone(), 0)
+                off_path(KeyBuilder::new(&limit.key_stem).finish(), limit.algorithm.clone(), 0, limit.place.unleased())
             };
             let plan = Plan::of(budgets.iter().map(read).collect(), Mode::DryRun);
             let readings = self.apply(&plan, Instant::now(), None).await.unwrap_or_default();
             for ((&(rule_index, rule, limit), charge), reading) in budgets.iter().zip(&plan.charges).zip(readings) {
                 let standing = Standing { rule_index, rule, limit, part: 0, reading, waived: false };
-                domain.review_budget(&charge.key, &standing, String::new);
+                domain.review_budget(charge, &standing, String::new);
             }
         }
+    }
+
+    /// Whether a level was reached only by charges that have been taken back since.
+    async fn is_withdrawn(&self, Unclaimed { witness, alert, .. }: &Unclaimed) -> bool {
+        let readings = self.apply(&Plan::of(vec![witness.clone()], Mode::DryRun), Instant::now(), None).await;
+        let reading = readings.ok().and_then(|readings| *readings.first()?);
+        reading
+            .is_some_and(|reading| reading.at < alert.window.end && !alert.level.is_reached(alert.ceiling.0, reading))
     }
 
     pub(super) async fn raise_alerts(&self, domain: &Domain) {
@@ -150,6 +176,14 @@ impl Engine {
         // A level that was forgotten may have been queued twice, and a plan has each key once.
         let mut identities = HashSet::default();
         unclaimed.retain(|entry| identities.insert(entry.identity));
+
+        if !self.store.is_atomic() {
+            let verdicts = join_all(unclaimed.iter().map(|entry| self.is_withdrawn(entry))).await;
+            let mut withdrawn = verdicts.into_iter();
+            for entry in unclaimed.extract_if(.., |_| withdrawn.next() == Some(true)) {
+                domain.alerts.noticed.lock().remove(&entry.identity);
+            }
+        }
 
         let claims = Plan::of(unclaimed.iter().map(|entry| entry.claim.clone()).collect(), Mode::Decide);
         let mut readings = self.apply(&claims, Instant::now(), None).await.unwrap_or_default().into_iter();

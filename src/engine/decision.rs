@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use super::{Refusal, Standing, StoreDown, Verdict, challenge::Token, ticket};
+use super::{Hold, Refusal, Standing, StoreDown, Verdict, challenge::Token};
 use crate::{
     policy::{Action, Bandwidth, Policy},
-    store::{OnStoreError, Plan, Reading},
+    store::{OnStoreError, Plan, Reading, ticket},
 };
 
-#[derive(Debug)]
 pub struct Decision<'p> {
     pub policy: &'p Policy,
     /// `None` allows the request.
@@ -19,6 +18,8 @@ pub struct Decision<'p> {
     pub ticket: Option<String>,
     /// For the proxy to apply. A refusal has none.
     pub bandwidth: Bandwidth,
+    /// For a request that [holds](crate::request::Request::holds): the answer must wait for this.
+    pub hold: Option<Box<Hold>>,
 }
 
 impl<'p> Decision<'p> {
@@ -110,6 +111,6 @@ impl<'p> Draft<'p> {
             .filter(|_| refusal.is_none() && has_receipts())
             .map(|(key, _)| ticket::text(key).into());
         let bandwidth = if refusal.is_none() { bandwidth } else { Bandwidth::default() };
-        Ok(Decision { policy, refusal, standings, ticket, bandwidth })
+        Ok(Decision { policy, refusal, standings, ticket, bandwidth, hold: None })
     }
 }

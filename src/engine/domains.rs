@@ -16,7 +16,7 @@ use super::{Alert, Decision, Standing, Verification, Verifier, budgets::Alerts, 
 use crate::{
     policy::{Limit, Policy, Rule},
     request::{AttributeId, Request},
-    store::{Key, Plan},
+    store::{Charge, Plan},
 };
 
 /// Hears of what happens in one domain. It runs on the request path, so it must not wait.
@@ -54,7 +54,7 @@ pub trait Observer: Send + Sync {
 /// A policy in service.
 pub struct Domain {
     pub policy: Policy,
-    pub(super) observer: Box<dyn Observer>,
+    pub(super) observer: Arc<dyn Observer>,
     pub(super) verifier: Option<Box<dyn Verifier>>,
     pub(super) alerts: Alerts,
     pub(super) outcomes: OutcomeWatch,
@@ -70,7 +70,7 @@ pub struct Domain {
 type Place = (usize, usize);
 
 impl Domain {
-    pub fn new(policy: Policy, observer: Box<dyn Observer>, verifier: Option<Box<dyn Verifier>>) -> Self {
+    pub fn new(policy: Policy, observer: Arc<dyn Observer>, verifier: Option<Box<dyn Verifier>>) -> Self {
         let limits = || {
             let rules = policy.rules.iter().enumerate();
             rules.flat_map(|(rule, Rule { limits, .. })| {
@@ -117,14 +117,14 @@ impl Domain {
         }
         for (charge, standing) in plan.charges.iter().zip(&decision.standings) {
             if standing.limit.budget.is_some() {
-                self.review_budget(&charge.key, standing, || self.policy.describe_key(Some(standing.rule), request));
+                self.review_budget(charge, standing, || self.policy.describe_key(Some(standing.rule), request));
             }
         }
     }
 
-    pub(super) fn review_budget(&self, counter: &Key, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
+    pub(super) fn review_budget(&self, charge: &Charge, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
         self.observer.read_budget(&self.policy, standing);
-        self.alerts.notice(counter, standing, describe_key);
+        self.alerts.notice(charge, standing, describe_key);
     }
 }
 

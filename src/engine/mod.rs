@@ -14,7 +14,6 @@ mod references;
 mod refusal;
 mod revocable;
 mod standing;
-mod ticket;
 mod usage;
 mod verdict;
 
@@ -27,20 +26,17 @@ pub use budgets::{Alert, Level};
 pub use challenge::{Verification, Verifier, Verifying};
 pub use decision::Decision;
 pub use domains::{Domain, Domains, Observer};
-pub use holds::Holds;
+pub use holds::{Hold, Holds};
 pub use refusal::Refusal;
 pub use standing::Standing;
 pub use usage::Usage;
 pub use verdict::Verdict;
 
-use self::{planner::Planner, revocable::Revocable};
+use self::{planner::Planner, references::Filing, revocable::Revocable};
 use crate::{
     request::{Digester, REFERENCE_HEADER, Request},
     store::{Plan, Readings, Store},
 };
-
-/// No request waits for a refund, so a slow store is worth waiting for.
-const SETTLING_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The store failed, and the policy leaves the answer to the caller's own failure mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,7 +54,6 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Where the request [holds](Request::holds), this returns only once its delay has passed.
     pub async fn decide<'d>(&self, domain: &'d Domain, request: &Request<'_>) -> Result<Decision<'d>, StoreDown> {
         let started = Instant::now();
         let (mut plan, mut draft) = Planner::plan(domain, request, &self.digester, false);
@@ -87,16 +82,18 @@ impl Engine {
             domain.observer.decided(&domain.policy, request, decision.as_ref().ok(), started.elapsed());
         }
 
-        let decision = decision?;
-        if let Some(place) = place {
-            Box::pin(place.hold(&decision, request.deadline, &*domain.observer)).await;
-        }
-        if let Some(revocable) = revocable {
-            revocable.keep();
-            if let Some(ticket) = decision.ticket.as_ref().filter(|_| plan.takes_slots())
-                && let Some(reference) = request.header(REFERENCE_HEADER)
-            {
-                self.file_ticket(reference, ticket);
+        let mut decision = decision?;
+        if let Some(mut charges) = revocable {
+            let reference = request.header(REFERENCE_HEADER).filter(|_| plan.takes_slots());
+            charges.filing = reference
+                .zip(decision.ticket.as_ref())
+                .map(|(reference, ticket)| Filing::new(self, reference, ticket).into());
+            match (place, decision.delay()) {
+                (None, _) | (_, Duration::ZERO) => charges.keep(),
+                (Some(place), delay) => {
+                    decision.hold =
+                        Some(Hold::begin(place, delay, request.deadline, charges, domain.observer.clone()).into());
+                }
             }
         }
         Ok(decision)

@@ -8,13 +8,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::{Domain, Engine, SETTLING_PATIENCE, StoreDown, Usage, ticket};
+use super::{Domain, Engine, StoreDown, Usage};
 use crate::{
     limit::{Algorithm, Money},
     policy::{CostSource, Limit},
-    store::{Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, Renewal, escape_name},
+    store::{
+        Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, Renewal, SETTLING_PATIENCE,
+        escape_name, ticket,
+    },
 };
 
 /// How long after a ticket was issued some instance should have heard of an outcome.
@@ -42,17 +46,18 @@ impl Engine {
         let Some(ticket) = ticket::key(ticket) else {
             return Ok(false);
         };
-        let redeemed = self.store.redeem(&ticket, self.patient_deadline()).await.map_err(|_| StoreDown)?;
-        let Some(Redeemed { receipts, store }) = redeemed else {
-            return Ok(false);
-        };
-        if let Some(domain) = self.hear_of(&receipts) {
-            let charges = settling(&domain, &receipts, status, usage);
-            if !charges.is_empty() {
-                store.apply(&Plan::of(charges, Mode::Decide), self.patient_deadline()).await.map_err(|_| StoreDown)?;
-            }
+        let parts = self.store.redeem(ticket, self.patient_deadline()).await.map_err(|_| StoreDown)?;
+        let settled = join_all(parts.iter().map(|part| self.settle_part(part, status, usage))).await;
+        settled.into_iter().collect::<Result<(), _>>().map(|()| !parts.is_empty())
+    }
+
+    async fn settle_part(&self, part: &Redeemed<'_>, status: u16, usage: &Usage) -> Result<(), StoreDown> {
+        let domain = self.hear_of(&part.receipts);
+        let charges = domain.map(|domain| settling(&domain, &part.receipts, status, usage)).unwrap_or_default();
+        if !charges.is_empty() {
+            part.store.apply(&Plan::of(charges, Mode::Decide), self.patient_deadline()).await.map_err(|_| StoreDown)?;
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Keeps the ticket and slots of a request that is still under way. Tells whether the ticket was good.

@@ -6,13 +6,12 @@ use super::{
     costs,
     decision::Draft,
     keys::{self, KeyValues, Namer},
-    ticket,
 };
 use crate::{
     limit::MAX_COUNT,
     policy::{Action, Flaw, KeyPart, Limit, Match, Rule, Selection},
     request::{AttributeId, Attributes, Cost, Digester, Origin, Request},
-    store::{Ban, Charge, Effect, Key, Mode, Pass, Plan},
+    store::{Ban, Charge, Effect, Key, Mode, Pass, Plan, ticket},
 };
 
 const MAX_COUNTERS: usize = 2048;
@@ -139,6 +138,8 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
             receipt,
             vital: limit.budget.is_some(),
             on_store_error: limit.on_store_error,
+            place: if effect == Effect::Charge { limit.place } else { limit.place.unleased() },
+            replicas: limit.replicas,
         };
         self.plan.charges.push(charge);
         self.draft.standings.push(standing);
@@ -198,10 +199,9 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
         let challenged = charges()
             .any(|(charge, standing)| charge.enforced && matches!(standing.limit.action, Action::Challenge(_)));
         if self.plan.mode == Mode::Decide {
-            let lifetimes = charges().filter(|(charge, _)| charge.receipt).filter_map(|(charge, standing)| {
-                Some((standing.limit.settlement.as_ref()?.expire_after, charge.key.shard()))
-            });
-            self.plan.ticket = lifetimes.max().and_then(|(lifetime, shard)| Some((ticket::issue(shard)?, lifetime)));
+            let settlements = self.draft.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref());
+            let lifetime = settlements.map(|settlement| settlement.expire_after).max();
+            self.plan.ticket = lifetime.and_then(|lifetime| Some((ticket::issue(&self.plan.charges)?, lifetime)));
         }
         if challenged {
             let accepts_html = |accept: &[u8]| memchr::memmem::find(accept, b"text/html").is_some();

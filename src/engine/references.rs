@@ -13,18 +13,28 @@ const LIFETIME: Duration = Duration::from_secs(5);
 /// No ticket is empty.
 const ABANDONED: &[u8] = b"";
 
-impl Engine {
-    /// Returns at once.
-    pub(super) fn file_ticket(&self, reference: &[u8], ticket: &str) {
-        let (engine, key, ticket) = (self.clone(), self.reference_key(reference), ticket.to_owned());
-        tokio::spawn(async move {
-            let earlier = engine.store.swap(&key, ticket.as_bytes(), LIFETIME, engine.patient_deadline()).await;
-            if earlier.is_ok_and(|earlier| earlier.as_deref() == Some(ABANDONED)) {
-                engine.settle(ticket.as_bytes(), Statuses::CLIENT_ABORT, &Usage::default()).await.ok();
-            }
-        });
+/// A ticket that is to be left under its request's reference.
+pub struct Filing {
+    engine: Engine,
+    key: Key,
+    ticket: String,
+}
+
+impl Filing {
+    pub fn new(engine: &Engine, reference: &[u8], ticket: &str) -> Self {
+        Self { engine: engine.clone(), key: engine.reference_key(reference), ticket: ticket.into() }
     }
 
+    pub async fn make(self) {
+        let Self { engine, key, ticket } = self;
+        let earlier = engine.store.swap(&key, ticket.as_bytes(), LIFETIME, engine.patient_deadline()).await;
+        if earlier.is_ok_and(|earlier| earlier.as_deref() == Some(ABANDONED)) {
+            engine.settle(ticket.as_bytes(), Statuses::CLIENT_ABORT, &Usage::default()).await.ok();
+        }
+    }
+}
+
+impl Engine {
     /// The proxy has finished with this request, and never got a ticket for it.
     pub async fn abandon(&self, reference: &[u8]) -> Result<(), StoreDown> {
         if reference.is_empty() || !self.domains.any_has_slots() {

@@ -7,12 +7,14 @@ use std::{sync::Arc, time::Instant};
 
 use tokio::sync::oneshot;
 
-use super::{SETTLING_PATIENCE, StoreDown};
-use crate::store::{Plan, Readings, Store};
+use super::{StoreDown, references::Filing};
+use crate::store::{Plan, Readings, SETTLING_PATIENCE, Store};
 
 pub struct Revocable {
     readings: oneshot::Receiver<Readings>,
     keep: oneshot::Sender<()>,
+    /// Made once the charges are kept.
+    pub filing: Option<Box<Filing>>,
 }
 
 impl Revocable {
@@ -28,7 +30,7 @@ impl Revocable {
                 store.undo(&plan, &readings, Instant::now() + SETTLING_PATIENCE).await.ok();
             }
         });
-        Self { readings, keep }
+        Self { readings, keep, filing: None }
     }
 
     pub async fn readings(&mut self) -> Result<Readings, StoreDown> {
@@ -37,5 +39,8 @@ impl Revocable {
 
     pub fn keep(self) {
         self.keep.send(()).ok();
+        if let Some(filing) = self.filing {
+            tokio::spawn(filing.make());
+        }
     }
 }

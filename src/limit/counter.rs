@@ -1,6 +1,6 @@
 //! What all algorithms share: a counter has a capacity, some of it used, and use falls with time.
 
-use std::time::Duration;
+use std::{num::NonZeroU64, time::Duration};
 
 use smallvec::SmallVec;
 
@@ -39,6 +39,27 @@ impl Algorithm {
             Self::Rate { burst, delay_beyond, .. } => delay_beyond.is_some_and(|undelayed| undelayed < burst),
             Self::Concurrent(slots) => slots.burst > 0 && !slots.delay.is_zero(),
             Self::Fixed { .. } | Self::Sliding { .. } | Self::Distinct { .. } => false,
+        }
+    }
+
+    /// One instance's share of it, rounded up.
+    pub fn share(&self, instances: NonZeroU64) -> Self {
+        let share = |amount: u64| amount.div_ceil(instances.get());
+        // These count from the second request.
+        let share_beyond_one = |amount: u64| share(amount + 1) - 1;
+        match self.clone() {
+            Self::Fixed { limit, calendar } => Self::Fixed { limit: share(limit), calendar },
+            Self::Sliding { limit, period } => Self::Sliding { limit: share(limit), period },
+            Self::Distinct { limit, period } => Self::Distinct { limit: share(limit), period },
+            Self::Rate { limit, period, burst, delay_beyond } => Self::Rate {
+                limit: share(limit),
+                period,
+                burst: share_beyond_one(burst),
+                delay_beyond: delay_beyond.map(share_beyond_one),
+            },
+            Self::Concurrent(slots) => {
+                Self::Concurrent(Slots { limit: share(slots.limit), burst: share(slots.burst), ..slots })
+            }
         }
     }
 

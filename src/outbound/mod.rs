@@ -23,6 +23,6 @@ use crate::{
 pub fn put_in_service(policy: Policy, web: &Arc<Web>) -> Result<Domain, Problem> {
     let webhook = policy.webhook.as_ref().map(|webhook| Webhook::new(webhook, web)).transpose()?;
     let captcha = policy.challenge.as_ref().map(|challenge| Captcha::new(challenge, web)).transpose()?;
-    let reporter = Box::new(Reporter::new(&policy, webhook));
+    let reporter = Arc::new(Reporter::new(&policy, webhook));
     Ok(Domain::new(policy, reporter, captcha.map(|captcha| Box::new(captcha) as Box<dyn Verifier>)))
 }

@@ -23,7 +23,9 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_counter!("tidegate_unknown_domain_total", "Requests for a domain that is not loaded, by door.");
     describe_histogram!("tidegate_store_duration_seconds", "Time for one call to Redis.");
     describe_histogram!("tidegate_store_batch_size", "Decisions in one call to Redis.");
-    describe_gauge!("tidegate_store_up", "Whether the latest call to Redis succeeded.");
+    describe_gauge!("tidegate_store_up", "Whether every Redis primary is serving.");
+    describe_counter!("tidegate_expired_calls_total", "gRPC calls dropped because their deadline had passed.");
+    describe_counter!("tidegate_idle_connections_closed_total", "Idle connections closed to make room.");
     describe_counter!("tidegate_store_errors_total", "Decisions that fell back on on_store_error, by cause.");
     describe_counter!("tidegate_refusals_from_memory_total", "Refusals repeated without asking Redis.");
     describe_counter!("tidegate_memory_evictions_total", "Live counters that a full memory store forgot.");

@@ -8,7 +8,7 @@ use super::Patterns;
 use crate::{
     limit::{Algorithm, BanTerms, Period},
     request::{AttributeId, Datum},
-    store::OnStoreError,
+    store::{OnStoreError, Place},
 };
 
 #[derive(Debug)]
@@ -32,6 +32,9 @@ pub struct Limit {
     pub status: Option<u16>,
     pub message: Option<String>,
     pub on_store_error: OnStoreError,
+    pub place: Place,
+    /// How many replicas must have a charge before its request passes.
+    pub replicas: u8,
 }
 
 impl Limit {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use http::StatusCode;
-use hyper::service::service_fn;
+use hyper::{body::Incoming, server::conn::http1::Connection, service::service_fn};
 use hyper_util::rt::TokioIo;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
@@ -22,7 +22,7 @@ use tonic_health::{
 };
 use tonic_reflection::{pb, server};
 
-use super::connections;
+use super::{connections, visits::Venue};
 use crate::doors::{HttpResponse, REFLECTION_DESCRIPTORS, SERVICE_NAMES, text_response};
 
 pub struct Admin {
@@ -68,15 +68,24 @@ impl Admin {
             .add_service(reflection().build_v1alpha()?))
     }
 
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let http1 = connections::http1();
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, venue: Arc<Venue>) {
         loop {
-            let stream = TokioIo::new(connections::accept(&listener).await);
-            let admin = self.clone();
-            let service = service_fn(move |request: http::Request<_>| {
-                future::ready(Ok::<_, Infallible>(admin.answer(request.uri().path())))
+            let (stream, visit, admin) = (connections::accept(&listener).await, venue.admit().await, self.clone());
+            tokio::spawn(async move {
+                let service = service_fn(|request: http::Request<Incoming>| {
+                    let _busy = visit.begin_call();
+                    future::ready(Ok::<_, Infallible>(admin.answer(request.uri().path())))
+                });
+                if let Some(stream) = visit.handshake(stream, false).await {
+                    visit
+                        .serve(
+                            connections::http1().serve_connection(TokioIo::new(stream), service),
+                            Connection::graceful_shutdown,
+                            future::pending(),
+                        )
+                        .await;
+                }
             });
-            tokio::spawn(http1.serve_connection(stream, service));
         }
     }
 

@@ -18,6 +18,8 @@ const MAX_HEADERS: usize = 1100;
 const MAX_HEADER_BYTES: u32 = 1 << 20;
 /// Longer than NGINX keeps an idle connection, so that it never writes to one being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// Finds the gRPC callers that have gone without a word.
+const PING_INTERVAL: Duration = Duration::from_mins(1);
 
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
@@ -66,6 +68,8 @@ pub fn http1() -> http1::Builder {
 pub fn http2() -> http2::Builder<TokioExecutor> {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
         .auto_date_header(false)
         .max_header_list_size(MAX_HEADER_BYTES)
         // Envoy sends all of a thread's calls down one connection.

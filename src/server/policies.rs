@@ -17,6 +17,7 @@ use crate::{
     engine::{Domain, Domains},
     outbound::{self, Web},
     policy::{self, DomainClaims, FileProblem, Position, Severity},
+    store::Place,
 };
 
 /// A change is loaded once it has stood for this long, so that a half-written file rarely is.
@@ -49,6 +50,7 @@ impl InForce {
 pub struct Policies {
     paths: Vec<PathBuf>,
     web: Arc<Web>,
+    has_region_store: bool,
     domains: Arc<Domains>,
     in_force: Vec<InForce>,
     /// The files as they were at the latest attempt to load them.
@@ -58,10 +60,17 @@ pub struct Policies {
 }
 
 impl Policies {
-    pub fn load(paths: Vec<PathBuf>, web: Arc<Web>) -> Result<Self, Vec<FileProblem>> {
+    pub fn load(paths: Vec<PathBuf>, web: Arc<Web>, has_region_store: bool) -> Result<Self, Vec<FileProblem>> {
         let seen = list(&paths);
-        let mut policies =
-            Self { paths, web, domains: Arc::default(), in_force: Vec::new(), attempted: seen.clone(), seen };
+        let mut policies = Self {
+            paths,
+            web,
+            has_region_store,
+            domains: Arc::default(),
+            in_force: Vec::new(),
+            attempted: seen.clone(),
+            seen,
+        };
         let errors = policies.apply(false);
         if !errors.is_empty() {
             return Err(errors);
@@ -138,8 +147,13 @@ impl Policies {
         self.domains.replace(next.iter().map(|entry| entry.domain.clone()));
         let is_new = |entry: &&InForce| !self.in_force.iter().any(|old| Arc::ptr_eq(&old.domain, &entry.domain));
         for InForce { file, domain, .. } in next.iter().filter(is_new) {
+            let is_regional =
+                domain.policy.rules.iter().flat_map(|rule| &rule.limits).any(|limit| limit.place == Place::Region);
             let (domain, rules) = (&domain.policy.domain, domain.policy.rules.len());
             tracing::info!(domain, rules, file = %file.display(), "policy loaded");
+            if is_regional && !self.has_region_store {
+                tracing::warn!(domain, "with no --region-store, limits with `scope: region` count in the home store");
+            }
         }
         self.in_force = next;
         errors

@@ -1,30 +1,22 @@
 //! The flags of `tidegate serve`.
 
 use std::{
-    ffi::OsStr,
-    fmt,
     net::{SocketAddr, ToSocketAddrs},
     num::NonZeroUsize,
     path::PathBuf,
     time::Duration,
 };
 
-use clap::{builder::TypedValueParser, error::ErrorKind};
-use redis::{ConnectionInfo, IntoConnectionInfo};
+use super::{store_settings::StoreSettings, tls::TlsSettings};
 
-const MAX_STORE_TIMEOUT: Duration = Duration::from_mins(1);
-const MAX_HOLD: Duration = Duration::from_hours(1);
+const MAX_WAIT: Duration = Duration::from_hours(1);
+const MAX_AGE: Duration = Duration::from_hours(365 * 24);
 
 #[derive(Debug, clap::Args)]
 pub struct Settings {
     /// A policy file, or a folder of them. May repeat; the variable parts paths with `:`
     #[arg(long, env = "TIDEGATE_CONFIG", value_name = "PATH", required = true, value_delimiter = ':')]
     pub config: Vec<PathBuf>,
-
-    /// Where counters live: `memory`, or `redis://HOST:PORT` to share them
-    #[arg(long, env = "TIDEGATE_STORE", value_name = "URL", default_value = "memory", hide_env_values = true)]
-    #[arg(value_parser = StoreUrlParser)]
-    pub store: StoreUrl,
 
     /// Where to serve Envoy and the gRPC check API
     #[arg(long, env = "TIDEGATE_GRPC", value_name = "ADDR", default_value = "127.0.0.1:8081", value_parser = address)]
@@ -46,29 +38,35 @@ pub struct Settings {
     #[arg(long, env = "TIDEGATE_DEFAULT_DOMAIN", value_name = "DOMAIN")]
     pub default_domain: Option<String>,
 
-    /// The longest that a decision waits for Redis
-    #[arg(long, env = "TIDEGATE_STORE_TIMEOUT", value_name = "TIME", default_value = "250ms", value_parser = timeout)]
-    pub store_timeout: Duration,
-
     /// The longest that a proxy's answer is held back. Keep it below the proxy's own timeout
-    #[arg(long, env = "TIDEGATE_MAX_HOLD", value_name = "TIME", default_value = "30s", value_parser = hold)]
+    #[arg(long, env = "TIDEGATE_MAX_HOLD", value_name = "TIME", default_value = "30s", value_parser = wait)]
     pub max_hold: Duration,
 
     /// The most requests that are held at once
     #[arg(long, env = "TIDEGATE_MAX_HELD", value_name = "N", default_value = "20000")]
     pub max_held: u32,
 
-    /// What every Redis key starts with
-    #[arg(long, env = "TIDEGATE_KEY_PREFIX", value_name = "TEXT", default_value = "tg:", value_parser = key_prefix)]
-    pub key_prefix: String,
+    /// The most connections to the gRPC and HTTP ports. Past it, idle ones are closed
+    #[arg(long, env = "TIDEGATE_MAX_CONNECTIONS", value_name = "N", default_value = "30000")]
+    pub max_connections: NonZeroUsize,
 
-    /// The most counters kept in this process, by the memory store or while Redis is down
-    #[arg(long, env = "TIDEGATE_MAX_KEYS", value_name = "N", default_value = "1000000")]
-    pub max_keys: NonZeroUsize,
+    /// About this long after a caller connects it is asked to connect again, so that new instances get traffic
+    #[arg(long, env = "TIDEGATE_MAX_CONNECTION_AGE", value_name = "TIME", default_value = "5m", value_parser = age)]
+    pub max_connection_age: Duration,
+
+    /// How long to go on serving after SIGTERM, while proxies notice that this instance is not ready
+    #[arg(long, env = "TIDEGATE_SHUTDOWN_DELAY", value_name = "TIME", default_value = "3s", value_parser = wait)]
+    pub shutdown_delay: Duration,
 
     /// Threads that serve requests [default: one for each core]
     #[arg(long, env = "TIDEGATE_WORKERS", value_name = "N")]
     pub workers: Option<NonZeroUsize>,
+
+    #[command(flatten)]
+    pub tls: TlsSettings,
+
+    #[command(flatten)]
+    pub stores: StoreSettings,
 }
 
 impl Settings {
@@ -78,62 +76,22 @@ impl Settings {
     }
 }
 
-/// A store's address. It may hold a password, so it is never shown, even when it is wrong.
-#[derive(Clone)]
-pub enum StoreUrl {
-    Memory,
-    Redis(ConnectionInfo),
-}
-
-/// Unlike clap's own parsers, it does not repeat the value in its error.
-#[derive(Clone)]
-struct StoreUrlParser;
-
-impl TypedValueParser for StoreUrlParser {
-    type Value = StoreUrl;
-
-    fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, url: &OsStr) -> Result<StoreUrl, clap::Error> {
-        const USAGE: &str = "--store takes `memory`, or `redis://[USER:PASSWORD@]HOST:PORT[/DB]`\n";
-        let url = url.to_str().unwrap_or_default().trim();
-        if url.eq_ignore_ascii_case("memory") {
-            return Ok(StoreUrl::Memory);
-        }
-        url.into_connection_info().map(StoreUrl::Redis).map_err(|_| clap::Error::raw(ErrorKind::InvalidValue, USAGE))
-    }
-}
-
-impl fmt::Debug for StoreUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Memory => f.write_str("memory"),
-            Self::Redis(server) => write!(f, "Redis at {}", server.addr()),
-        }
-    }
-}
-
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
     let addresses = text.trim().to_socket_addrs().ok();
     // `localhost` may name both families, and callers more often reach it by IPv4.
     addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6)).ok_or("write HOST:PORT, such as 0.0.0.0:8081")
 }
 
-fn duration(text: &str) -> Option<Duration> {
+pub fn duration(text: &str) -> Option<Duration> {
     Duration::try_from(text.trim().parse::<jiff::SignedDuration>().ok()?).ok()
 }
 
-fn timeout(text: &str) -> Result<Duration, &'static str> {
+fn wait(text: &str) -> Result<Duration, &'static str> {
+    duration(text).filter(|time| *time <= MAX_WAIT).ok_or("write a time up to 1h, such as 30s")
+}
+
+fn age(text: &str) -> Result<Duration, &'static str> {
     duration(text)
-        .filter(|time| !time.is_zero() && *time <= MAX_STORE_TIMEOUT)
-        .ok_or("write a time up to 60s, such as 250ms")
-}
-
-fn hold(text: &str) -> Result<Duration, &'static str> {
-    duration(text).filter(|time| *time <= MAX_HOLD).ok_or("write a time up to 1h, such as 30s")
-}
-
-fn key_prefix(text: &str) -> Result<String, &'static str> {
-    if text.contains(['{', '}']) {
-        return Err("braces would override the keys' own hash tags");
-    }
-    Ok(text.into())
+        .filter(|time| !time.is_zero() && *time <= MAX_AGE)
+        .ok_or("write a time above zero, such as 5m or 24h")
 }

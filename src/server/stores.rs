@@ -1,58 +1,125 @@
 //! Stacks the store's layers for each worker.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio::runtime::Runtime;
 
-use super::{Settings, StoreUrl};
+use super::{ServeError, Settings, store_settings::StoreSettings};
 use crate::{
     limit::SystemClock,
     request::Digester,
-    store::{Fallback, MemoryStore, RecentRefusals, RedisSettings, RedisStore, Store, watch_secrets},
+    store::{
+        Access, Deployment, Fallback, Leases, Leasing, MemoryStore, RecentRefusals, RedisStore, Site, Split, StandIn,
+        Store,
+    },
 };
 
-pub struct Stores {
-    /// All workers share it, whether it is the store or stands in for Redis.
+const LEASE_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+
+/// One store, as all workers share it.
+struct Shared {
+    /// `None` for memory.
+    redis: Option<Arc<Deployment>>,
     memory: Arc<MemoryStore>,
-    redis: Option<RedisSettings>,
+    stand_in: Arc<StandIn>,
+}
+
+impl Shared {
+    /// On the current runtime.
+    fn connect(&self) -> Arc<dyn Store> {
+        match &self.redis {
+            Some(redis) => Arc::new(RedisStore::start(redis)),
+            None => self.memory.clone(),
+        }
+    }
+
+    fn site(&self, primary: Arc<dyn Store>) -> Site {
+        let sharded = self.redis.as_ref().is_some_and(|redis| redis.is_sharded());
+        Site { store: Arc::new(Fallback { primary, stand_in: self.stand_in.clone() }), sharded }
+    }
+}
+
+pub struct Stores {
+    home: Shared,
+    region: Option<Shared>,
+    pub leases: Arc<Leases>,
 }
 
 impl Stores {
-    pub fn new(settings: &Settings) -> Self {
-        let redis = match &settings.store {
-            StoreUrl::Memory => {
-                tracing::warn!(
-                    max_keys = settings.max_keys,
-                    "counting in memory: limits are per instance and start again at a restart; \
-                     share them with --store redis://HOST:PORT"
-                );
-                None
-            }
-            StoreUrl::Redis(server) => {
-                let redis =
-                    RedisSettings { server: server.clone(), key_prefix: settings.key_prefix.clone(), clock: None };
-                let secret = Settings::secret();
-                if secret.is_empty() {
-                    tracing::warn!(
-                        "TIDEGATE_SECRET is not set: whoever can read Redis can work out the phone numbers and \
-                         emails behind its keys; give every instance the same long random one"
-                    );
-                }
-                tokio::spawn(watch_secrets(redis.clone(), Digester::new(&secret).digest(b"").as_ref().into()));
-                Some(redis)
-            }
+    /// What runs beside the requests runs on the current runtime.
+    pub fn start(settings: &StoreSettings) -> Result<Self, ServeError> {
+        let (home, region) = (settings.home_access(), settings.region_access());
+        let has_certificates = settings.store_ca.is_some() || settings.store_cert.is_some();
+        if has_certificates && !home.iter().chain(&region).any(|access| access.url.uses_tls()) {
+            return Err(ServeError::CertificatesWithoutTls);
+        }
+        let memory = Arc::new(MemoryStore::new(settings.max_keys, Arc::new(SystemClock)));
+        let share = |access: Option<Access>, instances| {
+            access.iter().try_for_each(Access::check)?;
+            let redis =
+                access.map(|access| Deployment::start(access, &settings.key_prefix, settings.store_timeout, None));
+            let stand_in = Arc::new(StandIn::new(memory.clone(), instances, Arc::new(SystemClock)));
+            Ok::<_, ServeError>(Shared { redis, memory: memory.clone(), stand_in })
         };
-        Self { memory: Arc::new(MemoryStore::new(settings.max_keys, Arc::new(SystemClock))), redis }
+        let home = share(home, settings.replicas)?;
+        let region_replicas = settings.region_replicas.unwrap_or(settings.replicas);
+        let region = settings.region_store.as_ref().map(|_| share(region, region_replicas)).transpose()?;
+
+        if let Some(redis) = region.as_ref().and_then(|region| region.redis.as_ref()).map(RedisStore::start) {
+            tokio::spawn(async move { redis.watch_eviction().await });
+        }
+        let leases = Leases::new(watch_home(&home, settings));
+        tokio::spawn(return_idle_leases(leases.clone()));
+        Ok(Self { home, region, leases })
     }
 
     pub fn for_worker(&self, runtime: &Runtime) -> Arc<dyn Store> {
         let _on_the_worker = runtime.enter();
-        match self.redis.clone() {
-            None => self.memory.clone(),
-            Some(redis) => {
-                let shared = RecentRefusals::new(RedisStore::start(redis), Arc::new(SystemClock));
-                Arc::new(Fallback::new(shared, self.memory.clone()))
-            }
+        let home = self.home.connect();
+        if self.home.redis.is_none() && self.region.is_none() {
+            return home;
         }
+        let region = self.region.as_ref().map(|region| (region, region.connect()));
+        let near = region.as_ref().map_or(&home, |(_, near)| near).clone();
+        let leasing = Arc::new(Leasing { leases: self.leases.clone(), home: home.clone(), near });
+        let split = Split {
+            home: self.home.site(home),
+            region: region.map(|(region, store)| region.site(store)),
+            leases: Site { sharded: true, ..self.home.site(leasing) },
+        };
+        Arc::new(RecentRefusals::new(split, Arc::new(SystemClock)))
+    }
+}
+
+/// Warns of what would weaken the limits. Returns this thread's way to the home store.
+fn watch_home(home: &Shared, settings: &StoreSettings) -> Arc<dyn Store> {
+    let Some(redis) = &home.redis else {
+        tracing::warn!(
+            max_keys = settings.max_keys,
+            "counting in memory: limits are per instance and start again at a restart; \
+             share them with --store redis://HOST:PORT"
+        );
+        return home.memory.clone();
+    };
+    let secret = Settings::secret();
+    if secret.is_empty() {
+        tracing::warn!(
+            "TIDEGATE_SECRET is not set: whoever can read Redis can work out the phone numbers and \
+             emails behind its keys; give every instance the same long random one"
+        );
+    }
+    let (store, fingerprint) = (Arc::new(RedisStore::start(redis)), Digester::new(&secret).digest(b""));
+    let watched = store.clone();
+    tokio::spawn(async move { tokio::join!(watched.watch_secrets(fingerprint.as_ref()), watched.watch_eviction()) });
+    store
+}
+
+async fn return_idle_leases(leases: Arc<Leases>) {
+    loop {
+        tokio::time::sleep(LEASE_REVIEW_INTERVAL).await;
+        leases.return_idle(Instant::now()).await;
     }
 }

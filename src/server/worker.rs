@@ -1,18 +1,24 @@
 //! The threads that serve requests.
 
-use std::{convert::Infallible, num::NonZeroUsize, sync::Arc, thread, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc, thread, time::Duration};
 
-use hyper::service::service_fn;
-use hyper_util::{rt::TokioIo, server::graceful::GracefulShutdown, service::TowerToHyperService};
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::mpsc,
+    sync::{mpsc, watch},
 };
 use tonic::service::Routes;
 
-use super::{ServeError, Settings, admin::Admin, chores::Chores, connections, stores::Stores};
+use super::{
+    ServeError, Settings,
+    admin::Admin,
+    chores::Chores,
+    connections,
+    protocols::{serve_grpc_on, serve_http_on},
+    stores::Stores,
+    visits::{Venue, Visit},
+};
 use crate::{
-    doors::{Doors, grpc_routes, serve_http},
+    doors::{Doors, grpc_routes},
     engine::{Domains, Engine, Holds},
     request::Digester,
 };
@@ -28,7 +34,7 @@ pub enum Port {
     Http,
 }
 
-type Arrival = (Port, std::net::TcpStream);
+type Arrival = (Port, std::net::TcpStream, Arc<Visit>);
 
 pub struct Workers {
     inboxes: Vec<mpsc::Sender<Arrival>>,
@@ -52,11 +58,15 @@ impl Workers {
             let engine = Engine {
                 domains: domains.clone(),
                 store: stores.for_worker(&runtime),
-                store_timeout: settings.store_timeout,
+                store_timeout: settings.stores.store_timeout,
                 holds: holds.clone(),
                 digester: Digester::new(&Settings::secret()),
             };
-            let doors = Arc::new(Doors { engine, default_domain: settings.default_domain.clone() });
+            let doors = Arc::new(Doors {
+                engine,
+                default_domain: settings.default_domain.clone(),
+                closing: watch::Sender::new(false),
+            });
             let routes = admin.add_grpc_introspection(grpc_routes(&doors))?.prepare();
 
             let (inbox, arrivals) = mpsc::channel(INBOX_SIZE);
@@ -77,10 +87,10 @@ impl Workers {
 
     /// Hands connections to the workers in turn. Proxies keep few and use them alike, so this
     /// spreads them more evenly than the kernel's hash would.
-    pub async fn deal(&self, listener: TcpListener, port: Port) {
+    pub async fn deal(&self, listener: TcpListener, port: Port, venue: &Arc<Venue>) {
         for inbox in self.inboxes.iter().cycle() {
             if let Ok(stream) = connections::accept(&listener).await.into_std()
-                && inbox.send((port, stream)).await.is_err()
+                && inbox.send((port, stream, venue.admit().await)).await.is_err()
             {
                 return tracing::error!("a worker has stopped");
             }
@@ -95,34 +105,21 @@ impl Workers {
 }
 
 async fn work(mut arrivals: mpsc::Receiver<Arrival>, doors: Arc<Doors>, routes: Routes) {
-    let (http1, http2) = (connections::http1(), connections::http2());
-    let open = GracefulShutdown::new();
-    while let Some((port, stream)) = arrivals.recv().await {
-        let Ok(stream) = TcpStream::from_std(stream).map(TokioIo::new) else {
-            continue;
-        };
-        // A connection's failure is its peer's to report.
-        match port {
-            Port::Grpc => {
-                let service = TowerToHyperService::new(routes.clone());
-                tokio::spawn(open.watch(http2.serve_connection(stream, service)));
-            }
-            Port::Http => {
-                let doors = doors.clone();
-                let service = service_fn(move |request| {
-                    let doors = doors.clone();
-                    async move { Ok::<_, Infallible>(serve_http(&doors, request).await) }
-                });
-                tokio::spawn(open.watch(http1.serve_connection(stream, service)));
-            }
+    while let Some((port, stream, visit)) = arrivals.recv().await {
+        let closing = doors.closing.subscribe();
+        match (port, TcpStream::from_std(stream)) {
+            (Port::Grpc, Ok(stream)) => drop(tokio::spawn(serve_grpc_on(stream, visit, routes.clone(), closing))),
+            (Port::Http, Ok(stream)) => drop(tokio::spawn(serve_http_on(stream, visit, doors.clone(), closing))),
+            (_, Err(_)) => {}
         }
     }
+    doors.closing.send_replace(true);
     let patience = async {
         doors.engine.holds.drain().await;
         tokio::time::sleep(DRAIN_TIMEOUT).await;
     };
     tokio::select! {
-        () = open.shutdown() => {}
+        () = doors.closing.closed() => {}
         () = patience => {}
     }
 }

@@ -1,69 +1,41 @@
 //! A layer that follows each charge's `on_store_error` when the store below it fails.
 
 use std::{
-    future,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{
-    Call, Charge, Key, MemoryStore, Mode, OnStoreError, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError,
-};
+use super::{Call, Key, Plan, Reading, Readings, Redeemed, Renewing, StandIn, Store, StoreError};
 use crate::throttle::Throttle;
 
-pub struct Fallback<S> {
-    primary: S,
-    local: Arc<MemoryStore>,
+pub struct Fallback {
+    pub primary: Arc<dyn Store>,
+    pub stand_in: Arc<StandIn>,
 }
 
-impl<S> Fallback<S> {
-    pub fn new(primary: S, local: Arc<MemoryStore>) -> Self {
-        Self { primary, local }
-    }
-
-    /// Counts the `local` charges in this process, and leaves the others without a reading.
-    fn apply_locally(&self, plan: &Plan) -> Result<Readings, StoreError> {
-        let is_local = |charge: &Charge| charge.on_store_error == OnStoreError::Local;
-        let doomed = plan.mode == Mode::Decide && plan.charges.iter().any(Charge::fails_closed);
-        let local_plan = Plan {
-            charges: plan.charges.iter().filter(|charge| is_local(charge)).cloned().collect(),
-            marks: plan.marks.clone(),
-            mode: if doomed { Mode::Refused } else { plan.mode },
-            ticket: plan.ticket.clone(),
-            max_delay: plan.max_delay,
-        };
-        let mut local = self
-            .local
-            .apply_now(&local_plan)?
-            .into_iter()
-            .flatten()
-            .map(|reading| Reading { stand_in: true, ..reading });
-        Ok(plan.charges.iter().map(|charge| if is_local(charge) { local.next() } else { None }).collect())
-    }
-}
-
-impl<S: Store> Store for Fallback<S> {
+impl Store for Fallback {
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
         Box::pin(async move {
-            self.primary.apply(plan, deadline).await.or_else(|error| {
+            let readings = self.primary.apply(plan, deadline).await;
+            readings.inspect(|readings| self.stand_in.known.learn(plan, readings)).or_else(|error| {
                 report(&error);
-                self.apply_locally(plan)
+                self.stand_in.apply_now(plan)
             })
         })
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
-        match self.local.redeem_now(ticket) {
-            Some(redeemed) => Box::pin(future::ready(Ok(Some(redeemed)))),
-            None => self.primary.redeem(ticket, deadline),
-        }
+    fn redeem(&self, ticket: Key, deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
+        Box::pin(async move {
+            let local = self.stand_in.redeem(ticket.clone(), deadline).await?;
+            if local.is_empty() { self.primary.redeem(ticket, deadline).await } else { Ok(local) }
+        })
     }
 
     fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool> {
-        match self.local.renew_now(ticket, terms) {
-            Ok(false) => self.primary.renew(ticket, terms, deadline),
-            renewed => Box::pin(future::ready(renewed)),
-        }
+        Box::pin(async move {
+            Ok(self.stand_in.renew(ticket, terms, deadline).await?
+                || self.primary.renew(ticket, terms, deadline).await?)
+        })
     }
 
     fn swap<'a>(
@@ -75,7 +47,7 @@ impl<S: Store> Store for Fallback<S> {
     ) -> Call<'a, Option<Vec<u8>>> {
         Box::pin(async move {
             match self.primary.swap(key, note, lifetime, deadline).await {
-                Err(_) => self.local.swap(key, note, lifetime, deadline).await,
+                Err(_) => self.stand_in.swap(key, note, lifetime, deadline).await,
                 swapped => swapped,
             }
         })
@@ -83,7 +55,7 @@ impl<S: Store> Store for Fallback<S> {
 
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
         if readings.iter().flatten().all(|reading| reading.stand_in) {
-            self.local.undo(plan, readings, deadline)
+            self.stand_in.undo(plan, readings, deadline)
         } else {
             self.primary.undo(plan, readings, deadline)
         }

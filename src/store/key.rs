@@ -49,6 +49,11 @@ impl Key {
         self.name.match_indices(':').nth(2).map_or(&self.name, |(end, _)| &self.name[..end])
     }
 
+    /// Whether it has no values, so that all clients share it.
+    pub fn is_shared(&self) -> bool {
+        self.stem() == self.name
+    }
+
     pub fn domain(&self) -> Vec<u8> {
         percent_encoding::percent_decode_str(self.name.split(':').next().unwrap_or_default()).collect()
     }

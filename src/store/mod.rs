@@ -4,10 +4,16 @@
 
 mod fallback;
 mod key;
+mod known;
+mod lease;
 mod memory;
 mod plan;
 mod redis;
 mod refusals;
+mod split;
+mod stand_in;
+mod table;
+pub mod ticket;
 mod transaction;
 
 use std::{
@@ -16,17 +22,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::redis::{RedisSettings, RedisStore, watch_secrets};
+pub use self::redis::{Access, AccessError, BadUrl, Deployment, Password, RedisStore, RedisUrl, TlsFiles};
 pub use fallback::Fallback;
 pub use key::{Key, KeyBuilder, escape_name};
+pub use lease::{Leases, Leasing};
 pub use memory::MemoryStore;
-pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Plan, Reading, Readings, Receipts, Renewal};
+pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Place, Plan, Reading, Readings, Receipts, Renewal};
 pub use refusals::RecentRefusals;
+pub use split::{Site, Split};
+pub use stand_in::StandIn;
+
+/// No request waits for a refund, so a slow store is worth waiting for.
+pub const SETTLING_PATIENCE: Duration = Duration::from_secs(2);
 
 pub type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>> + Send + 'a>>;
 pub type Renewing<'a> = &'a (dyn Fn(&Receipts) -> Renewal + Sync);
 
-/// A ticket that has been spent.
+/// A ticket that has been spent, or one store's part of it.
 pub struct Redeemed<'a> {
     pub receipts: Receipts,
     /// The store that made the charges, which is where they are settled.
@@ -38,8 +50,8 @@ pub trait Store: Send + Sync {
     /// charges nothing after it.
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings>;
 
-    /// Takes a ticket out of the store, so that only one caller ever gets it.
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>>;
+    /// Takes a ticket out of the store, so that only one caller ever gets it. The others get nothing.
+    fn redeem(&self, ticket: Key, deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>>;
 
     /// Extends a ticket and its slots as one step, and tells whether there is such a ticket.
     fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool>;
@@ -61,10 +73,15 @@ pub trait Store: Send + Sync {
                 self.apply(&refunds, deadline).await?;
             }
             if let Some((ticket, _)) = &plan.ticket {
-                self.redeem(ticket, deadline).await?;
+                self.redeem(ticket.clone(), deadline).await?;
             }
             Ok(())
         })
+    }
+
+    /// If not, a reading may include other requests' charges that are about to be taken back.
+    fn is_atomic(&self) -> bool {
+        true
     }
 }
 
@@ -76,6 +93,8 @@ pub enum StoreError {
     Refused(Arc<str>),
     #[error("the store did not answer in time")]
     TimedOut,
+    #[error("too few replicas have confirmed the write")]
+    Unreplicated,
     #[error("too many decisions are waiting for the store")]
     Overloaded,
     #[error("the key {0} holds something other than a counter of its kind; delete it")]
@@ -91,6 +110,7 @@ impl StoreError {
             Self::Unreachable(_) => "unreachable",
             Self::Refused(_) => "refused",
             Self::TimedOut => "timeout",
+            Self::Unreplicated => "unreplicated",
             Self::Overloaded => "overloaded",
             Self::Malformed(_) => "malformed",
             Self::Protocol => "protocol",

@@ -48,6 +48,9 @@ pub struct Charge {
     /// No flood of other counters may push this one out of a bounded store.
     pub vital: bool,
     pub on_store_error: OnStoreError,
+    pub place: Place,
+    /// How many replicas must have the charge before it counts as made.
+    pub replicas: u8,
     pub ban: Option<Ban>,
     pub pass: Option<Pass>,
 }
@@ -64,6 +67,26 @@ pub enum Effect {
     Refund(Time),
     /// Empties the counter.
     Clear,
+    /// Changes nothing, but gives a receipt for a cost that was taken from a lease.
+    Note,
+}
+
+/// Where a counter is kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Place {
+    #[default]
+    Home,
+    Region,
+    /// At home, but spent in this process from blocks of this size. Only for a fixed window's
+    /// [`Effect::Charge`], with no marks.
+    Leased(u64),
+}
+
+impl Place {
+    /// Where the counter itself is.
+    pub fn unleased(self) -> Self {
+        if self == Self::Region { self } else { Self::Home }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +129,8 @@ impl Charge {
             receipt: false,
             vital: false,
             on_store_error: OnStoreError::Local,
+            place: Place::Home,
+            replicas: 0,
             ban: None,
             pass: None,
         }
@@ -122,6 +147,13 @@ impl Plan {
         Arc::new(Self { charges, mode, ..Self::default() })
     }
 
+    pub fn passed(&self, readings: &[Option<Reading>]) -> bool {
+        let lets_pass = |(charge, reading): (&Charge, &Option<Reading>)| {
+            reading.map_or(!charge.fails_closed(), |reading| reading.fit || !charge.enforced)
+        };
+        self.mode == Mode::Decide && self.charges.iter().zip(readings).all(lets_pass)
+    }
+
     pub fn takes_slots(&self) -> bool {
         self.mode == Mode::Decide && self.charges.iter().any(|charge| charge.algorithm.has_slots())
     }
@@ -130,8 +162,14 @@ impl Plan {
     pub fn undoing(&self, readings: &[Option<Reading>]) -> Arc<Self> {
         let refunds = self.charges.iter().zip(readings).filter_map(|(charge, reading)| {
             let Reading { counted, at, .. } = reading.filter(|reading| reading.counted > 0)?;
-            let refund =
-                || Charge { cost: counted, effect: Effect::Refund(at), receipt: false, pass: None, ..charge.clone() };
+            let refund = || Charge {
+                cost: counted,
+                effect: Effect::Refund(at),
+                receipt: false,
+                pass: None,
+                replicas: 0,
+                ..charge.clone()
+            };
             (charge.effect == Effect::Charge).then(refund)
         });
         Self::of(refunds.collect(), Mode::Decide)
@@ -162,6 +200,20 @@ pub struct Reading {
     pub at: Time,
     /// This process counted it, in place of a store that failed.
     pub stand_in: bool,
+}
+
+impl Reading {
+    /// The same reading, this much later.
+    pub fn aged(self, age: Duration) -> Self {
+        let shortened = |wait| if let Wait::For(wait) = wait { Wait::For(wait.saturating_sub(age)) } else { wait };
+        Self {
+            reset: self.reset.saturating_sub(age),
+            wait: shortened(self.wait),
+            ban: self.ban.map(shortened),
+            at: self.at + age,
+            ..self
+        }
+    }
 }
 
 /// What a ticket holds.

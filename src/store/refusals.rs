@@ -62,17 +62,9 @@ impl<S> RecentRefusals<S> {
         let refusals = self.refusals.lock();
         let refusal = refusals.get(&SamePlan(plan.clone()))?;
         let age = now.since(refusal.answered);
-        let shortened = |wait| if let Wait::For(wait) = wait { Wait::For(wait.saturating_sub(age)) } else { wait };
-        let aged = |reading: Reading| Reading {
-            reset: reading.reset.saturating_sub(age),
-            wait: shortened(reading.wait),
-            ban: reading.ban.map(shortened),
-            at: reading.at + age,
-            ..reading
-        };
         (refusal.answered..refusal.until)
             .contains(&now)
-            .then(|| refusal.readings.iter().map(|reading| reading.map(aged)).collect())
+            .then(|| refusal.readings.iter().map(|reading| reading.map(|reading| reading.aged(age))).collect())
     }
 
     fn remember(&self, plan: &Arc<Plan>, readings: &Readings, asked: Time) {
@@ -109,7 +101,7 @@ impl<S: Store> Store for RecentRefusals<S> {
         })
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
+    fn redeem(&self, ticket: Key, deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
         self.store.redeem(ticket, deadline)
     }
 
@@ -130,6 +122,10 @@ impl<S: Store> Store for RecentRefusals<S> {
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
         self.store.undo(plan, readings, deadline)
     }
+
+    fn is_atomic(&self) -> bool {
+        self.store.is_atomic()
+    }
 }
 
 /// For how long the store would refuse this plan in the same way and count nothing, whatever
@@ -137,7 +133,7 @@ impl<S: Store> Store for RecentRefusals<S> {
 fn repeatable_for(plan: &Plan, readings: &Readings) -> Option<Wait> {
     let (mut shortest, mut banned, mut may_end_early) = (None, false, false);
     for (charge, reading) in plan.charges.iter().zip(readings) {
-        let reading = reading.as_ref()?;
+        let reading = reading.filter(|reading| !reading.stand_in)?;
         let holds_for = match reading.ban {
             Some(ban) => ban,
             None if charge.effect != Effect::Charge => return None,

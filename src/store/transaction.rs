@@ -92,6 +92,7 @@ fn change(charge: &Charge, found: Found, passed: bool, counter: &mut Counter, ma
         (Effect::GiveBack, _) => counter.give_back(charge.cost),
         (Effect::Refund(charged), _) => counter.refund(charge.cost, charged),
         (Effect::Clear, _) => counter.clear(),
+        (Effect::Note, _) => return charge.cost,
     }
     0
 }

@@ -72,6 +72,8 @@ fn wrong_flags_are_explained_and_show_no_password() {
     for (flags, expected) in [
         (["--store", "reds://user:hunter2@localhost"], "--store takes"),
         (["--store-timeout", "250"], "such as 250ms"),
+        (["--region-store", "redis+sentinel://:hunter2@localhost"], "--region-store takes"),
+        (["--store-ca", "ca.pem"], "`rediss`"),
         (["--http", "8080"], "HOST:PORT"),
         (["--default-domain", "typo"], "no policy has that domain"),
         (["--grpc", &taken], "cannot listen on"),

@@ -1,39 +1,144 @@
-//! Redis flushed, restarted and frozen under a running instance.
+//! Redis flushed, killed, frozen, full and read-only under running instances.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
 use tonic::Request;
 
 use crate::{
     rig::{
+        count,
         grpc::{Client, SHOULD_RATE_LIMIT, descriptor, rate_limit_request},
-        http, per_user,
+        http, in_parallel,
+        ledger::{self, Ledger},
+        per_user,
         tidegate::Tidegate,
     },
-    support::{process::eventually, redis::Redis},
+    support::{process::eventually, redis::Redis, relay::Relay},
 };
 
 fn remaining(tidegate: &Tidegate) -> Option<u64> {
     tidegate.check_user("a").json()["limits"][0]["remaining"].as_u64()
 }
 
+fn await_store_up(instances: &[Tidegate], up: bool) {
+    for instance in instances {
+        instance.await_metric("tidegate_store_up", up.into());
+        assert_eq!(http::get(instance.admin, "/readyz").status(), 200);
+    }
+}
+
 #[test]
-fn counting_survives_script_flush_and_a_restart() {
+fn script_flush_fails_no_decision() {
+    let redis = Redis::start();
+    let ledger = Ledger::during(&[(); 2].map(|()| Tidegate::on_redis(&ledger::policy(), &redis)), |ledger| {
+        for _ in 0..5 {
+            redis.query::<()>(&["SCRIPT", "FLUSH"]);
+            ledger.await_exact_users(1);
+        }
+    });
+    ledger.assert_within_the_limit(false);
+    assert_eq!(ledger.unavailable(), 0);
+}
+
+#[test]
+fn counting_is_exact_again_after_redis_is_killed() {
     let mut redis = Redis::start();
-    let tidegate = Tidegate::on_redis(&per_user("{ sliding: 9/hour, on_store_error: deny }"), &redis);
-    assert_eq!(remaining(&tidegate), Some(8));
-    redis.query::<()>(&["SCRIPT", "FLUSH"]);
-    assert_eq!(remaining(&tidegate), Some(7));
+    let instances = [(); 2].map(|()| Tidegate::on_redis(&ledger::policy(), &redis));
+    let ledger = Ledger::during(&instances, |_| {
+        redis.process.kill();
+        await_store_up(&instances, false);
+        redis.restart();
+        await_store_up(&instances, true);
+    });
+    ledger.assert_within_the_limit(true);
+}
 
+#[test]
+fn the_breaker_opens_while_redis_is_frozen_full_or_read_only() {
+    let (redis, other) = (Redis::start(), Redis::start_with(&["--repl-diskless-sync-delay", "600"]));
+    let instances = [(); 2].map(|()| Tidegate::with_flags(&ledger::policy(), &["--store", &redis.url()]));
+    let command = |line: &str| redis.query::<()>(&line.split(' ').collect::<Vec<_>>());
+    let signal = |name: &str| redis.process.signal(name);
+    let demotion = format!("REPLICAOF 127.0.0.1 {}", other.port);
+    let faults = [
+        (&signal as &dyn Fn(&str), "STOP", "CONT"),
+        (&command, "CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"),
+        (&command, &demotion, "REPLICAOF NO ONE"),
+    ];
+    let ledger = Ledger::during(&instances, |ledger| {
+        for (apply, fault, mend) in faults {
+            apply(fault);
+            await_store_up(&instances, false);
+            assert_eq!(instances[0].check_user("a").status(), 503, "{fault}");
+            apply(mend);
+            await_store_up(&instances, true);
+            ledger.await_exact_users(3);
+        }
+    });
+    ledger.assert_within_the_limit(false);
+}
+
+#[test]
+fn a_call_whose_reply_is_dropped_is_charged_once() {
+    let redis = Redis::start();
+    // A script's verdict that one decision has passed.
+    let relay = Relay::start(redis.port, Duration::ZERO, b"\xa1+");
+    let instances = [(); 2].map(|()| Tidegate::on_store(&ledger::policy(), &relay.url()));
+    let ledger = Ledger::during(&instances, |_| {
+        relay.replies_to_drop.store(10, SeqCst);
+        eventually("ten replies are dropped", || relay.replies_to_drop.load(SeqCst) == 0);
+    });
+    ledger.assert_within_the_limit(false);
+
+    // Under load a second charge could hide behind the limit, so one more is looked at alone.
+    relay.replies_to_drop.store(1, SeqCst);
+    assert_eq!(instances[0].check_user("a").status(), 503);
+    assert_eq!(remaining(&instances[0]), Some(ledger::LIMIT as u64 - 2));
+}
+
+#[test]
+fn with_redis_absent_from_the_start_each_instance_allows_its_share() {
+    let mut redis = Redis::start();
     redis.process.kill();
-    let refused = tidegate.check_user("a");
-    assert_eq!((refused.status(), refused.header("retry-after")), (503, Some("1")));
-    assert_eq!(tidegate.metric("tidegate_store_up"), Some(0));
-    assert_eq!(http::get(tidegate.admin, "/readyz").status(), 200);
-
+    let flags = ["--store", &redis.url(), "--replicas", "2"];
+    let instances = [(); 2].map(|()| Tidegate::with_flags(&per_user("{ sliding: 9/hour }"), &flags));
+    let statuses = in_parallel(100, 10, |call| instances[call % 2].check_user("a").status());
+    assert_eq!((count(&statuses, &200), count(&statuses, &429)), (10, 90));
     redis.restart();
-    eventually("Redis counts again", || remaining(&tidegate) == Some(8));
+    await_store_up(&instances, true);
+    assert_eq!(remaining(&instances[0]), Some(8));
+}
+
+#[test]
+fn instances_whose_clocks_differ_agree() {
+    let redis = Redis::start();
+    // Its minutes are the store's, or the instances would name different keys.
+    let policy =
+        per_user(&format!("{{ sliding: {}/minute, on_store_error: deny }}, {{ fixed: 1M/minute }}", ledger::LIMIT));
+    let instances = ["-150s", "+150s"].map(|offset| {
+        Tidegate::start(&policy, |command| {
+            command.env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketime.so.1").env("FAKETIME", offset);
+            command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").args(["--store", &redis.url(), "--store-timeout", "30s"])
+        })
+    });
+    let [behind, ahead] = instances
+        .each_ref()
+        .map(|instance| instance.log_lines("listening")[0][..27].parse::<jiff::Timestamp>().unwrap());
+    assert!(ahead.duration_since(behind).as_secs() >= 299);
+
+    let ledger = Ledger::during(&instances, |_| {});
+    ledger.assert_within_the_limit(false);
+    let windows: std::collections::BTreeSet<_> =
+        redis.keys().iter().filter_map(|key| key.split_once('@')?.1.parse::<u64>().ok()).collect();
+    assert!(ledger.unavailable() == 0 && windows.last().unwrap() - windows.first().unwrap() <= 60, "{windows:?}");
+}
+
+#[test]
+fn an_eviction_policy_is_warned_of() {
+    let redis = Redis::start_with(&["--maxmemory-policy", "volatile-lru"]);
+    let tidegate = Tidegate::on_redis(&ledger::policy(), &redis);
+    eventually("it is logged", || tidegate.log_lines("noeviction").len() == 1);
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub fn tool(name: &str) -> Command {
 }
 
 /// Ports come from below the kernel's own range and are not handed out twice, so nothing takes
-/// one between here and the server's start. A Redis Cluster node also uses its port plus 10,000.
+/// one between here and the server's start.
 pub fn free_port() -> u16 {
     static HANDED_OUT: AtomicU32 = AtomicU32::new(0);
     loop {

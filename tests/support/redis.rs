@@ -1,9 +1,11 @@
 //! A Redis of one's own.
 
+use std::fs;
+
 use redis::FromRedisValue;
 use tempfile::TempDir;
 
-use super::process::{Process, free_port, tool};
+use super::process::{Process, eventually, free_port, tool};
 
 pub struct Redis {
     pub process: Process,
@@ -12,19 +14,49 @@ pub struct Redis {
 }
 
 impl Redis {
+    /// As `scripts/test --all` installs them.
+    pub const OTHER_PROGRAMS: [&str; 2] = ["redis-server-8", "valkey-server"];
+
     pub fn start() -> Self {
         Self::start_with(&[])
     }
 
     pub fn start_with(options: &[&str]) -> Self {
+        Self::launch("redis-server", options)
+    }
+
+    pub fn launch(program: &str, options: &[&str]) -> Self {
         let (port, folder) = (free_port(), TempDir::new().unwrap());
-        Self { process: launch(port, &folder, options), port, folder }
+        Self { process: run(program, port, &folder, options), port, folder }
+    }
+
+    /// It has all of the primary's data when this returns.
+    pub fn replica_of(primary: &Self) -> Self {
+        let replica = Self::start_with(&["--replicaof", "127.0.0.1", &primary.port.to_string()]);
+        replica.await_info("master_link_status:up");
+        replica
+    }
+
+    /// It watches `primary` as `main`, needs no other sentinel, and knows of a replica when this returns.
+    pub fn sentinel_of(primary: &Self) -> Self {
+        let (port, folder) = (free_port(), TempDir::new().unwrap());
+        let config = format!(
+            "bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {} 1\n\
+             sentinel down-after-milliseconds main 1500\nsentinel failover-timeout main 3000\n",
+            primary.port
+        );
+        fs::write(folder.path().join("sentinel.conf"), config).unwrap();
+        let process =
+            Process::start(tool("redis-server").args(["sentinel.conf", "--sentinel"]).current_dir(&folder), port);
+        let sentinel = Self { process, port, folder };
+        sentinel.await_info("slaves=1");
+        sentinel
     }
 
     /// Starts it again, empty, on the same port.
     pub fn restart(&mut self) {
         self.process.kill();
-        self.process = launch(self.port, &self.folder, &[]);
+        self.process = run("redis-server", self.port, &self.folder, &[]);
     }
 
     pub fn url(&self) -> String {
@@ -39,6 +71,11 @@ impl Redis {
         redis::Cmd::new().arg(words).query(&mut self.connect()).unwrap()
     }
 
+    #[track_caller]
+    pub fn await_info(&self, words: &str) {
+        eventually(words, || self.query::<String>(&["INFO"]).contains(words));
+    }
+
     /// In order, without the one by which instances compare their secrets.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.query(&["KEYS", "*"]);
@@ -48,8 +85,8 @@ impl Redis {
     }
 }
 
-fn launch(port: u16, folder: &TempDir, options: &[&str]) -> Process {
-    let mut command = tool("redis-server");
-    command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]).args(options);
-    Process::start(command.current_dir(folder), port)
+fn run(program: &str, port: u16, folder: &TempDir, options: &[&str]) -> Process {
+    let mut command = tool(program);
+    command.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", "", "--repl-diskless-sync-delay", "0"]);
+    Process::start(command.args(options).current_dir(folder), port)
 }

@@ -23,7 +23,7 @@ impl Rig {
     }
 }
 
-on_both_stores! {
+on_every_store! {
     async fn a_budget_stops_to_the_last_decimal_even_for_the_allow_list(rig) {
         rig.load(ONE_A_DAY);
         assert_eq!(rig.passes("user=staff", 2).await, 2);

@@ -5,7 +5,7 @@ use futures_util::FutureExt;
 use super::{Rig, fields, request};
 use crate::request::{Cost, Request};
 
-on_both_stores! {
+on_every_store! {
     async fn a_slot_is_freed_once_by_any_outcome(rig) {
         rig.limit("{ concurrent: 2 }");
         let tickets = [rig.ask("user=a").await.ticket, rig.spend("user=a", Cost::of(50)).await.ticket];

@@ -3,7 +3,7 @@
 use super::{Rig, fields, request};
 use crate::request::{Body, Field, Request};
 
-on_both_stores! {
+on_every_store! {
     async fn a_phone_has_a_country_and_a_prefix(rig) {
         rig.load("
             attributes: { phone: { type: phone, region: cn } }

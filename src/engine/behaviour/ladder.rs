@@ -11,7 +11,7 @@ impl Rig {
     }
 }
 
-on_both_stores! {
+on_every_store! {
     async fn a_tag_passes_and_names_its_rule_once(rig) {
         rig.limit("{ fixed: 1/day, action: tag }, { fixed: 1/week, action: tag }, { fixed: 0/day, action: tag, shadow: true }");
         assert_eq!(rig.ask("user=a").await, "allow");

@@ -11,7 +11,7 @@ const fn back(amount: u64) -> Cost {
     Cost { amount, negative: true }
 }
 
-on_both_stores! {
+on_every_store! {
     async fn fixed_starts_again_with_each_window(rig) {
         rig.limit("{ fixed: 3/minute }");
         rig.advance(17.5);

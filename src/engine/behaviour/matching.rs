@@ -8,7 +8,7 @@ fn from_proxy<'a>(peer: &'a str, target: &'a str, headers: &'a str) -> Request<'
     Request { peer, target, method: b"GET", host: b"Shop.example:443", headers: fields(headers), ..Request::default() }
 }
 
-on_both_stores! {
+on_every_store! {
     async fn when_and_unless_choose_requests(rig) {
         rig.load("
             rules:

@@ -1,4 +1,4 @@
-//! What a policy means. Every test here runs on both stores, under a clock that it moves itself.
+//! What a policy means. Every test here runs on every store, under a clock that it moves itself.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,12 +8,12 @@ use crate::{
     limit::{Clock, Time, seconds_up},
     policy::{self, Bandwidth},
     request::{Cost, Digester, Field, Request},
-    store::{MemoryStore, RecentRefusals, Store},
-    testing::{ManualClock, Redis, redis_store},
+    store::{MemoryStore, RecentRefusals, Site, Split, Store},
+    testing::{Cluster, ManualClock, Redis, redis_store},
 };
 
-/// Makes `NAME::memory` and `NAME::redis` of each function.
-macro_rules! on_both_stores {
+/// Makes `NAME::memory`, `NAME::redis` and `NAME::cluster` of each function.
+macro_rules! on_every_store {
     ($(async fn $name:ident($rig:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
@@ -28,6 +28,11 @@ macro_rules! on_both_stores {
             #[tokio::test]
             async fn redis() {
                 run(&mut Rig::on_redis()).await;
+            }
+
+            #[tokio::test]
+            async fn cluster() {
+                run(&mut Rig::on_cluster()).await;
             }
         }
     )*};
@@ -84,7 +89,19 @@ impl Rig {
 
     fn on_redis() -> Self {
         let (clock, redis) = (ManualClock::new(), Redis::start());
-        Self::new(Arc::new(RecentRefusals::new(redis_store(&redis, "tg:", &clock), clock.clone())), clock, Some(redis))
+        Self::new(
+            Arc::new(RecentRefusals::new(redis_store(&redis.url(), "tg:", &clock), clock.clone())),
+            clock,
+            Some(redis),
+        )
+    }
+
+    /// One node is enough to refuse every script that spans slots.
+    fn on_cluster() -> Self {
+        let (clock, mut cluster) = (ManualClock::new(), Cluster::start(1, false));
+        let site = Site { store: Arc::new(redis_store(&cluster.url(), "tg:", &clock)), sharded: true };
+        let split = Split { home: site.clone(), region: None, leases: site };
+        Self::new(Arc::new(RecentRefusals::new(split, clock.clone())), clock, cluster.nodes.pop())
     }
 
     fn new(store: Arc<dyn Store>, clock: Arc<ManualClock>, redis: Option<Redis>) -> Self {
@@ -110,7 +127,7 @@ impl Rig {
         let policy = loaded.unwrap_or_else(|| panic!("{problems:#?}")).policy;
         self.engine.domains.replace([Arc::new(Domain::new(
             policy,
-            Box::new(self.outside.clone()),
+            Arc::new(self.outside.clone()),
             Some(Box::new(self.outside.clone())),
         ))]);
     }
@@ -144,9 +161,12 @@ impl Rig {
 
     async fn send(&self, request: Request<'_>) -> Answer {
         let domain = self.engine.domains.sole().unwrap();
-        let Ok(decision) = self.engine.decide(&domain, &request).await else {
+        let Ok(mut decision) = self.engine.decide(&domain, &request).await else {
             return Answer { summary: "error".into(), ..Answer::default() };
         };
+        if let Some(hold) = decision.hold.take() {
+            hold.wait().await;
+        }
         let refusal = decision.refusal.as_ref();
         let words = [
             Some(decision.verdict().name().to_owned()),

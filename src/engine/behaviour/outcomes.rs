@@ -16,7 +16,7 @@ impl Rig {
     }
 }
 
-on_both_stores! {
+on_every_store! {
     async fn a_ticket_refunds_once_and_only_on_its_statuses(rig) {
         for kind in ["fixed: 3/day", "sliding: 3/day", "rate: 1/day, burst: 2"] {
             rig.limit(&format!("{{ {kind}, refund_on: [4xx, 503] }}, {{ fixed: 99/week }}"));

@@ -49,7 +49,7 @@ fn proxied(attributes: &str) -> Request<'_> {
     Request { holds: true, ..request(attributes) }
 }
 
-on_both_stores! {
+on_every_store! {
     async fn those_beyond_the_undelayed_wait_for_their_turn(rig) {
         rig.limit("{ rate: 2/s, burst: 2, delay_beyond: 0 }");
         assert_eq!(rig.delays("user=a").await, [0, 500, 1000]);

@@ -5,15 +5,17 @@ use std::{sync::Arc, time::Duration};
 use super::Rig;
 use crate::{
     request::Cost,
-    store::{Fallback, MemoryStore},
+    store::{Fallback, MemoryStore, StandIn},
     testing::{ManualClock, Redis, redis_store},
 };
 
 impl Rig {
-    fn with_fallback() -> Self {
+    fn with_fallback(instances: u64) -> Self {
         let (clock, redis) = (ManualClock::new(), Redis::start());
-        let local = Arc::new(MemoryStore::new(1000.try_into().unwrap(), clock.clone()));
-        Self::new(Arc::new(Fallback::new(redis_store(&redis, "tg:", &clock), local)), clock, Some(redis))
+        let memory = Arc::new(MemoryStore::new(1000.try_into().unwrap(), clock.clone()));
+        let stand_in = Arc::new(StandIn::new(memory, instances.try_into().unwrap(), clock.clone()));
+        let primary = Arc::new(redis_store(&redis.url(), "tg:", &clock));
+        Self::new(Arc::new(Fallback { primary, stand_in }), clock, Some(redis))
     }
 
     fn redis(&mut self) -> &mut Redis {
@@ -133,7 +135,7 @@ async fn counting_goes_on_after_script_flush_and_a_restart() {
 
 #[tokio::test]
 async fn each_limit_chooses_what_an_outage_means() {
-    let mut rig = Rig::with_fallback();
+    let mut rig = Rig::with_fallback(1);
     rig.redis().process.kill();
     for (mode, passes, then) in
         [("local", 2, "reject r 86400"), ("allow", 5, "allow"), ("deny", 0, "unavailable r 1"), ("error", 0, "error")]
@@ -210,11 +212,38 @@ async fn a_standing_ban_is_repeated_but_not_what_an_outcome_or_captcha_could_fre
 
 #[tokio::test]
 async fn in_an_outage_budgets_close_and_local_tickets_still_settle() {
-    let mut rig = Rig::with_fallback();
+    let mut rig = Rig::with_fallback(1);
     rig.redis().process.kill();
     rig.limit("{ budget: 9/day }");
     assert_eq!(rig.ask("user=a").await, "unavailable r 1");
     rig.limit("{ sliding: 1/day, action: ban, for: 1h, reset_on: 2xx }");
     rig.complete("user=a", 200).await;
     assert_eq!([rig.ask("user=a").await, rig.ask("user=a").await], ["allow", "ban r 3600"]);
+}
+
+#[tokio::test]
+async fn in_an_outage_each_instance_allows_its_share_rounded_up() {
+    let mut rig = Rig::with_fallback(3);
+    rig.redis().process.kill();
+    for limit in ["{ fixed: 10/day }", "{ sliding: 10/day }", "{ rate: 1/day, burst: 9 }", "{ concurrent: 10 }"] {
+        rig.limit(limit);
+        assert_eq!(rig.passes("user=a", 20).await, 4, "{limit}");
+    }
+}
+
+#[tokio::test]
+async fn an_outage_lifts_no_ban_or_refusal_that_is_known() {
+    let mut rig = Rig::with_fallback(1);
+    rig.load(
+        "
+        rules:
+          - { name: ban, key: user, limits: [{ sliding: 1/day, action: ban, for: 1h }] }
+          - { name: full, key: plan, limits: [{ sliding: 2/10m }] }",
+    );
+    assert_eq!([rig.passes("user=a", 2).await, rig.passes("plan=a", 2).await], [1, 2]);
+    rig.redis().process.kill();
+    rig.advance(100.0);
+    assert_eq!([rig.ask("user=a").await, rig.ask("plan=a user=b").await], ["ban ban 3500", "reject full 86400"]);
+    rig.advance(500.0);
+    assert_eq!([rig.ask("user=a").await, rig.ask("plan=a").await], ["ban ban 3000", "allow"]);
 }

@@ -16,7 +16,7 @@ impl Rig {
     }
 }
 
-on_both_stores! {
+on_every_store! {
     async fn the_usage_settles_the_estimate_even_past_the_limit(rig) {
         for kind in ["fixed: 1000/day", "sliding: 1000/day", "rate: 1000/day, burst: 999"] {
             rig.limit(&format!("{{ {kind}, cost: {{ reported: x-tokens, estimate: 100 }}, refund_on: 5xx }}"));

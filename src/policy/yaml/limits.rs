@@ -9,10 +9,11 @@ use super::{
     node::{Fields, Node, quoted},
     options::{self, Layer, Options},
     quantities::{self, Unit},
+    storage,
 };
 use crate::{
     policy::{Action, Bandwidth, Budget, CostSource, Limit, Problem},
-    store::{OnStoreError, escape_name},
+    store::{Place, escape_name},
 };
 
 const KINDS: [&str; 7] = ["fixed", "sliding", "rate", "distinct", "budget", "concurrent", "bandwidth"];
@@ -133,13 +134,16 @@ fn read_limit(
         algorithm: numbers.algorithm,
         budget: is_budget.then(|| read_budget(options)).transpose()?,
         counts_attempts: !is_budget && !has_slots && read_counting(options, &action)?,
-        on_store_error: read_failure_mode(options, is_budget)?,
+        on_store_error: storage::read_failure_mode(options, is_budget)?,
+        place: Place::Home,
+        replicas: if is_budget { storage::read_replicas(options)? } else { 0 },
         cost,
         action,
         shadow,
         status,
         message,
     };
+    limit.place = storage::read_place(options, &limit, unit)?;
     limit.key_stem = key_stem(rule_stem, kind, &limit, context);
     Ok(limit)
 }
@@ -199,12 +203,6 @@ fn read_counting(options: &Options<'_, '_, '_>, action: &Action) -> Result<bool,
         attempts => Ok(attempts),
     };
     Ok(options.read("count", read)?.unwrap_or(bans))
-}
-
-fn read_failure_mode(options: &Options<'_, '_, '_>, is_budget: bool) -> Result<OnStoreError, Problem> {
-    use OnStoreError::{Allow, Deny, Error, Local};
-    let modes = [("local", Local), ("allow", Allow), ("deny", Deny), ("error", Error)];
-    Ok(options.read("on_store_error", |node| node.choice(&modes))?.unwrap_or(if is_budget { Deny } else { Local }))
 }
 
 /// A stored format: see [`Limit::key_stem`].

@@ -12,6 +12,7 @@ mod options;
 mod quantities;
 mod rules;
 mod services;
+mod storage;
 mod syntax;
 
 use jiff::tz::TimeZone;

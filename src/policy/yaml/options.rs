@@ -24,6 +24,9 @@ const OPTIONS: &[(&str, &str)] = &[
     ("reset_on", "on `fixed`, `sliding`, `rate` and `distinct`"),
     ("expire_after", "with `refund_on` or `reset_on`, a reported cost, or `concurrent`"),
     ("alert_at", "on a `budget`"),
+    ("wait_for_replicas", "on a `budget`"),
+    ("scope", "on any limit but `bandwidth`"),
+    ("lease", "on a global `fixed` or `budget` that rejects or tags, without `count: attempts` or `reset_on`"),
 ];
 /// A limit's own numbers, which it does not inherit.
 const PARAMETERS: &[(&str, &str)] = &[

@@ -110,6 +110,7 @@ fn role(charge: &Charge) -> u64 {
         (Effect::GiveBack, _) => 5,
         (Effect::Refund(_), _) => 6,
         (Effect::Clear, _) => 7,
+        (Effect::Note, _) => 8,
     }
 }
 

@@ -5,15 +5,35 @@ use std::{collections::hash_map::Entry, sync::Arc, time::Instant};
 use foldhash::{HashMap, HashMapExt};
 use tokio::sync::oneshot;
 
+use super::connection::CallError;
 use crate::{
     limit::{Algorithm, Time, Window},
-    store::{Key, Plan, Readings, StoreError},
+    store::{Key, Plan, Readings},
 };
 
 pub struct Job {
     pub plan: Arc<Plan>,
+    /// The Redis Cluster slot of its keys. Elsewhere all jobs have the same.
+    pub slot: u16,
+    pub detour: Detour,
     pub deadline: Instant,
-    pub reply: oneshot::Sender<Result<Readings, StoreError>>,
+    pub reply: oneshot::Sender<Result<Readings, CallError>>,
+}
+
+/// While a slot moves, Redis runs a script only where all of its keys are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detour {
+    None,
+    /// In a script of its own, so that no other job's keys stop it.
+    Alone,
+    /// The same, on the node that the slot is moving to.
+    Asking,
+}
+
+impl Job {
+    pub fn can_share_script(&self, other: &Self) -> bool {
+        self.slot == other.slot && self.detour == Detour::None && other.detour == Detour::None
+    }
 }
 
 #[derive(Default)]

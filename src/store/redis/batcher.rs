@@ -1,171 +1,206 @@
-//! The task that turns a worker's queue of decisions into calls, one in flight at a time.
+//! The task that turns a lane's queue of decisions into rounds of calls, one round in flight at a time.
 
 use std::{
-    collections::VecDeque,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    RedisSettings, arguments,
-    batch::{Batch, Job},
+    Deployment, arguments,
+    batch::{Batch, Detour, Job},
     clock::StoreClock,
-    connection::{Commands, Connection},
-    keyspace::Keyspace,
+    connection::{CallError, Connection},
+    directory::Node,
+    health::Health,
+    lane::Link,
     reply::Reply,
+    script,
 };
 use crate::store::{Readings, StoreError};
 
 /// An idle batcher sends an empty batch this often, which keeps its connection, its view of the
 /// clock and the health metric fresh.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// After a failed attempt to connect, decisions fail at once for this long.
-const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
+/// While the breaker is open, it connects anew and sends an empty batch this often.
+const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+/// A node that stays silent this long, and past every deadline, is given up.
+const MIN_PATIENCE: Duration = Duration::from_secs(1);
 
-/// What became of one job in a call that Redis answered. `None` if it was too late, or planned for
-/// the wrong window: it charged nothing and may be sent again.
-pub type Outcome = Option<Result<Readings, StoreError>>;
+/// What became of one job. `None` if it was not sent, too late, or planned for the wrong window: it
+/// charged nothing and may be sent again.
+pub type Outcome = Option<Result<Readings, CallError>>;
 
 pub struct Batcher {
-    settings: RedisSettings,
-    keyspace: Keyspace,
+    deployment: Arc<Deployment>,
+    node: Node,
+    replicas: u8,
     queue: mpsc::Receiver<Job>,
     /// Jobs taken from the queue and still to be sent, in order.
-    waiting: VecDeque<Job>,
-    connection: Option<Connection>,
-    /// Lends the connection for single commands, or tells why there is none.
-    commands: watch::Sender<Option<Result<Commands, StoreError>>>,
-    last_failure_to_connect: Option<(Instant, StoreError)>,
-    healthy: Option<bool>,
+    waiting: Vec<Job>,
+    connected: Option<(Connection, StoreClock)>,
+    link: watch::Sender<Link>,
+    health: Health,
+    last_round: Duration,
     latency: metrics::Histogram,
     batch_size: metrics::Histogram,
 }
 
 impl Batcher {
     pub fn new(
-        settings: RedisSettings,
+        deployment: Arc<Deployment>,
+        node: Node,
+        replicas: u8,
         queue: mpsc::Receiver<Job>,
-        commands: watch::Sender<Option<Result<Commands, StoreError>>>,
+        link: watch::Sender<Link>,
     ) -> Self {
         Self {
-            keyspace: Keyspace::new(&settings.key_prefix),
-            settings,
+            health: Health::new(node.to_string()),
+            deployment,
+            node,
+            replicas,
             queue,
-            waiting: VecDeque::new(),
-            connection: None,
-            commands,
-            last_failure_to_connect: None,
-            healthy: None,
+            waiting: Vec::new(),
+            connected: None,
+            link,
+            last_round: Duration::ZERO,
             latency: metrics::histogram!("tidegate_store_duration_seconds"),
             batch_size: metrics::histogram!("tidegate_store_batch_size"),
         }
     }
 
-    /// Ends when the store is dropped.
+    /// Ends when its lane is dropped.
     pub async fn run(mut self) {
-        loop {
-            self.send_batch().await;
-            if self.waiting.is_empty() {
-                match tokio::time::timeout(HEARTBEAT, self.queue.recv()).await {
-                    Ok(Some(job)) => self.waiting.push_back(job),
-                    Ok(None) => return,
-                    Err(_idle) => {}
-                }
+        while !self.queue.is_closed() {
+            let result = self.send_round().await;
+            self.health.note(result.as_ref().err());
+            if let Err(error) = result {
+                self.open_breaker(&error);
+                tokio::time::sleep(PROBE_INTERVAL).await;
+            } else if self.waiting.is_empty() {
+                self.waiting.extend(tokio::time::timeout(HEARTBEAT, self.queue.recv()).await.ok().flatten());
             }
         }
     }
 
-    async fn send_batch(&mut self) {
-        let connected = self.connect().await;
-        self.take_from_queue();
-        let result = match connected {
-            Ok(mut connection) => {
-                let result = self.call(&mut connection).await;
-                self.connection = Some(connection);
-                result
-            }
-            Err(error) => Err((self.waiting.len(), error)),
-        };
-        self.note_health(result.as_ref().err().map(|(_, error)| error));
-        match result {
-            Ok(outcomes) => self.answer(outcomes),
-            Err((jobs, error)) => self.answer(vec![Some(Err(error)); jobs]),
+    fn open_breaker(&mut self, error: &StoreError) {
+        self.link.send_replace(Some(Err(error.clone())));
+        self.deployment.directory.doubt();
+        let queued = std::iter::from_fn(|| self.queue.try_recv().ok());
+        for job in self.waiting.drain(..).chain(queued) {
+            job.reply.send(Err(error.clone().into())).ok();
         }
+    }
+
+    /// Fails where the node is down. The connection is then given up, since its name may lead to
+    /// another primary by now.
+    async fn send_round(&mut self) -> Result<(), StoreError> {
+        let (connection, mut clock, is_new) = match self.connected.take() {
+            Some((connection, clock)) if !connection.is_closed() => (connection, clock, false),
+            _ => {
+                let (connection, clock) = Connection::open(self.deployment.access.client(&self.node)?).await?;
+                (connection, clock, true)
+            }
+        };
+        self.take_from_queue();
+
+        // A script for each slot. The calls go out together, as a pipeline.
+        let sent = Instant::now();
+        self.waiting.sort_by_key(|job| job.slot);
+        let groups = self.waiting.chunk_by(Job::can_share_script).chain(self.waiting.is_empty().then_some(&[][..]));
+        let calls = join_all(groups.map(|jobs| self.call(&connection, clock, jobs))).await;
+        let mut outcomes = Vec::with_capacity(self.waiting.len());
+        for call in calls {
+            let (of_group, seen) = call?;
+            outcomes.extend(of_group);
+            clock = seen.unwrap_or(clock);
+        }
+        self.await_replicas(&connection).await?;
+        self.last_round = sent.elapsed();
+        if !outcomes.is_empty() {
+            self.latency.record(self.last_round);
+        }
+
+        if is_new {
+            self.link.send_replace(Some(Ok(connection.clone())));
+        }
+        self.connected = Some((connection, clock));
+        self.answer(outcomes);
+        Ok(())
     }
 
     fn take_from_queue(&mut self) {
+        let now = Instant::now();
+        // With a backlog, the oldest would each be sent only just too late, and none be served.
+        let backlog = self.waiting.len() + self.queue.len() > Batch::MAX_DECISIONS;
+        let due = if backlog { now + 2 * self.last_round } else { now };
+        let is_worth_sending = |job: &Job| due < job.deadline && !job.reply.is_closed();
+        self.waiting.retain(is_worth_sending);
         while self.waiting.len() < Batch::MAX_DECISIONS
             && let Ok(job) = self.queue.try_recv()
         {
-            self.waiting.push_back(job);
+            self.waiting.extend(Some(job).filter(is_worth_sending));
         }
-        let now = Instant::now();
-        self.waiting.retain(|job| now < job.deadline && !job.reply.is_closed());
     }
 
-    async fn connect(&mut self) -> Result<Connection, StoreError> {
-        if let Some(connection) = self.connection.take().filter(|connection| !connection.is_closed()) {
-            return Ok(connection);
-        }
-        if let Some((at, error)) = &self.last_failure_to_connect
-            && at.elapsed() < RECONNECT_PAUSE
-        {
-            return Err(error.clone());
-        }
-        let opened = Connection::open(&self.settings.server).await;
-        self.last_failure_to_connect = opened.as_ref().err().map(|error| (Instant::now(), error.clone()));
-        self.commands.send_replace(Some(opened.as_ref().map(Connection::commands).map_err(Clone::clone)));
-        opened
-    }
+    /// Sends as many of the jobs as make one batch. Returns an outcome for each of them, and what
+    /// the call showed of the clock.
+    async fn call(
+        &self,
+        connection: &Connection,
+        clock: StoreClock,
+        jobs: &[Job],
+    ) -> Result<(Vec<Outcome>, Option<StoreClock>), StoreError> {
+        let Deployment { keyspace, timeout, .. } = &*self.deployment;
+        let (sent, given_time) = (Instant::now(), self.deployment.given_time());
+        let clock = given_time.map_or(clock, |time| StoreClock { time, sent, answered: sent });
+        let batch = Batch::of(jobs, clock.at_arrival(sent));
+        let give_up = jobs.iter().map(|job| job.deadline).fold(sent + MIN_PATIENCE.max(*timeout), Ord::max);
 
-    /// Sends as many of the waiting jobs as make one batch. A failure tells how many those were.
-    async fn call(&mut self, connection: &mut Connection) -> Result<Vec<Outcome>, (usize, StoreError)> {
-        let sent = Instant::now();
-        let given_time = self.settings.clock.as_ref().map(|clock| clock.now());
-        let clock = given_time.map_or(connection.clock, |time| StoreClock { time, sent, answered: sent });
-        let batch = Batch::of(self.waiting.make_contiguous(), clock.at_arrival(sent));
-        let failed = |error| (batch.size(), error);
-
-        let deadline = batch.jobs().map(|placed| placed.job.deadline).max().unwrap_or(sent);
-        let arguments =
-            |command: &mut redis::Cmd| arguments::write(command, &batch, &self.keyspace, &clock, given_time);
-        let packed = connection.run_batch(arguments, deadline).await.map_err(failed)?;
-        let reply = Reply::read(&packed).ok_or(StoreError::Protocol).map_err(failed)?;
-
-        connection.clock = StoreClock { time: reply.now, sent, answered: Instant::now() };
+        let arguments = |command: &mut redis::Cmd| arguments::write(command, &batch, keyspace, &clock, given_time);
+        let connection = connection.asking(jobs.first().is_some_and(|job| job.detour == Detour::Asking));
+        let answer = connection.run(&script::BATCH, arguments, give_up).await.and_then(|packed: Vec<u8>| {
+            let reply = Reply::read(&packed).ok_or(StoreError::Protocol)?;
+            Ok((reply.outcomes(&batch)?, Some(StoreClock { time: reply.now, sent, answered: Instant::now() })))
+        });
+        let (mut outcomes, seen) = match answer {
+            Ok(answer) => answer,
+            Err(CallError::Unfit(error) | CallError::Failed(error @ StoreError::TimedOut)) => return Err(error),
+            Err(error) if jobs.is_empty() => return Err(error.into()),
+            // A dropped connection fails only these. Whether the node is down, the next round tells.
+            Err(error) => (vec![Some(Err(error)); batch.size()], None),
+        };
         if batch.size() > 0 {
-            self.latency.record(connection.clock.answered - sent);
             self.batch_size.record(u32::try_from(batch.size()).unwrap_or(u32::MAX));
         }
-        reply.outcomes(&batch).map_err(failed)
+        outcomes.resize(jobs.len(), None);
+        Ok((outcomes, seen))
     }
 
-    /// Answers the jobs at the front. Those that did not run keep their place.
+    /// Probes wait too, so the breaker stays open, and nothing more is charged, while replicas are missing.
+    async fn await_replicas(&self, connection: &Connection) -> Result<(), StoreError> {
+        if self.replicas == 0 {
+            return Ok(());
+        }
+        let timeout = self.deployment.timeout;
+        let mut wait = redis::cmd("WAIT");
+        wait.arg(self.replicas).arg(timeout.as_millis().max(1).to_string());
+        let reached: u64 = connection.clone().query(&wait, Instant::now() + timeout + MIN_PATIENCE).await?;
+        if reached >= self.replicas.into() { Ok(()) } else { Err(StoreError::Unreplicated) }
+    }
+
+    /// Those that did not run keep their place.
     fn answer(&mut self, outcomes: Vec<Outcome>) {
         let mut unsent = Vec::new();
-        for (job, outcome) in self.waiting.drain(..outcomes.len()).zip(outcomes) {
+        for (job, outcome) in self.waiting.drain(..).zip(outcomes) {
             match outcome {
                 // A caller that has stopped waiting needs no answer.
                 Some(result) => drop(job.reply.send(result)),
                 None => unsent.push(job),
             }
         }
-        for job in unsent.into_iter().rev() {
-            self.waiting.push_front(job);
-        }
-    }
-
-    fn note_health(&mut self, error: Option<&StoreError>) {
-        if self.healthy.replace(error.is_none()) == Some(error.is_none()) {
-            return;
-        }
-        metrics::gauge!("tidegate_store_up").set(u8::from(error.is_none()));
-        let address = self.settings.server.addr();
-        if let Some(error) = error {
-            tracing::warn!(%address, %error, "Redis is down; limits follow `on_store_error`");
-        } else {
-            tracing::info!(%address, "Redis is up; limits are shared");
-        }
+        self.waiting.append(&mut unsent);
     }
 }

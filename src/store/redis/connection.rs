@@ -1,4 +1,4 @@
-//! One connection to Redis that runs the script and is replaced when it breaks.
+//! One connection to a node, and what its failures mean.
 
 use std::{
     sync::{
@@ -9,120 +9,146 @@ use std::{
 };
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, FromRedisValue, ProtocolVersion, PushInfo, PushKind,
-    RedisError, ServerErrorKind, aio::MultiplexedConnection,
+    AsyncConnectionConfig, Client, Cmd, FromRedisValue, PushInfo, PushKind, RedisError, Value,
+    aio::{ConnectionLike, MultiplexedConnection},
 };
 
-use super::{
-    clock::StoreClock,
-    script::{BATCH, Script},
-};
+use super::{clock::StoreClock, directory::Node, script::Script};
 use crate::{limit::Time, store::StoreError};
 
-/// A connection that stays silent this long, and past every deadline, is given up.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// Short enough that a node which returns is found within seconds.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Debug)]
+pub enum CallError {
+    /// The call did not run, since its slot is on that node now.
+    Moved(Node),
+    /// The call did not run, since its slot is on its way to that node, and its keys are not here.
+    Ask(Node),
+    /// The call did not run, since only some of its keys have moved.
+    TryAgain,
+    NoScript,
+    /// The node refuses every script, such as while it is full or read-only.
+    Unfit(StoreError),
+    /// The call may have run.
+    Failed(StoreError),
+}
+
+/// Clones share the connection.
+#[derive(Clone)]
 pub struct Connection {
     redis: MultiplexedConnection,
     closed: Arc<AtomicBool>,
-    pub clock: StoreClock,
+    /// Each call is one that another node has sent here with `ASK`.
+    asking: bool,
 }
 
 impl Connection {
-    pub async fn open(server: &ConnectionInfo) -> Result<Self, StoreError> {
-        // RESP3 brings word of a closed connection. Without it the first decision after a restart
-        // would be written to a dead socket, and could not be told from one that ran.
-        let server = server
-            .clone()
-            .set_redis_settings(server.redis_settings().clone().set_protocol(ProtocolVersion::RESP3))
-            .set_tcp_settings(server.tcp_settings().clone().set_nodelay(true));
+    pub async fn open(client: Client) -> Result<(Self, StoreClock), StoreError> {
         let closed = Arc::new(AtomicBool::new(false));
         let flag = closed.clone();
         let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENCE))
+            .set_connection_timeout(Some(CONNECT_TIMEOUT))
             .set_response_timeout(None)
             .set_push_sender(move |push: PushInfo| {
                 flag.fetch_or(push.kind == PushKind::Disconnection, Ordering::Relaxed);
                 Ok::<_, ()>(())
             });
-        let redis = Client::open(server)?.get_multiplexed_async_connection_with_config(&config).await?;
+        let connection =
+            Self { redis: client.get_multiplexed_async_connection_with_config(&config).await?, closed, asking: false };
 
         let sent = Instant::now();
-        let (seconds, micros) = Commands(redis.clone()).query(&redis::cmd("TIME"), (sent + PATIENCE).into()).await?;
+        let (seconds, micros) = connection.clone().query(&redis::cmd("TIME"), sent + CONNECT_TIMEOUT).await?;
         let time = Time(micros) + Duration::from_secs(seconds);
-        Ok(Self { redis, closed, clock: StoreClock { time, sent, answered: Instant::now() } })
-    }
-
-    pub fn commands(&self) -> Commands {
-        Commands(self.redis.clone())
+        Ok((connection, StoreClock { time, sent, answered: Instant::now() }))
     }
 
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Relaxed)
     }
 
-    pub async fn run_batch(&mut self, arguments: impl Fn(&mut Cmd), deadline: Instant) -> Result<Vec<u8>, StoreError> {
-        let give_up = deadline.max(Instant::now() + PATIENCE);
-        let result = Commands::run_on(&mut self.redis, &BATCH, arguments, give_up).await;
-        if matches!(result, Err(StoreError::TimedOut | StoreError::Unreachable(_))) {
-            self.closed.store(true, Ordering::Relaxed);
-        }
-        result
+    pub fn asking(&self, asking: bool) -> Self {
+        Self { asking, ..self.clone() }
     }
-}
 
-/// Sends single commands down a connection, beside its batches.
-#[derive(Clone)]
-pub struct Commands(MultiplexedConnection);
-
-impl Commands {
+    /// Runs a script at most once. `NOSCRIPT` proves that a call did not run, so only that is
+    /// followed by another.
     pub async fn run<T: FromRedisValue>(
         mut self,
         script: &Script,
         arguments: impl Fn(&mut Cmd),
         deadline: Instant,
-    ) -> Result<T, StoreError> {
-        Self::run_on(&mut self.0, script, arguments, deadline).await
-    }
-
-    /// Runs a script at most once. Only `NOSCRIPT` proves that a call did not run, so only that
-    /// is followed by another.
-    async fn run_on<T: FromRedisValue>(
-        redis: &mut MultiplexedConnection,
-        script: &Script,
-        arguments: impl Fn(&mut Cmd),
-        deadline: Instant,
-    ) -> Result<T, StoreError> {
+    ) -> Result<T, CallError> {
         let command = |verb, script: &str| {
             let mut command = redis::cmd(verb);
             arguments(command.arg(script));
             command
         };
-        let attempts = async {
-            match command("EVALSHA", &script.hash).query_async(redis).await {
-                Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                    command("EVAL", script.source).query_async(redis).await
-                }
-                result => result,
-            }
-        };
-        Ok(tokio::time::timeout_at(deadline.into(), attempts).await.map_err(|_| StoreError::TimedOut)??)
+        match self.query(&command("EVALSHA", &script.hash), deadline).await {
+            Err(CallError::NoScript) => self.query(&command("EVAL", script.source), deadline).await,
+            result => result,
+        }
     }
 
-    pub async fn query<T: FromRedisValue>(
-        mut self,
-        command: &Cmd,
-        deadline: tokio::time::Instant,
-    ) -> Result<T, StoreError> {
-        Ok(tokio::time::timeout_at(deadline, command.query_async(&mut self.0))
-            .await
-            .map_err(|_| StoreError::TimedOut)??)
+    pub async fn query<T: FromRedisValue>(&mut self, command: &Cmd, deadline: Instant) -> Result<T, CallError> {
+        let sending = async {
+            if !self.asking {
+                return self.redis.req_packed_command(command).await;
+            }
+            // In one piece, since `ASKING` holds only for the next command on the connection.
+            let mut both = redis::pipe();
+            both.cmd("ASKING").add_command(command.clone());
+            Ok(self.redis.req_packed_commands(&both, 0, 2).await?.pop().unwrap_or(Value::Nil))
+        };
+        let answer = tokio::time::timeout_at(deadline.into(), sending).await.map_err(|_| StoreError::TimedOut)??;
+        Ok(redis::from_redis_value(answer.extract_error()?).map_err(|_| StoreError::Protocol)?)
+    }
+}
+
+impl From<RedisError> for CallError {
+    fn from(error: RedisError) -> Self {
+        let node = error.redirect_node().and_then(|(address, _)| {
+            let (host, port) = address.rsplit_once(':')?;
+            Some(Node { host: host.trim_matches(['[', ']']).into(), port: port.parse().ok()? })
+        });
+        match (error.code(), node) {
+            (Some("MOVED"), Some(node)) => Self::Moved(node),
+            (Some("ASK"), Some(node)) => Self::Ask(node),
+            (Some("TRYAGAIN"), _) => Self::TryAgain,
+            (Some("NOSCRIPT"), _) => Self::NoScript,
+            (Some("OOM" | "READONLY" | "LOADING" | "MASTERDOWN" | "NOREPLICAS" | "MISCONF" | "BUSY" | "NOAUTH"), _) => {
+                Self::Unfit(error.into())
+            }
+            _ => Self::Failed(error.into()),
+        }
+    }
+}
+
+impl From<StoreError> for CallError {
+    fn from(error: StoreError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<CallError> for StoreError {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::Moved(_) | CallError::Ask(_) | CallError::TryAgain => {
+                Self::Refused("this is a Redis Cluster; name it as `redis+cluster://`".into())
+            }
+            CallError::NoScript => Self::Protocol,
+            CallError::Unfit(error) | CallError::Failed(error) => error,
+        }
     }
 }
 
 impl From<RedisError> for StoreError {
     fn from(error: RedisError) -> Self {
         match error.code() {
+            // Redis repeats the arguments of a command that it does not know, which may hold a password.
+            _ if error.to_string().contains("with args beginning with") => {
+                Self::Refused("it lacks a command; use Redis 7 or later".into())
+            }
             Some(_) => Self::Refused(error.to_string().into()),
             None => Self::Unreachable(error.to_string().into()),
         }

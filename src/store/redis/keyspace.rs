@@ -3,6 +3,7 @@
 use crate::{limit::Window, store::Key};
 
 const FORMAT_VERSION: u32 = 1;
+const SLOTS: u16 = 16_384;
 
 /// A script may touch only one Redis Cluster slot, so keys carry one of these hash tags. Each
 /// falls in the middle of its own 64th of the slots.
@@ -31,6 +32,12 @@ impl Keyspace {
         Some(Key::stored(name.split('@').next()?.into(), shard))
     }
 
+    /// The key's slot in Redis Cluster.
+    #[expect(clippy::unused_self, reason = "a prefix has no braces, so it changes no slot")]
+    pub fn slot(&self, key: &Key) -> u16 {
+        crc16::State::<crc16::XMODEM>::calculate(TAGS[key.shard()].as_bytes()) % SLOTS
+    }
+
     pub fn name(&self, key: &Key) -> Vec<u8> {
         let mut name = Vec::new();
         self.write(&mut name, key, None);
@@ -53,6 +60,7 @@ mod tests {
         let redis = Redis::start_with(&["--cluster-enabled", "yes"]);
         for (index, prefix) in Keyspace::new("tg:").prefixes.iter().enumerate() {
             let slot: usize = redis.query(&["CLUSTER", "KEYSLOT", prefix]);
+            assert_eq!(slot, usize::from(Keyspace::new("").slot(&Key::own("", index))));
             assert!(slot.abs_diff(index * 256 + 128) <= 1, "{prefix} is in slot {slot}");
         }
     }

@@ -1,17 +1,23 @@
 //! The shared store: counters in Redis, changed by one Lua script.
 //!
-//! Each worker has its own connection and batcher. Decisions that arrive while a call is in flight
-//! share the next one; a lone decision waits for nothing.
+//! Each worker has its own connection and batcher for each primary. Decisions that arrive while a
+//! call is in flight share the next one; a lone decision waits for nothing.
 
+mod access;
 mod arguments;
 mod batch;
 mod batcher;
 mod clock;
 mod connection;
+mod directory;
+mod health;
 mod keyspace;
+mod lane;
 mod reply;
+mod router;
 mod script;
-mod secret_watch;
+mod setup_checks;
+mod url;
 mod values;
 
 use std::{
@@ -19,75 +25,96 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::{mpsc, oneshot, watch};
+use redis::{Cmd, FromRedisValue};
 
-pub use self::secret_watch::watch_secrets;
-use self::{batch::Job, batcher::Batcher, connection::Commands, keyspace::Keyspace};
+pub use self::{
+    access::{Access, AccessError, Password, TlsFiles},
+    url::{BadUrl, RedisUrl},
+};
+use self::{directory::Directory, keyspace::Keyspace, router::Router, url::Layout};
 use super::{Call, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError};
-use crate::limit::{Clock, micros};
+use crate::limit::{Clock, Time, micros};
 
-/// Far more than can be served within a deadline; it only bounds memory.
-const MAX_QUEUED: usize = 16_384;
-
-#[derive(Clone)]
-pub struct RedisSettings {
-    pub server: redis::ConnectionInfo,
-    pub key_prefix: String,
-    /// Decides in place of Redis's own clock.
-    pub clock: Option<Arc<dyn Clock>>,
-}
-
-pub struct RedisStore {
-    jobs: mpsc::Sender<Job>,
-    /// `None` until the batcher has first tried to connect.
-    commands: watch::Receiver<Option<Result<Commands, StoreError>>>,
+/// What all workers know of one server, cluster or set of sentinels.
+pub struct Deployment {
+    access: Access,
+    directory: Arc<Directory>,
     keyspace: Keyspace,
+    /// The longest that a decision waits.
+    timeout: Duration,
+    /// Decides in place of Redis's own clock.
     clock: Option<Arc<dyn Clock>>,
 }
 
-impl RedisStore {
-    /// Starts the batcher on the current runtime. It connects, and reconnects, by itself.
-    pub fn start(settings: RedisSettings) -> Self {
-        let (jobs, queue) = mpsc::channel(MAX_QUEUED);
-        let (lender, commands) = watch::channel(None);
-        let keyspace = Keyspace::new(&settings.key_prefix);
-        let clock = settings.clock.clone();
-        tokio::spawn(Batcher::new(settings, queue, lender).run());
-        Self { jobs, commands, keyspace, clock }
+impl Deployment {
+    /// Keeps track of the primaries, on the current runtime.
+    pub fn start(access: Access, key_prefix: &str, timeout: Duration, clock: Option<Arc<dyn Clock>>) -> Arc<Self> {
+        Arc::new(Self {
+            directory: Directory::start(&access),
+            access,
+            keyspace: Keyspace::new(key_prefix),
+            timeout,
+            clock,
+        })
     }
 
-    async fn commands(&self) -> Result<Commands, StoreError> {
-        let mut commands = self.commands.clone();
-        let lent = commands.wait_for(Option::is_some).await.ok().and_then(|lent| lent.clone());
-        lent.unwrap_or(Err(StoreError::TimedOut))
+    /// Whether one call can reach the keys of only one shard.
+    pub fn is_sharded(&self) -> bool {
+        self.access.url.layout == Layout::Cluster
+    }
+
+    fn slot(&self, key: &Key) -> u16 {
+        if self.is_sharded() { self.keyspace.slot(key) } else { 0 }
+    }
+
+    fn given_time(&self) -> Option<Time> {
+        self.clock.as_ref().map(|clock| clock.now())
+    }
+}
+
+/// On a sharded deployment, each plan's keys must be of one shard.
+pub struct RedisStore {
+    deployment: Arc<Deployment>,
+    router: Arc<Router>,
+}
+
+impl RedisStore {
+    /// Its tasks run on the current runtime. It connects, and reconnects, by itself.
+    pub fn start(deployment: &Arc<Deployment>) -> Self {
+        Self { deployment: deployment.clone(), router: Router::start(deployment.clone()) }
+    }
+
+    async fn query<T: FromRedisValue>(&self, slot: u16, command: &Cmd, deadline: Instant) -> Result<T, StoreError> {
+        self.router
+            .call(slot, 0, deadline, |lane, detour| async move {
+                lane.connection(detour).await?.query(command, deadline).await
+            })
+            .await
     }
 
     /// `verb` is `GET`, or `GETDEL` to spend it.
     async fn read_ticket(&self, verb: &str, ticket: &Key, deadline: Instant) -> Result<Option<Receipts>, StoreError> {
-        let mut command = redis::cmd(verb);
+        let (keyspace, mut command) = (&self.deployment.keyspace, redis::cmd(verb));
         let value: Option<Vec<u8>> =
-            self.commands().await?.query(command.arg(self.keyspace.name(ticket)), deadline.into()).await?;
+            self.query(self.deployment.slot(ticket), command.arg(keyspace.name(ticket)), deadline).await?;
         let malformed = || StoreError::Malformed(ticket.name().into());
-        value.map(|value| values::receipts(&value, &self.keyspace).ok_or_else(malformed)).transpose()
+        value.map(|value| values::receipts(&value, keyspace).ok_or_else(malformed)).transpose()
     }
 }
 
 impl Store for RedisStore {
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
-        Box::pin(async move {
-            let (reply, answer) = oneshot::channel();
-            self.jobs.try_send(Job { plan: plan.clone(), deadline, reply }).map_err(|_| StoreError::Overloaded)?;
-            match tokio::time::timeout_at(deadline.into(), answer).await {
-                Ok(Ok(result)) => result,
-                // The batcher drops a job whose deadline has passed.
-                Ok(Err(_)) | Err(_) => Err(StoreError::TimedOut),
-            }
-        })
+        let slot = plan.charges.first().map_or(0, |charge| self.deployment.slot(&charge.key));
+        let replicas = plan.charges.iter().map(|charge| charge.replicas).max().unwrap_or(0);
+        Box::pin(self.router.call(slot, replicas, deadline, move |lane, detour| async move {
+            lane.apply(plan, slot, detour, deadline).await
+        }))
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
+    fn redeem(&self, ticket: Key, deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
         Box::pin(async move {
-            Ok(self.read_ticket("GETDEL", ticket, deadline).await?.map(|receipts| Redeemed { receipts, store: self }))
+            let receipts = self.read_ticket("GETDEL", &ticket, deadline).await?;
+            Ok(receipts.into_iter().map(|receipts| Redeemed { receipts, store: self }).collect())
         })
     }
 
@@ -100,8 +127,8 @@ impl Store for RedisStore {
     ) -> Call<'a, Option<Vec<u8>>> {
         Box::pin(async move {
             let mut command = redis::cmd("SET");
-            command.arg(self.keyspace.name(key)).arg(note).arg("PX").arg(micros(lifetime) / 1000).arg("GET");
-            self.commands().await?.query(&command, deadline.into()).await
+            command.arg(self.deployment.keyspace.name(key)).arg(note).arg("PX").arg(micros(lifetime) / 1000).arg("GET");
+            self.query(self.deployment.slot(key), &command, deadline).await
         })
     }
 
@@ -110,18 +137,21 @@ impl Store for RedisStore {
             let Some(receipts) = self.read_ticket("GET", ticket, deadline).await? else {
                 return Ok(false);
             };
-            let Renewal { lifetime, slots } = terms(&receipts);
-            let arguments = |command: &mut redis::Cmd| {
-                command.arg(1 + slots.len()).arg(self.keyspace.name(ticket));
+            let (Renewal { lifetime, slots }, keyspace) = (terms(&receipts), &self.deployment.keyspace);
+            let arguments = &|command: &mut Cmd| {
+                command.arg(1 + slots.len()).arg(keyspace.name(ticket));
                 for (key, ..) in &slots {
-                    command.arg(self.keyspace.name(key));
+                    command.arg(keyspace.name(key));
                 }
-                command.arg(self.clock.as_ref().map_or(0, |clock| clock.now().0)).arg(micros(lifetime));
+                command.arg(self.deployment.given_time().unwrap_or_default().0).arg(micros(lifetime));
                 for &(_, amount, expire_after) in &slots {
                     command.arg(amount).arg(micros(expire_after));
                 }
             };
-            self.commands().await?.run(&script::RENEW, arguments, deadline).await
+            let renewing = self.router.call(self.deployment.slot(ticket), 0, deadline, |lane, detour| async move {
+                lane.connection(detour).await?.run(&script::RENEW, arguments, deadline).await
+            });
+            renewing.await
         })
     }
 }

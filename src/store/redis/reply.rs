@@ -73,13 +73,13 @@ impl<'b> Reply<'b> {
             }
             let mut keys = job.plan.charges.iter().map(|charge| &charge.key).chain(&job.plan.marks);
             if let Some(key) = keys.find(|key| malformed.contains(key)) {
-                return Some(Err(StoreError::Malformed(key.name().into())));
+                return Some(Err(StoreError::Malformed(key.name().into()).into()));
             }
             let counters = View { opened: &mut counters, slots: Some(counter_slots) };
             let marks = View { opened: &mut marks, slots: Some(mark_slots) };
             Some(match (transaction::run(&job.plan, counters, marks), verdict) {
                 ((true, readings), PASSED) | ((false, readings), NOT_PASSED) => Ok(readings),
-                _ => Err(StoreError::Protocol),
+                _ => Err(StoreError::Protocol.into()),
             })
         });
         Ok(outcomes.collect())

@@ -2,8 +2,10 @@
 
 pub mod app;
 pub mod captcha;
+pub mod certificates;
 pub mod grpc;
 pub mod http;
+pub mod ledger;
 pub mod proxy;
 pub mod stack;
 pub mod tidegate;

@@ -32,6 +32,7 @@ pub struct Tidegate {
     pub admin: u16,
     pub syslog: u16,
     folder: TempDir,
+    command: Command,
 }
 
 impl Tidegate {
@@ -39,9 +40,17 @@ impl Tidegate {
         Self::start(policy, |command| command)
     }
 
-    /// Its store timeout is long, so that a busy machine is not taken for an outage.
     pub fn on_redis(policy: &str, redis: &Redis) -> Self {
-        Self::start(policy, |command| command.args(["--store", &redis.url(), "--store-timeout", "30s"]))
+        Self::on_store(policy, &redis.url())
+    }
+
+    /// Its store timeout is long, so that a busy machine is not taken for an outage.
+    pub fn on_store(policy: &str, url: &str) -> Self {
+        Self::with_flags(policy, &["--store", url, "--store-timeout", "30s"])
+    }
+
+    pub fn with_flags(policy: &str, flags: &[&str]) -> Self {
+        Self::start(policy, |command| command.args(flags))
     }
 
     pub fn start(policy: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Self {
@@ -58,10 +67,16 @@ impl Tidegate {
         for (flag, port) in [("--grpc", grpc), ("--http", http), ("--admin", admin), ("--syslog", syslog)] {
             command.args([flag, &format!("127.0.0.1:{port}")]);
         }
-        let tidegate =
-            Self { process: Process::start(configure(&mut command), admin), grpc, http, admin, syslog, folder };
+        let process = Process::start(configure(&mut command), admin);
         assert_eq!(http::get(admin, "/readyz").status(), 200);
-        tidegate
+        Self { process, grpc, http, admin, syslog, folder, command }
+    }
+
+    /// Stops it as an orchestrator would, and starts it again on the same ports.
+    pub fn restart(&mut self) {
+        self.process.signal("TERM");
+        assert!(self.process.wait());
+        self.process = Process::start(&mut self.command, self.admin);
     }
 
     pub fn folder(&self) -> &Path {

@@ -134,8 +134,8 @@ async fn follow_up(
         if renewed.is_some() {
             assert_eq!(store.renew(ticket, &terms, deadline).await, Ok(expected.is_some()));
         }
-        let redeemed = store.redeem(ticket, deadline).await.unwrap();
-        assert_eq!(redeemed.map(|redeemed| redeemed.receipts), expected, "{plan:?}");
+        let redeemed = store.redeem(ticket.clone(), deadline).await.unwrap();
+        assert_eq!(redeemed.into_iter().next().map(|redeemed| redeemed.receipts), expected, "{plan:?}");
     }
 }
 
@@ -144,7 +144,7 @@ async fn check(redis: &Redis, history: &History) {
     let mut inspector = redis.connect();
     let clock = ManualClock::new();
     let memory = MemoryStore::new(100_000.try_into().unwrap(), clock.clone());
-    let (alone, batched) = (redis_store(redis, "alone:", &clock), redis_store(redis, "batched:", &clock));
+    let (alone, batched) = (redis_store(&redis.url(), "alone:", &clock), redis_store(&redis.url(), "batched:", &clock));
     // Memory forgets what has expired, which shows only if the clock or a limit goes back.
     let one_by_one = if history.steady { vec![&alone as &dyn Store, &memory] } else { vec![&alone as &dyn Store] };
     let deadline = Instant::now() + Duration::from_mins(1);
@@ -188,13 +188,24 @@ async fn check(redis: &Redis, history: &History) {
     }
 }
 
-#[test]
-fn rust_and_lua_agree_and_a_retry_at_retry_after_passes() {
-    let redis = Redis::start();
+fn check_histories(redis: &Redis, cases: u32) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let outcome = TestRunner::new(seeded(250)).run(&histories::any_history(), |history| {
-        runtime.block_on(check(&redis, &history));
+    let outcome = TestRunner::new(seeded(cases)).run(&histories::any_history(), |history| {
+        runtime.block_on(check(redis, &history));
         Ok(())
     });
     outcome.unwrap();
+}
+
+#[test]
+fn rust_and_lua_agree_and_a_retry_at_retry_after_passes() {
+    check_histories(&Redis::start(), 250);
+}
+
+#[test]
+#[ignore = "needs Redis 8 and Valkey; run scripts/test --all"]
+fn they_agree_on_redis_8_and_valkey_too() {
+    for program in Redis::OTHER_PROGRAMS {
+        check_histories(&Redis::launch(program, &[]), 50);
+    }
 }

@@ -18,7 +18,7 @@ local ALGORITHMS = { fixed, sliding, rate, distinct, mark, concurrent }
 local DISTINCT = 4
 local DECIDE, DRY_RUN = 1, 3
 -- The first two roles can refuse a request.
-local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND = 1, 2, 3, 4, 5, 6
+local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND, NOTE = 1, 2, 3, 4, 5, 6, 8
 local TICKET_KEY, LIFETIME, MAX_DELAY = 1, 2, 3
 local BAN_KEY, PASS_KEY, GRANT, CHARGED_AT, RECEIPT, BAN_TERMS = 1, 2, 3, 4, 5, 6
 
@@ -144,12 +144,12 @@ local function decide(at, last)
       give_back(key, clears and used[key] or 0)
       if receipts and extra[RECEIPT] > 0 then
         table.insert(receipts, keys[key])
-        table.insert(receipts, counts and cost or 0)
+        table.insert(receipts, (counts or role == NOTE) and cost or 0)
       end
     end
     if counts and cost > 0 then
       used[key], changed[key] = ALGORITHMS[limit[1]].charge(used[key], cost, states[key], limit, now), true
-    elseif passed and role >= GIVE_BACK then
+    elseif passed and role >= GIVE_BACK and role ~= NOTE then
       release(key, cost, role, extra)
     end
   end

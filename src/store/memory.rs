@@ -1,7 +1,5 @@
 //! The store for one instance: counters in this process, up to a bound.
 
-mod table;
-
 use std::{
     future,
     hash::BuildHasher,
@@ -14,12 +12,15 @@ use foldhash::fast::RandomState;
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use self::table::Table;
 use super::{
     Call, Charge, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError,
+    table::Table,
     transaction::{self, View},
 };
-use crate::limit::{Algorithm, Clock, Counter, Mark, Record, Slots, State, Time};
+use crate::{
+    limit::{Algorithm, Clock, Counter, Mark, Record, Slots, State, Time},
+    throttle::Throttle,
+};
 
 /// Many shards keep workers apart and each rehash short.
 const MAX_SHARDS: usize = 64;
@@ -43,11 +44,11 @@ impl Shard {
     fn new(size: usize) -> Self {
         let reserve = (size / 4).max(MIN_RESERVE);
         Self {
-            counters: Table::new(size),
-            vital: Table::new(reserve),
-            marks: Table::new(reserve),
-            tickets: Table::new(reserve),
-            notes: Table::new(reserve),
+            counters: Table::new(size, report_eviction),
+            vital: Table::new(reserve, report_eviction),
+            marks: Table::new(reserve, report_eviction),
+            tickets: Table::new(reserve, report_eviction),
+            notes: Table::new(reserve, report_eviction),
         }
     }
 
@@ -127,13 +128,11 @@ impl MemoryStore {
         );
     }
 
-    pub(super) fn redeem_now(&self, ticket: &Key) -> Option<Redeemed<'_>> {
-        let receipts =
-            self.shards[self.home(ticket)].lock().tickets.take(ticket.name().as_bytes(), self.clock.now())?;
-        Some(Redeemed { receipts, store: self })
+    pub(super) fn redeem_now(&self, ticket: &Key) -> Option<Receipts> {
+        self.shards[self.home(ticket)].lock().tickets.take(ticket.name().as_bytes(), self.clock.now())
     }
 
-    pub(super) fn renew_now(&self, ticket: &Key, terms: Renewing<'_>) -> Result<bool, StoreError> {
+    fn renew_now(&self, ticket: &Key, terms: Renewing<'_>) -> Result<bool, StoreError> {
         let (name, home) = (ticket.name().as_bytes(), self.home(ticket));
         let Some(Renewal { lifetime, slots }) =
             self.shards[home].lock().tickets.read(name, self.clock.now()).map(terms)
@@ -179,8 +178,9 @@ impl Store for MemoryStore {
         Box::pin(future::ready(self.apply_now(plan)))
     }
 
-    fn redeem<'a>(&'a self, ticket: &'a Key, _deadline: Instant) -> Call<'a, Option<Redeemed<'a>>> {
-        Box::pin(future::ready(Ok(self.redeem_now(ticket))))
+    fn redeem(&self, ticket: Key, _deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
+        let redeemed = self.redeem_now(&ticket).map(|receipts| Redeemed { receipts, store: self });
+        Box::pin(future::ready(Ok(redeemed.into_iter().collect())))
     }
 
     fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, _deadline: Instant) -> Call<'a, bool> {
@@ -217,5 +217,13 @@ impl<'a> Locked<'a> {
 
     fn shard(&mut self, home: usize) -> &mut Shard {
         &mut self.guards[self.homes.partition_point(|&locked| locked < home)]
+    }
+}
+
+fn report_eviction() {
+    static LOG: Throttle = Throttle::occasional();
+    metrics::counter!("tidegate_memory_evictions_total").increment(1);
+    if let Some(suppressed) = LOG.admit() {
+        tracing::warn!(suppressed, "the memory store is full and forgot a live key; raise --max-keys");
     }
 }

@@ -6,7 +6,7 @@
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use crate::{limit::Time, throttle::Throttle};
+use crate::limit::Time;
 
 /// Looking at more than one entry for each new key lets the table shrink again.
 const SWEEP_STEPS: usize = 3;
@@ -23,11 +23,13 @@ pub struct Table<V> {
     entries: IndexMap<Box<[u8]>, Entry<V>, RandomState>,
     capacity: usize,
     hand: usize,
+    on_eviction: fn(),
 }
 
 impl<V> Table<V> {
-    pub fn new(capacity: usize) -> Self {
-        Self { entries: IndexMap::default(), capacity, hand: 0 }
+    /// `on_eviction` is called when a value that has not expired must make room.
+    pub fn new(capacity: usize, on_eviction: fn()) -> Self {
+        Self { entries: IndexMap::default(), capacity, hand: 0, on_eviction }
     }
 
     pub fn read(&mut self, name: &[u8], now: Time) -> Option<&V> {
@@ -80,16 +82,8 @@ impl<V> Table<V> {
         self.hand = (self.hand + EVICTION_CANDIDATES) % self.entries.len();
         let evicted = victim.and_then(|index| self.entries.swap_remove_index(index));
         if evicted.is_some_and(|(_, entry)| now < entry.expires) {
-            report_eviction();
+            (self.on_eviction)();
         }
-    }
-}
-
-fn report_eviction() {
-    static LOG: Throttle = Throttle::occasional();
-    metrics::counter!("tidegate_memory_evictions_total").increment(1);
-    if let Some(suppressed) = LOG.admit() {
-        tracing::warn!(suppressed, "the memory store is full and forgot a live key; raise --max-keys");
     }
 }
 
@@ -103,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_new_keys_stays_bounded_and_spares_an_exhausted_counter() {
-        let mut table = Table::new(100);
+        let mut table = Table::new(100, || {});
         write(&mut table, "exhausted", u64::MAX, true, 0);
         for now in 1..10_000 {
             write(&mut table, &now.to_string(), u64::MAX, false, now);
@@ -114,7 +108,7 @@ mod tests {
 
     #[test]
     fn memory_follows_the_live_keys() {
-        let mut table = Table::new(1_000_000);
+        let mut table = Table::new(1_000_000, || {});
         for now in 0..10_000 {
             write(&mut table, &now.to_string(), now + 100, false, now);
         }

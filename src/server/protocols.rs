@@ -1,0 +1,126 @@
+//! Serves the doors on one connection, and waits out their holds.
+
+use std::{convert::Infallible, future, sync::Arc};
+
+use http::{HeaderMap, HeaderValue, header};
+use hyper::{
+    server::conn::{http1, http2},
+    service::{Service, service_fn},
+};
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    sync::{mpsc, watch},
+};
+use tonic::service::Routes;
+
+use super::{
+    connections,
+    visits::{Stream, Visit},
+};
+use crate::{
+    doors::{Doors, Patience, serve_http, take_hold},
+    engine::Hold,
+};
+
+pub async fn serve_grpc_on(stream: TcpStream, visit: Arc<Visit>, routes: Routes, mut closing: watch::Receiver<bool>) {
+    let Some(stream) = visit.handshake(stream, true).await else {
+        return;
+    };
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|mut call| {
+        let (busy, patience) = (visit.begin_call(), Patience::attach(&mut call));
+        let answering = routes.call(call);
+        async move {
+            let _busy = busy;
+            if let Some(Err(expired)) = patience.map(Patience::check) {
+                return Ok::<_, Infallible>(expired.into_http());
+            }
+            let mut response = answering.await?;
+            if let Some(hold) = take_hold(response.extensions_mut()) {
+                Box::pin(hold.wait()).await;
+            }
+            Ok(response)
+        }
+    });
+    let enough = async {
+        tokio::time::timeout_at(visit.expires.into(), closing.wait_for(|&closing| closing)).await.ok();
+    };
+    visit
+        .serve(
+            connections::http2().serve_connection(TokioIo::new(stream), service),
+            http2::Connection::graceful_shutdown,
+            enough,
+        )
+        .await;
+}
+
+/// A held request keeps only its socket. The buffers of an HTTP connection would cost ten times as much.
+pub async fn serve_http_on(
+    stream: TcpStream,
+    visit: Arc<Visit>,
+    doors: Arc<Doors>,
+    mut closing: watch::Receiver<bool>,
+) {
+    let Some(mut stream) = Box::pin(visit.handshake(stream, false)).await else {
+        return;
+    };
+    let Some((hold, answer)) = Box::pin(serve_until_held(&mut *stream, &visit, &doors, &mut closing)).await else {
+        return;
+    };
+    let _busy = visit.begin_call();
+    tokio::select! {
+        () = hold.wait() => {}
+        () = hang_up(&mut *stream) => return,
+    }
+    if stream.write_all(&answer).await.is_ok() {
+        stream.shutdown().await.ok();
+    }
+}
+
+async fn serve_until_held(
+    stream: &mut dyn Stream,
+    visit: &Arc<Visit>,
+    doors: &Arc<Doors>,
+    closing: &mut watch::Receiver<bool>,
+) -> Option<(Hold, Vec<u8>)> {
+    let (hand_over, mut held) = mpsc::channel(1);
+    let service = service_fn(|request| {
+        let (busy, doors, hand_over) = (visit.begin_call(), doors.clone(), hand_over.clone());
+        async move {
+            let mut response = serve_http(&doors, request).await;
+            if let Some(hold) = take_hold(response.extensions_mut()) {
+                hand_over.send(Box::new((hold, last_answer(response.headers())))).await.ok();
+                return future::pending().await;
+            }
+            // Closing an old connection while it is idle could cross a request on its way.
+            if busy.is_last() {
+                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response)
+        }
+    });
+    let enough = async {
+        closing.wait_for(|&closing| closing).await.ok();
+    };
+    let connection = connections::http1().serve_connection(TokioIo::new(stream), service);
+    tokio::select! {
+        () = visit.serve(connection, http1::Connection::graceful_shutdown, enough) => None,
+        held = held.recv() => held.map(|held| *held),
+    }
+}
+
+/// A held request has passed, so its answer is a 200 with no body.
+fn last_answer(headers: &HeaderMap) -> Vec<u8> {
+    let mut answer = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n".to_vec();
+    for (name, value) in headers {
+        answer.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+    }
+    answer.extend(b"\r\n");
+    answer
+}
+
+async fn hang_up(stream: &mut dyn Stream) {
+    while stream.read_u8().await.is_ok() {}
+}

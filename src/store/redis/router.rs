@@ -1,0 +1,113 @@
+//! Sends each call to the node that has its keys, and follows Redis Cluster's redirections.
+
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::{
+    Deployment,
+    batch::Detour,
+    connection::CallError,
+    directory::{Findings, Node},
+    lane::Lane,
+    url::Layout,
+};
+use crate::store::StoreError;
+
+/// While a slot is moving, or two nodes disagree on who has it.
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+
+pub struct Router {
+    deployment: Arc<Deployment>,
+    lanes: Mutex<Vec<Arc<Lane>>>,
+}
+
+impl Router {
+    /// On the current runtime, it keeps a lane open to each primary.
+    pub fn start(deployment: Arc<Deployment>) -> Arc<Self> {
+        let findings = deployment.directory.findings.subscribe();
+        let router = Arc::new(Self { deployment, lanes: Mutex::default() });
+        tokio::spawn(Self::follow_directory(Arc::downgrade(&router), findings));
+        router
+    }
+
+    /// Makes `attempt` again only after an answer which proves that it did not run.
+    pub async fn call<T, F: Future<Output = Result<T, CallError>>>(
+        &self,
+        slot: u16,
+        replicas: u8,
+        deadline: Instant,
+        attempt: impl Fn(Arc<Lane>, Detour) -> F,
+    ) -> Result<T, StoreError> {
+        let following = async {
+            let (mut node, mut detour, mut attempts) = (self.primary(slot).await?, Detour::None, 0);
+            loop {
+                let error = match attempt(self.lane(&node, replicas), detour).await {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => error,
+                };
+                self.deployment.directory.doubt();
+                // With no host, a redirection means the host that gave it.
+                let resolve =
+                    |named: Node| if named.host.is_empty() { Node { port: named.port, ..node.clone() } } else { named };
+                (node, detour) = match error {
+                    _ if self.deployment.access.url.layout != Layout::Cluster => return Err(error.into()),
+                    CallError::Moved(named) => (resolve(named), Detour::None),
+                    CallError::Ask(named) => (resolve(named), Detour::Asking),
+                    CallError::TryAgain => (self.primary(slot).await?, Detour::Alone),
+                    _ => return Err(error.into()),
+                };
+                attempts += 1;
+                if attempts > 2 {
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+            }
+        };
+        tokio::time::timeout_at(deadline.into(), following).await.unwrap_or(Err(StoreError::TimedOut))
+    }
+
+    async fn primary(&self, slot: u16) -> Result<Node, StoreError> {
+        let findings = &self.deployment.directory.findings;
+        if findings.borrow().is_none() {
+            Box::pin(findings.subscribe().wait_for(Option::is_some)).await.ok();
+        }
+        match &*findings.borrow() {
+            Some(Ok(map)) => {
+                map.primary(slot).cloned().ok_or_else(|| StoreError::Unreachable("no node serves this slot".into()))
+            }
+            Some(Err(error)) => Err(error.clone()),
+            None => Err(StoreError::TimedOut),
+        }
+    }
+
+    /// Calls that wait for replicas have lanes of their own, so that they hold up no others.
+    fn lane(&self, node: &Node, replicas: u8) -> Arc<Lane> {
+        let mut lanes = self.lanes.lock();
+        let known = lanes.iter().find(|lane| lane.replicas == replicas && lane.node == *node).cloned();
+        known.unwrap_or_else(|| {
+            let lane = Arc::new(Lane::open(self.deployment.clone(), node.clone(), replicas));
+            lanes.push(lane.clone());
+            lane
+        })
+    }
+
+    async fn follow_directory(router: Weak<Self>, mut findings: watch::Receiver<Findings>) {
+        while let Some(router) = router.upgrade() {
+            if let Some(Ok(map)) = &*findings.borrow_and_update() {
+                let primaries = map.primaries();
+                router.lanes.lock().retain(|lane| primaries.iter().any(|&(node, _)| *node == lane.node));
+                for (node, _) in primaries {
+                    router.lane(node, 0);
+                }
+            }
+            drop(router);
+            if findings.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A Redis deployment's address.
+
+use std::{fmt, str::FromStr};
+
+use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
+
+const SENTINEL_PORT: u16 = 26379;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Layout {
+    Single,
+    Cluster,
+    /// With the name under which the sentinels know the primary.
+    Sentinel(String),
+}
+
+/// It may hold a password, so it is shown only as its hosts.
+#[derive(Clone)]
+pub struct RedisUrl {
+    pub layout: Layout,
+    /// The server, or the first of the cluster's nodes or the sentinels. It has the data nodes' login.
+    pub(super) first: ConnectionInfo,
+    pub(super) addresses: Vec<ConnectionAddr>,
+}
+
+/// It does not repeat the URL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "`redis://[USER:PASSWORD@]HOST:PORT[/DB]`, `redis+cluster://HOST:PORT,…`, \
+     `redis+sentinel://HOST:PORT,…/MASTER[/DB]`, each also as `rediss` for TLS, or `redis+unix:///PATH`"
+)]
+pub struct BadUrl;
+
+impl RedisUrl {
+    pub fn uses_tls(&self) -> bool {
+        matches!(self.first.addr(), ConnectionAddr::TcpTls { .. })
+    }
+}
+
+impl FromStr for RedisUrl {
+    type Err = BadUrl;
+
+    fn from_str(url: &str) -> Result<Self, BadUrl> {
+        let (scheme, rest) = url.split_once("://").ok_or(BadUrl)?;
+        let scheme = scheme.to_ascii_lowercase();
+        let Some((transport, kind @ ("cluster" | "sentinel"))) = scheme.split_once('+') else {
+            let first = url.into_connection_info().map_err(|_| BadUrl)?;
+            return Ok(Self { layout: Layout::Single, addresses: vec![first.addr().clone()], first });
+        };
+        let (login, rest) = rest.split_at(rest.rfind('@').map_or(0, |at| at + 1));
+        let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let (layout, database) = match (kind, path.split_once('/').unwrap_or((path, ""))) {
+            ("cluster", ("" | "0", "")) => (Layout::Cluster, ""),
+            ("sentinel", (name, database)) if !name.is_empty() => (Layout::Sentinel(name.into()), database),
+            _ => return Err(BadUrl),
+        };
+        let server = |host: &str| {
+            let lacks_port = layout != Layout::Cluster && (host.ends_with(']') || !host.contains(':'));
+            let port = if lacks_port { format!(":{SENTINEL_PORT}") } else { String::new() };
+            format!("{transport}://{login}{host}{port}/{database}").into_connection_info().map_err(|_| BadUrl)
+        };
+        let servers = hosts.split(',').map(str::trim).map(server).collect::<Result<Vec<_>, _>>()?;
+        let addresses = servers.iter().map(|server| server.addr().clone()).collect();
+        Ok(Self { layout, first: servers.into_iter().next().ok_or(BadUrl)?, addresses })
+    }
+}
+
+impl fmt::Display for RedisUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl fmt::Debug for RedisUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} at {self}", self.layout)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_layout_is_read_and_shown_without_its_password() {
+        for (url, shown, database) in [
+            ("redis://u:p%40ss@a/2", "Single at a:6379", 2),
+            ("redis+unix:///run/redis.sock?pass=p%40ss", "Single at /run/redis.sock", 0),
+            ("Rediss+Cluster://:p%40ss@a:1, b:2/", "Cluster at a:1,b:2", 0),
+            ("redis+sentinel://u:p@ss@a,b:2/main/3", "Sentinel(\"main\") at a:26379,b:2", 3),
+        ] {
+            let url: RedisUrl = url.parse().unwrap();
+            let login = url.first.redis_settings();
+            assert_eq!((&*format!("{url:?}"), login.password(), login.db()), (shown, Some("p@ss"), database));
+        }
+        for junk in ["a:1", "redis+cluster://", "redis+cluster://a:1/5", "redis+sentinel://a:1", "http+cluster://a:1"] {
+            assert!(junk.parse::<RedisUrl>().is_err(), "{junk}");
+        }
+    }
+}

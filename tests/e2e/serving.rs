@@ -1,0 +1,177 @@
+//! The listeners: TLS, crowds, connection age and restarts.
+
+use std::{
+    fs,
+    io::{BufReader, Write},
+    net::TcpStream,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+    time::Duration,
+};
+
+use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
+use tonic::Request;
+
+use crate::{
+    rig::{
+        app::App,
+        certificates::Certificates,
+        grpc::{Client, SHOULD_RATE_LIMIT, descriptor, rate_limit_request},
+        http::{self, Message},
+        in_parallel, per_user,
+        proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy, policy_for},
+        tidegate::Tidegate,
+    },
+    support::{
+        process::{eventually, tool},
+        redis::Redis,
+        relay::Relay,
+    },
+};
+
+const FAIL_CLOSED: (&str, &str) = ("failure_mode_allow: true", "failure_mode_allow: false");
+
+#[test]
+fn mutual_tls_admits_only_known_callers_and_follows_its_files() {
+    let (served, renewed, callers) = (Certificates::make(), Certificates::make(), Certificates::make());
+    let flags = ["--tls-cert", &served.certificate, "--tls-key", &served.key, "--tls-client-ca", &callers.authority];
+    let (tidegate, app) = (Tidegate::with_flags(&per_user("{ fixed: 0/day }"), &flags), App::start());
+    let reaches = |authority: &Certificates, identity: &Certificates| {
+        let mut curl = tool("curl");
+        curl.args([
+            "--noproxy",
+            "*",
+            "--fail",
+            "--cacert",
+            &authority.authority,
+            "--cert",
+            &identity.certificate,
+            "--key",
+            &identity.key,
+        ]);
+        curl.arg(format!("https://127.0.0.1:{}/v1/auth-request/quickstart", tidegate.http))
+            .output()
+            .unwrap()
+            .status
+            .success()
+    };
+    assert_eq!(
+        [reaches(&served, &callers), reaches(&served, &served), reaches(&renewed, &callers)],
+        [true, false, false]
+    );
+
+    let transport = format!(
+        "connect_timeout: 5s\n      transport_socket: {{ name: tls, typed_config: {{ \
+         '@type': type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext, common_tls_context: {{ \
+         tls_certificates: [{{ certificate_chain: {{ filename: '{}' }}, private_key: {{ filename: '{}' }} }}], \
+         validation_context: {{ trusted_ca: {{ filename: '{}' }} }} }} }} }}",
+        callers.certificate, callers.key, served.authority
+    );
+    let envoy = Proxy::edited(ENVOY_RLS, &tidegate, &app, &[("connect_timeout: 0.25s", &transport)]);
+    assert_eq!(envoy.get("/").user("a").status(), 429);
+
+    fs::copy(&renewed.certificate, &served.certificate).unwrap();
+    eventually("the mismatch is logged", || !tidegate.log_lines("old certificates keep serving").is_empty());
+    assert!(reaches(&served, &callers));
+    fs::copy(&renewed.key, &served.key).unwrap();
+    eventually("the new certificate serves", || reaches(&renewed, &callers));
+}
+
+#[test]
+fn idle_and_slow_connections_starve_no_listener() {
+    let tidegate = Tidegate::with_flags(&per_user("{ fixed: 9/day }"), &["--max-connections", "50"]);
+    let loiter = |port| {
+        let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        stream.write_all(b"P").unwrap();
+        stream
+    };
+    let _crowd: Vec<_> =
+        [tidegate.http, tidegate.grpc, tidegate.admin].into_iter().cycle().take(450).map(loiter).collect();
+    assert_eq!(tidegate.check_user("a").status(), 200);
+    assert_eq!(Client::connect(tidegate.grpc).rate_limit(vec![descriptor("user=a")]).statuses[0].limit_remaining, 7);
+    assert!(tidegate.metric("tidegate_idle_connections_closed_total") >= Some(250));
+}
+
+#[test]
+fn a_call_whose_deadline_has_passed_charges_nothing() {
+    let tidegate = Tidegate::on_memory(&policy_for(NGINX, "{ fixed: 9/day }"));
+    let client = Client::connect(tidegate.grpc);
+    eventually("one is dropped", || {
+        let mut request = Request::new(rate_limit_request(vec![descriptor("user=a")]));
+        request.set_timeout(Duration::from_nanos(1));
+        assert!(client.call::<_, RateLimitResponse>(SHOULD_RATE_LIMIT, request).is_err());
+        tidegate.metric("tidegate_expired_calls_total").is_some()
+    });
+    assert_eq!(tidegate.remaining(), 9);
+}
+
+#[test]
+fn old_connections_are_renewed_so_that_a_new_instance_gets_traffic() {
+    let policy = policy_for(NGINX, "{ fixed: 1M/day }");
+    let [old, new] = [(); 2].map(|()| Tidegate::with_flags(&policy, &["--max-connection-age", "300ms"]));
+    let balancer = Relay::start(old.grpc, Duration::ZERO, b"");
+    let client = Client::connect(balancer.port);
+    client.rate_limit(Vec::new());
+    balancer.target.store(new.grpc, SeqCst);
+    eventually("the new instance is asked", || {
+        client.rate_limit(Vec::new());
+        new.remaining() < 1_000_000
+    });
+
+    let mut connection = BufReader::new(TcpStream::connect(("127.0.0.1", old.http)).unwrap());
+    eventually("a response ends the connection", || {
+        connection.get_mut().write_all(b"GET /v1/auth-request/quickstart HTTP/1.1\r\nhost: x\r\n\r\n").unwrap();
+        Message::read(&mut connection).unwrap().header("connection") == Some("close")
+    });
+}
+
+#[test]
+fn on_sigterm_readiness_drops_while_calls_are_still_answered() {
+    let mut tidegate = Tidegate::with_flags(&per_user("{ fixed: 9/day }"), &["--shutdown-delay", "1h"]);
+    tidegate.process.signal("TERM");
+    eventually("it is not ready", || http::get(tidegate.admin, "/readyz").status() == 503);
+    assert_eq!(tidegate.check_user("a").status(), 200);
+    tidegate.process.signal("INT");
+    assert!(tidegate.process.wait());
+}
+
+#[test]
+fn a_rolling_restart_fails_no_request_behind_envoy_or_nginx() {
+    let (redis, app) = (Redis::start(), App::start());
+    let mut instances = [(); 2].map(|()| Tidegate::on_redis(&policy_for(NGINX, "{ fixed: 1M/10y }"), &redis));
+    let endpoint =
+        |port| format!("- endpoint: {{ address: {{ socket_address: {{ address: 127.0.0.1, port_value: {port} }} }} }}");
+    let endpoints = format!("{}\n              {}", endpoint(8081), endpoint(instances[1].grpc));
+    let servers = format!("server 127.0.0.1:8080 max_fails=0; server 127.0.0.1:{} max_fails=0;", instances[1].http);
+    let proxies = [
+        Proxy::edited(ENVOY_AUTHZ, &instances[0], &app, &[FAIL_CLOSED, (&endpoint(8081), &endpoints)]),
+        Proxy::edited(
+            NGINX,
+            &instances[0],
+            &app,
+            &[("= @tidegate_fail_open", "= @tidegate_fail_closed"), ("server 127.0.0.1:8080;", &servers)],
+        ),
+    ];
+
+    let done = AtomicBool::new(false);
+    let statuses = thread::scope(|scope| {
+        let call_until_done = |caller: usize| {
+            let calls = std::iter::repeat_with(|| proxies[caller % 2].get("/").status());
+            calls.take_while(|_| !done.load(SeqCst)).collect::<Vec<_>>()
+        };
+        let load = scope.spawn(move || in_parallel(4, 4, call_until_done).concat());
+        let restarts = scope.spawn(|| {
+            for instance in &mut instances {
+                instance.restart();
+                // Envoy's next health check.
+                thread::sleep(Duration::from_secs(2));
+            }
+        });
+        let restarted = restarts.join();
+        done.store(true, SeqCst);
+        restarted.unwrap();
+        load.join().unwrap()
+    });
+    assert!(statuses.iter().all(|&status| status == 200));
+    assert_eq!(1_000_000 - instances[0].remaining(), app.received().len() as u64);
+}
