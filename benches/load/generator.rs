@@ -87,7 +87,9 @@ pub fn frame(message: &impl Message) -> Bytes {
 async fn connect(address: SocketAddr) -> SendRequest<Bytes> {
     let stream = TcpStream::connect(address).await.expect("the target listens");
     stream.set_nodelay(true).unwrap();
-    let (client, connection) = h2::client::handshake(stream).await.unwrap();
+    // The library hangs up on more unread small frames than its window would explain.
+    let (client, connection) =
+        h2::client::Builder::new().initial_connection_window_size(16 << 20).handshake(stream).await.unwrap();
     tokio::spawn(connection);
     client
 }

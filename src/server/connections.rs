@@ -74,6 +74,8 @@ pub fn http2() -> http2::Builder<TokioExecutor> {
         .max_header_list_size(MAX_HEADER_BYTES)
         // Envoy sends all of a thread's calls down one connection.
         .max_concurrent_streams(4096)
+        // The library hangs up on more unread small frames than half of this would hold, at 256 bytes each.
+        .initial_connection_window_size(4 << 20)
         // It resets a stream whenever a client hangs up. Closing the connection for that would
         // fail every other call on it.
         .max_pending_accept_reset_streams(4096);
