@@ -9,10 +9,12 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 use prost_types::{DescriptorProto, field_descriptor_proto::Type};
 
-const SERVICES: &[&str] = &[
+const FILES: &[&str] = &[
     "envoy/service/accesslog/v3/als.proto",
     "envoy/service/auth/v3/external_auth.proto",
+    "envoy/service/discovery/v3/discovery.proto",
     "envoy/service/ratelimit/v3/rls.proto",
+    "ratelimit/config/ratelimit/v3/rls_conf.proto",
     "tidegate/v1/tidegate.proto",
 ];
 
@@ -28,7 +30,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
 
-    let mut descriptors = protox::compile(SERVICES, ["proto"])?;
+    let mut descriptors = protox::compile(FILES, ["proto"])?;
     fs::write(out_dir.join("reflection.bin"), descriptors.encode_to_vec())?;
 
     for file in &mut descriptors.file {

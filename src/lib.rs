@@ -24,6 +24,8 @@ mod outbound;
 
 mod doors;
 
+mod compat;
+
 mod server;
 
 mod cli;

@@ -24,6 +24,10 @@ enum Format {
 }
 
 impl Logging {
+    pub fn new(log_level: Level, is_json: bool) -> Self {
+        Self { log_format: if is_json { Format::Json } else { Format::Text }, log_level }
+    }
+
     pub fn install(&self) {
         // Libraries log requests' contents at their lower levels.
         let filter =

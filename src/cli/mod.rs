@@ -4,6 +4,7 @@ mod logging;
 mod validate;
 
 use std::{
+    env,
     fmt::Display,
     io::{self, Write},
     path::PathBuf,
@@ -12,7 +13,10 @@ use std::{
 
 use clap::{Parser, Subcommand};
 
-use crate::server::{self, Settings};
+use crate::{
+    compat,
+    server::{self, ServeError, Settings},
+};
 
 /// Exact, shared rate limits for Envoy, NGINX and applications.
 #[derive(Parser)]
@@ -26,6 +30,8 @@ struct Cli {
 enum Command {
     /// Answer proxies and applications
     Serve(Box<Serve>),
+    /// Take the place of envoyproxy/ratelimit, with its variables, files, ports and Redis keys
+    Ratelimit,
     /// Check policy files, and say how to mend them
     Validate {
         /// Policy files, or folders of them
@@ -45,7 +51,10 @@ struct Serve {
 /// Runs the command that the process's arguments name.
 #[must_use]
 pub fn run() -> ExitCode {
-    let succeeded = match Cli::parse().command {
+    let program = env::args_os().next().map(PathBuf::from).unwrap_or_default();
+    let command = if program.ends_with("ratelimit") { Command::Ratelimit } else { Cli::parse().command };
+    let succeeded = match command {
+        Command::Ratelimit => serve_as_ratelimit().map_err(complain).is_ok(),
         Command::Serve(serve) => {
             serve.logging.install();
             server::serve(&serve.settings).map_err(complain).is_ok()
@@ -53,6 +62,15 @@ pub fn run() -> ExitCode {
         Command::Validate { paths } => validate::validate(&paths),
     };
     if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn serve_as_ratelimit() -> Result<(), ServeError> {
+    let settings = compat::Settings::from_environment()?;
+    logging::Logging::new(settings.log_level, settings.logs_json).install();
+    for warning in &settings.warnings {
+        tracing::warn!("{warning}");
+    }
+    server::serve_as_ratelimit(settings)
 }
 
 /// Unlike `println!`, these do not panic when the reader has gone.

@@ -146,7 +146,7 @@ fn response_of(decision: &Decision<'_>, is_connection: bool) -> CheckResponse {
         }
     };
     CheckResponse {
-        status: Some(rpc::Status { code: code.into() }),
+        status: Some(rpc::Status { code: code.into(), message: Bytes::new() }),
         http_response: Some(response),
         dynamic_metadata: metadata::with_ticket(decision.ticket.as_deref()),
     }

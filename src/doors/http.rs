@@ -21,7 +21,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Why a call got no decision.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum HttpError {
+pub enum HttpError {
     #[error("no such route; use /v1/check, /v1/report, /v1/auth-request/DOMAIN or /v1/gate/DOMAIN")]
     NoSuchRoute,
     #[error("this route takes POST")]
@@ -76,7 +76,7 @@ pub async fn serve_http(doors: &Doors, request: HttpRequest) -> HttpResponse {
     result.unwrap_or_else(|error| error_response(&error))
 }
 
-pub(super) async fn read_body(body: Incoming) -> Result<Vec<u8>, HttpError> {
+pub async fn read_body(body: Incoming) -> Result<Vec<u8>, HttpError> {
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(HttpError::TooLarge);
     }

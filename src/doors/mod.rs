@@ -11,7 +11,7 @@ mod http;
 mod metadata;
 mod nginx;
 mod outcomes;
-mod proto;
+pub mod proto;
 mod quota_headers;
 mod reply;
 mod rls;
@@ -22,9 +22,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use self::{
-    grpc::{Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes},
+    grpc::{Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, deadline, grpc_routes},
     held::take_hold,
-    http::{HttpResponse, serve_http, text_response},
+    http::{HttpRequest, HttpResponse, read_body, serve_http, text_response},
+    rls::{Answering, OtherDomains},
 };
 use crate::{
     engine::{Domain, Engine},
@@ -37,13 +38,14 @@ pub struct Doors {
     pub engine: Engine,
     /// For ext_authz calls that name no domain.
     pub default_domain: Option<String>,
+    pub other_domains: Box<dyn OtherDomains>,
     /// Becomes true at shutdown. Whatever is open holds a receiver until it has finished.
     pub closing: watch::Sender<bool>,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("no policy has the domain `{0}`")]
-struct UnknownDomain(String);
+pub struct UnknownDomain(String);
 
 impl Doors {
     /// An unknown domain is a mistake in the caller's configuration, so it is counted and logged.

@@ -1,6 +1,7 @@
 //! Envoy's rate-limit service, v3.
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use tonic::{Response, Status};
 
 use super::{
@@ -33,12 +34,23 @@ const TICKET: &str = "tidegate.ticket";
 const STATUS: &str = "tidegate.status";
 const USAGE_PREFIX: &[u8] = b"tidegate.usage.";
 
+pub type Answering<'a> = BoxFuture<'a, Result<RateLimitResponse, Status>>;
+
+/// Answers for domains that are not policies.
+pub trait OtherDomains: Send + Sync {
+    /// `None` for a domain that it does not have.
+    fn answer<'a>(&'a self, call: &'a tonic::Request<RateLimitRequest>) -> Option<Answering<'a>>;
+}
+
 #[tonic::async_trait]
 impl RateLimitService for Doors {
     async fn should_rate_limit(
         &self,
         call: tonic::Request<RateLimitRequest>,
     ) -> Result<Response<RateLimitResponse>, Status> {
+        if let Some(answering) = self.other_domains.answer(&call) {
+            return answering.await.map(Response::new);
+        }
         let message = call.get_ref();
         let mut response = Response::new(RateLimitResponse {
             overall_code: Code::Ok.into(),

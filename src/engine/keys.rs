@@ -11,9 +11,6 @@ use crate::{
     store::{Key, KeyBuilder},
 };
 
-/// A longer value stands in its key as a digest.
-const MAX_PLAIN_VALUE_BYTES: usize = 64;
-
 /// One value for each part of a rule's key.
 pub type KeyValues<'v, 'a> = SmallVec<[(AttributeId, &'v Value<'a>); 2]>;
 
@@ -30,7 +27,7 @@ impl Namer<'_> {
             let attribute = &self.schema[id];
             match &value.datum {
                 Datum::Address(address) => key.value(&attribute.name, self.client(*address).as_bytes()),
-                Datum::Text(text) if attribute.kind.is_private() || text.len() > MAX_PLAIN_VALUE_BYTES => {
+                Datum::Text(text) if attribute.kind.is_private() || text.len() > KeyBuilder::MAX_PLAIN_VALUE_BYTES => {
                     key.digest(&attribute.name, self.digester.digest(text).as_ref());
                 }
                 Datum::Text(text) => key.value(&attribute.name, text),

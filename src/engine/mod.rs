@@ -27,6 +27,7 @@ pub use challenge::{Verification, Verifier, Verifying};
 pub use decision::Decision;
 pub use domains::{Domain, Domains, Observer};
 pub use holds::{Hold, Holds};
+pub use planner::MAX_COUNTERS;
 pub use refusal::Refusal;
 pub use standing::Standing;
 pub use usage::Usage;
@@ -109,11 +110,22 @@ impl Engine {
         }
     }
 
-    async fn apply(&self, plan: &Arc<Plan>, now: Instant, deadline: Option<Instant>) -> Result<Readings, StoreDown> {
+    /// Also for those who build their own plans. The store's timeout counts from `now`.
+    pub async fn apply(
+        &self,
+        plan: &Arc<Plan>,
+        now: Instant,
+        deadline: Option<Instant>,
+    ) -> Result<Readings, StoreDown> {
         if plan.charges.is_empty() {
             return Ok(Readings::new());
         }
         self.store.apply(plan, self.store_deadline(now, deadline)).await.map_err(|_| StoreDown)
+    }
+
+    /// Takes back a plan that passed. If that fails, its charges stand.
+    pub async fn undo(&self, plan: &Plan, readings: &Readings) {
+        self.store.undo(plan, readings, self.patient_deadline()).await.ok();
     }
 
     fn store_deadline(&self, now: Instant, callers: Option<Instant>) -> Instant {

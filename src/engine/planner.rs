@@ -14,7 +14,8 @@ use crate::{
     store::{Ban, Charge, Effect, Key, Mode, Pass, Plan, ticket},
 };
 
-const MAX_COUNTERS: usize = 2048;
+/// In one request.
+pub const MAX_COUNTERS: usize = 2048;
 
 pub struct Planner<'d, 'v, 'a> {
     domain: &'d Domain,

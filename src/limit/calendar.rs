@@ -20,9 +20,13 @@ impl Window {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Calendar {
-    pub period: Period,
-    pub zone: TimeZone,
+pub enum Calendar {
+    Local {
+        period: Period,
+        zone: TimeZone,
+    },
+    /// Windows of this many seconds, above zero, from the Unix epoch.
+    Epoch(u64),
 }
 
 /// 1970-01-05, the first Monday, in seconds.
@@ -32,21 +36,38 @@ impl Calendar {
     /// The window that holds `now`. Windows neither overlap nor leave gaps.
     pub fn window(&self, now: Time) -> Window {
         let second = now.unix_seconds().cast_signed();
-        let bounds = Timestamp::from_second(second).ok().and_then(|now| match self.period {
-            Period::Seconds(length) if length <= Period::HOUR => Some(self.short(now, length.cast_signed())),
-            Period::Seconds(length) => self.long(now, length),
-            Period::Months(months) => self.monthly(now, months.cast_signed()),
-        });
+        let bounds = match *self {
+            Self::Local { period, ref zone } => WallClock { zone }.bounds(second, period),
+            Self::Epoch(length) => {
+                let start = second - second % length.cast_signed();
+                Some((start, start + length.cast_signed()))
+            }
+        };
         let time = |second: i64| Time(second.max(0).cast_unsigned().saturating_mul(1_000_000));
         // Only a clock past the year 9999 has no calendar.
         bounds.map_or(Window::ALWAYS, |(start, end)| Window { start: time(start), end: time(end) })
+    }
+}
+
+struct WallClock<'z> {
+    zone: &'z TimeZone,
+}
+
+impl WallClock<'_> {
+    fn bounds(&self, second: i64, period: Period) -> Option<(i64, i64)> {
+        let now = Timestamp::from_second(second).ok()?;
+        match period {
+            Period::Seconds(length) if length <= Period::HOUR => Some(self.short(now, length.cast_signed())),
+            Period::Seconds(length) => self.long(now, length),
+            Period::Months(months) => self.monthly(now, months.cast_signed()),
+        }
     }
 
     /// Up to an hour, windows keep their real length: an hour that the clocks repeat is two
     /// windows. A change of offset always ends one.
     fn short(&self, now: Timestamp, length: i64) -> (i64, i64) {
         let second = now.as_second();
-        let start = second - self.wall_clock(now).rem_euclid(length);
+        let start = second - self.reading(now).rem_euclid(length);
         let just_after = Timestamp::from_second(second + 1).unwrap_or(now);
         let last_change = self.zone.preceding(just_after).next();
         let next_change = self.zone.following(now).next();
@@ -60,7 +81,7 @@ impl Calendar {
     fn long(&self, now: Timestamp, length: u64) -> Option<(i64, i64)> {
         let origin = if length.is_multiple_of(Period::WEEK) { FIRST_MONDAY } else { 0 };
         let length = length.cast_signed();
-        let guess = (self.wall_clock(now) - origin).div_euclid(length);
+        let guess = (self.reading(now) - origin).div_euclid(length);
         enclosing(now, guess, |index| {
             let wall_clock = Timestamp::from_second(origin + index * length).ok()?;
             self.zone.to_timestamp(TimeZone::UTC.to_datetime(wall_clock)).ok()
@@ -77,7 +98,7 @@ impl Calendar {
         })
     }
 
-    fn wall_clock(&self, now: Timestamp) -> i64 {
+    fn reading(&self, now: Timestamp) -> i64 {
         now.as_second() + i64::from(self.zone.to_offset(now).seconds())
     }
 }
@@ -107,7 +128,7 @@ mod tests {
     const DAY: Period = Period::Seconds(Period::DAY);
 
     fn calendar(zone: &str, period: Period) -> Calendar {
-        Calendar { period, zone: TimeZone::get(zone).unwrap() }
+        Calendar::Local { period, zone: TimeZone::get(zone).unwrap() }
     }
 
     #[test]

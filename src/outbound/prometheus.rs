@@ -1,5 +1,7 @@
 //! The Prometheus recorder, and what each metric means.
 
+use std::time::Duration;
+
 use metrics::{describe_counter, describe_gauge, describe_histogram};
 pub use metrics_exporter_prometheus::BuildError as MetricsError;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
@@ -9,13 +11,23 @@ const SECONDS: &[f64] =
 const HOLDS: &[f64] = &[0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 const BATCH_SIZES: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
 
-/// The caller must run the handle's upkeep regularly, or samples pile up between scrapes.
+/// Often enough that the samples waiting to be summed stay small.
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Its upkeep runs on the current runtime.
 pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     let handle = PrometheusBuilder::new()
         .set_buckets(SECONDS)?
         .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), BATCH_SIZES)?
         .set_buckets_for_metric(Matcher::Suffix("hold_seconds".into()), HOLDS)?
         .install_recorder()?;
+    let kept = handle.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
+            kept.run_upkeep();
+        }
+    });
 
     describe_counter!("tidegate_requests_total", "Requests by domain and final verdict.");
     describe_counter!("tidegate_decisions_total", "What each rule that applied said of a request.");

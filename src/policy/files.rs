@@ -8,7 +8,7 @@ use std::{
 
 use foldhash::{HashMap, HashSet};
 
-use super::{FileProblem, Policy, Position, Problem, yaml};
+use super::{FileProblem, Policy, Position, Problem};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -43,15 +43,6 @@ pub fn list_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>, FileProblem> {
     Ok(files)
 }
 
-/// The policy unless it has errors, and its errors and warnings.
-pub fn load_file(file: &Path) -> (Option<Loaded>, Vec<FileProblem>) {
-    let (loaded, problems) = match read(file) {
-        Ok(text) => yaml::parse(&text),
-        Err(problem) => (None, vec![problem]),
-    };
-    (loaded, problems.into_iter().map(|problem| in_file(file, problem)).collect())
-}
-
 /// Which file each domain belongs to.
 #[derive(Default)]
 pub struct DomainClaims(HashMap<String, PathBuf>);
@@ -69,7 +60,7 @@ impl DomainClaims {
     }
 }
 
-fn read(file: &Path) -> Result<String, Problem> {
+pub fn read_file(file: &Path) -> Result<String, Problem> {
     let mut bytes = Vec::new();
     let read = File::open(file).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|error| unreadable(&error))? as u64 > MAX_FILE_BYTES {

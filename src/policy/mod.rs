@@ -12,14 +12,13 @@ mod yaml;
 
 pub use bandwidth::Bandwidth;
 pub use condition::{Condition, Patterns};
-pub use files::{DomainClaims, Loaded, list_files, load_file};
+pub use files::{DomainClaims, Loaded, list_files, read_file};
 pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement, Statuses};
 pub use matching::{Flaw, KeyPart, Match, Selection};
 pub use problem::{FileProblem, Position, Problem, Severity};
 pub use rule::{IfMissing, Rule};
 pub use services::{Challenge, Provider, Variable, Webhook, is_web_address};
-#[cfg(any(test, feature = "fuzzing"))]
-pub use yaml::parse;
+pub use yaml::{Duplicates, Node, NodeValue, mend, parse, parse_documents};
 
 use crate::request::Schema;
 

@@ -26,6 +26,14 @@ impl Wildcards {
     }
 }
 
+impl<'p> FromIterator<&'p [u8]> for Wildcards {
+    fn from_iter<I: IntoIterator<Item = &'p [u8]>>(patterns: I) -> Self {
+        let mut wildcards = Self::default();
+        patterns.into_iter().for_each(|pattern| wildcards.insert(pattern));
+        wildcards
+    }
+}
+
 /// What the last wildcard stands for, if the pattern matches.
 fn rest_after<'t>(pieces: &[Box<[u8]>], text: &'t [u8]) -> Option<&'t [u8]> {
     let [first, middle @ .., last] = pieces else {

@@ -18,11 +18,13 @@ const DELIVERY_PATIENCE: Duration = Duration::from_secs(5);
 pub struct Chores {
     pub syslog: Option<UdpSocket>,
     pub web: Arc<Web>,
+    pub doors: Arc<Doors>,
 }
 
 impl Chores {
     /// Runs until `work` is done, and then raises the alerts that it has left.
-    pub async fn beside(self, work: impl Future<Output = ()> + Send + 'static, doors: Arc<Doors>) {
+    pub async fn beside(self, work: impl Future<Output = ()> + Send + 'static) {
+        let doors = self.doors;
         match self.syslog.map(tokio::net::UdpSocket::from_std) {
             Some(Ok(socket)) => drop(tokio::spawn(serve_syslog(doors.clone(), socket))),
             Some(Err(error)) => tracing::error!(%error, "cannot take outcomes from --syslog"),

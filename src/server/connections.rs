@@ -1,10 +1,19 @@
 //! Sockets, and the HTTP settings that every port shares.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{
+    fs, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::unix::fs::FileTypeExt,
+    path::Path,
+    time::Duration,
+};
 
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream},
+};
 
 use crate::throttle::Throttle;
 
@@ -21,11 +30,88 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// Finds the gRPC callers that have gone without a word.
 const PING_INTERVAL: Duration = Duration::from_mins(1);
 
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+pub enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+/// A connection that belongs to no runtime yet.
+pub enum Socket {
+    Tcp(std::net::TcpStream),
+    Unix(std::os::unix::net::UnixStream),
+}
+
+impl Listener {
+    pub fn tcp(address: SocketAddr) -> io::Result<Self> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG).map(Self::Tcp)
+    }
+
+    /// As in Go, `0.0.0.0` takes IPv6 too, where the machine has it.
+    pub fn dual_stack(address: SocketAddr) -> io::Result<Self> {
+        let both =
+            (address.ip() == Ipv4Addr::UNSPECIFIED).then(|| Self::tcp((Ipv6Addr::UNSPECIFIED, address.port()).into()));
+        both.and_then(Result::ok).map_or_else(|| Self::tcp(address), Ok)
+    }
+
+    /// Takes the place of a socket that an earlier process has left.
+    pub fn unix(path: &Path) -> io::Result<Self> {
+        let is_socket = fs::metadata(path).is_ok_and(|file| file.file_type().is_socket());
+        if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
+            fs::remove_file(path)?;
+        }
+        UnixListener::bind(path).map(Self::Unix)
+    }
+
+    pub fn address(&self) -> io::Result<String> {
+        Ok(match self {
+            Self::Tcp(listener) => listener.local_addr()?.to_string(),
+            Self::Unix(listener) => listener.local_addr()?.as_pathname().unwrap_or(Path::new("")).display().to_string(),
+        })
+    }
+
+    pub async fn accept(&self) -> Socket {
+        static LOG: Throttle = Throttle::occasional();
+        loop {
+            match self.try_to_accept().await {
+                Ok(socket) => return socket,
+                Err(error) => {
+                    if let Some(suppressed) = LOG.admit() {
+                        tracing::warn!(%error, suppressed, "cannot accept a connection");
+                    }
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn try_to_accept(&self) -> io::Result<Socket> {
+        match self {
+            Self::Tcp(listener) => {
+                let (stream, _) = listener.accept().await?;
+                // This fails only if the peer has gone, which the first read shows too.
+                stream.set_nodelay(true).ok();
+                stream.into_std().map(Socket::Tcp)
+            }
+            Self::Unix(listener) => listener.accept().await?.0.into_std().map(Socket::Unix),
+        }
+    }
+}
+
+impl Socket {
+    /// To the current runtime.
+    pub fn attach(self) -> io::Result<Box<dyn Stream>> {
+        Ok(match self {
+            Self::Tcp(stream) => Box::new(TcpStream::from_std(stream)?),
+            Self::Unix(stream) => Box::new(UnixStream::from_std(stream)?),
+        })
+    }
 }
 
 pub fn listen_udp(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
@@ -34,25 +120,6 @@ pub fn listen_udp(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
     // A burst of outcomes waits here or is lost. The kernel may grant less.
     socket2::SockRef::from(&socket).set_recv_buffer_size(8 << 20).ok();
     Ok(socket)
-}
-
-pub async fn accept(listener: &TcpListener) -> TcpStream {
-    static LOG: Throttle = Throttle::occasional();
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                // This fails only if the peer has gone, which the first read shows too.
-                stream.set_nodelay(true).ok();
-                return stream;
-            }
-            Err(error) => {
-                if let Some(suppressed) = LOG.admit() {
-                    tracing::warn!(%error, suppressed, "cannot accept a connection");
-                }
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
 }
 
 pub fn http1() -> http1::Builder {

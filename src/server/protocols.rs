@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, future, sync::Arc};
 
+use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, header};
 use hyper::{
     server::conn::{http1, http2},
@@ -10,21 +11,36 @@ use hyper::{
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
     sync::{mpsc, watch},
 };
 use tonic::service::Routes;
 
 use super::{
-    connections,
-    visits::{Stream, Visit},
+    connections::{self, Stream},
+    visits::Visit,
 };
 use crate::{
-    doors::{Doors, Patience, serve_http, take_hold},
+    doors::{HttpRequest, HttpResponse, Patience, take_hold},
     engine::Hold,
 };
 
-pub async fn serve_grpc_on(stream: TcpStream, visit: Arc<Visit>, routes: Routes, mut closing: watch::Receiver<bool>) {
+/// What answers an HTTP port's requests.
+pub type Pages = Arc<dyn Fn(HttpRequest) -> BoxFuture<'static, HttpResponse> + Send + Sync>;
+
+pub fn pages<S, F>(state: Arc<S>, answer: impl Fn(Arc<S>, HttpRequest) -> F + Send + Sync + 'static) -> Pages
+where
+    S: Send + Sync + 'static,
+    F: Future<Output = HttpResponse> + Send + 'static,
+{
+    Arc::new(move |request| Box::pin(answer(state.clone(), request)))
+}
+
+pub async fn serve_grpc_on(
+    stream: Box<dyn Stream>,
+    visit: Arc<Visit>,
+    routes: Routes,
+    mut closing: watch::Receiver<bool>,
+) {
     let Some(stream) = visit.handshake(stream, true).await else {
         return;
     };
@@ -58,15 +74,15 @@ pub async fn serve_grpc_on(stream: TcpStream, visit: Arc<Visit>, routes: Routes,
 
 /// A held request keeps only its socket. The buffers of an HTTP connection would cost ten times as much.
 pub async fn serve_http_on(
-    stream: TcpStream,
+    stream: Box<dyn Stream>,
     visit: Arc<Visit>,
-    doors: Arc<Doors>,
+    pages: Pages,
     mut closing: watch::Receiver<bool>,
 ) {
     let Some(mut stream) = Box::pin(visit.handshake(stream, false)).await else {
         return;
     };
-    let Some((hold, answer)) = Box::pin(serve_until_held(&mut *stream, &visit, &doors, &mut closing)).await else {
+    let Some((hold, answer)) = Box::pin(serve_until_held(&mut *stream, &visit, &pages, &mut closing)).await else {
         return;
     };
     let _busy = visit.begin_call();
@@ -82,14 +98,14 @@ pub async fn serve_http_on(
 async fn serve_until_held(
     stream: &mut dyn Stream,
     visit: &Arc<Visit>,
-    doors: &Arc<Doors>,
+    pages: &Pages,
     closing: &mut watch::Receiver<bool>,
 ) -> Option<(Hold, Vec<u8>)> {
     let (hand_over, mut held) = mpsc::channel(1);
     let service = service_fn(|request| {
-        let (busy, doors, hand_over) = (visit.begin_call(), doors.clone(), hand_over.clone());
+        let (busy, answering, hand_over) = (visit.begin_call(), pages(request), hand_over.clone());
         async move {
-            let mut response = serve_http(&doors, request).await;
+            let mut response = answering.await;
             if let Some(hold) = take_hold(response.extensions_mut()) {
                 hand_over.send(Box::new((hold, last_answer(response.headers())))).await.ok();
                 return future::pending().await;

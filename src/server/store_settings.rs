@@ -99,6 +99,7 @@ impl StoreSettings {
             tls: TlsFiles {
                 authority: self.store_ca.clone(),
                 identity: self.store_cert.clone().zip(self.store_key.clone()),
+                trusts_any_server: false,
             },
         })
     }

@@ -5,8 +5,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::runtime::Runtime;
-
 use super::{ServeError, Settings, store_settings::StoreSettings};
 use crate::{
     limit::SystemClock,
@@ -76,8 +74,8 @@ impl Stores {
         Ok(Self { home, region, leases })
     }
 
-    pub fn for_worker(&self, runtime: &Runtime) -> Arc<dyn Store> {
-        let _on_the_worker = runtime.enter();
+    /// Its tasks run on the current runtime.
+    pub fn for_worker(&self) -> Arc<dyn Store> {
         let home = self.home.connect();
         if self.home.redis.is_none() && self.region.is_none() {
             return home;

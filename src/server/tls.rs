@@ -12,11 +12,14 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{
         RootCertStore, ServerConfig,
+        client::verify_server_name,
         crypto::aws_lc_rs,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        server::WebPkiClientVerifier,
+        server::{ParsedCertificate, WebPkiClientVerifier},
     },
 };
+
+use super::connections::Stream;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -35,6 +38,10 @@ pub struct TlsSettings {
     #[arg(long, env = "TIDEGATE_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
     pub tls_client_ca: Option<PathBuf>,
 
+    /// And only those whose certificate has this name
+    #[arg(long, env = "TIDEGATE_TLS_CLIENT_NAME", value_name = "NAME", requires = "tls_client_ca")]
+    pub tls_client_name: Option<String>,
+
     /// The same on the admin port, whose probes and scrapes must then speak it
     #[arg(long, env = "TIDEGATE_ADMIN_TLS", requires = "tls_cert")]
     pub admin_tls: bool,
@@ -50,6 +57,7 @@ pub struct TlsError {
 pub struct Tls {
     /// For HTTP/1.1, and for HTTP/2.
     configs: ArcSwap<[Arc<ServerConfig>; 2]>,
+    client_name: Option<String>,
 }
 
 impl Tls {
@@ -60,13 +68,22 @@ impl Tls {
         };
         let files = Files { certificate, key, client_ca: settings.tls_client_ca.clone() };
         let contents = files.contents();
-        let tls = Arc::new(Self { configs: ArcSwap::from_pointee(files.load()?) });
+        let tls = Arc::new(Self {
+            configs: ArcSwap::from_pointee(files.load()?),
+            client_name: settings.tls_client_name.clone(),
+        });
         tokio::spawn(tls.clone().keep_fresh(files, contents));
         Ok(Some(tls))
     }
 
-    pub fn acceptor(&self, http2: bool) -> TlsAcceptor {
-        self.configs.load()[usize::from(http2)].clone().into()
+    pub async fn accept(&self, stream: Box<dyn Stream>, http2: bool) -> Option<Box<dyn Stream>> {
+        let acceptor = TlsAcceptor::from(self.configs.load()[usize::from(http2)].clone());
+        let stream = acceptor.accept(stream).await.ok()?;
+        if let Some(name) = &self.client_name {
+            let certificate = ParsedCertificate::try_from(stream.get_ref().1.peer_certificates()?.first()?).ok()?;
+            verify_server_name(&certificate, &name.as_str().try_into().ok()?).ok()?;
+        }
+        Some(Box::new(stream))
     }
 
     async fn keep_fresh(self: Arc<Self>, files: Files, mut attempted: Vec<Option<Vec<u8>>>) {

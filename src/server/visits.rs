@@ -9,22 +9,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-    sync::{Notify, OwnedSemaphorePermit, Semaphore},
-};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-use super::tls::Tls;
+use super::{connections::Stream, tls::Tls};
 use crate::throttle::Throttle;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// While places are wanted, a connection that makes no call for this long gives up its own.
 const CROWDED_PATIENCE: Duration = Duration::from_millis(100);
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+/// Descriptors kept for the admin port, Redis, files and outside services.
+const SPARE_DESCRIPTORS: u64 = 1024;
 
 /// Bounds the connections to some ports, so that idle ones cannot use up the process's descriptors.
 pub struct Venue {
@@ -37,7 +32,10 @@ pub struct Venue {
 
 impl Venue {
     pub fn new(places: usize, max_age: Duration, tls: Option<Arc<Tls>>) -> Arc<Self> {
-        let places = Arc::new(Semaphore::new(places.min(Semaphore::MAX_PERMITS)));
+        // The limit on descriptors is often 1,024 until it is raised.
+        let descriptors = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+        let room = descriptors.saturating_sub(SPARE_DESCRIPTORS).max(descriptors / 2).try_into().unwrap_or(usize::MAX);
+        let places = Arc::new(Semaphore::new(places.min(room).min(Semaphore::MAX_PERMITS)));
         Arc::new(Self { places, crowded: Notify::new(), max_age, tls, leaving: AtomicBool::new(false) })
     }
 
@@ -85,14 +83,12 @@ pub struct Busy(Arc<Visit>);
 
 impl Visit {
     /// `None` if the handshake fails, which is the peer's to report.
-    pub async fn handshake(&self, stream: TcpStream, http2: bool) -> Option<Box<dyn Stream>> {
+    pub async fn handshake(&self, stream: Box<dyn Stream>, http2: bool) -> Option<Box<dyn Stream>> {
         let Some(tls) = &self.venue.tls else {
-            return Some(Box::new(stream));
+            return Some(stream);
         };
         tokio::select! {
-            stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.acceptor(http2).accept(stream)) => {
-                Some(Box::new(stream.ok()?.ok()?))
-            }
+            stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream, http2)) => stream.ok()?,
             () = self.is_in_the_way() => None,
         }
     }

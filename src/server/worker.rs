@@ -2,26 +2,17 @@
 
 use std::{num::NonZeroUsize, sync::Arc, thread, time::Duration};
 
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::{mpsc, watch},
-};
+use tokio::sync::{mpsc, watch};
 use tonic::service::Routes;
 
 use super::{
-    ServeError, Settings,
-    admin::Admin,
+    ServeError,
     chores::Chores,
-    connections,
-    protocols::{serve_grpc_on, serve_http_on},
-    stores::Stores,
+    connections::{Listener, Socket},
+    protocols::{Pages, serve_grpc_on, serve_http_on},
     visits::{Venue, Visit},
 };
-use crate::{
-    doors::{Doors, grpc_routes},
-    engine::{Domains, Engine, Holds},
-    request::Digester,
-};
+use crate::engine::Holds;
 
 /// How long calls in flight may take at shutdown, once none is held.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,7 +25,17 @@ pub enum Port {
     Http,
 }
 
-type Arrival = (Port, std::net::TcpStream, Arc<Visit>);
+type Arrival = (Port, Socket, Arc<Visit>);
+
+/// What one worker serves.
+pub struct Services {
+    pub grpc: Routes,
+    pub http: Pages,
+    /// Becomes true at shutdown. Whatever is open holds a receiver until it has finished.
+    pub closing: watch::Sender<bool>,
+    pub holds: Arc<Holds>,
+    pub chores: Option<Chores>,
+}
 
 pub struct Workers {
     inboxes: Vec<mpsc::Sender<Arrival>>,
@@ -42,39 +43,24 @@ pub struct Workers {
 }
 
 impl Workers {
+    /// What `equip` spawns runs on the worker that it equips.
     pub fn start(
-        settings: &Settings,
-        domains: &Arc<Domains>,
-        stores: &Stores,
-        admin: &Admin,
-        chores: Chores,
+        count: Option<NonZeroUsize>,
+        mut equip: impl FnMut() -> Result<Services, ServeError>,
     ) -> Result<Self, ServeError> {
-        let count = settings.workers.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+        let count = count.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
         let mut workers = Self { inboxes: Vec::new(), threads: Vec::new() };
-        let mut chores = Some(chores);
-        let holds = Arc::new(Holds::new(settings.max_hold, settings.max_held));
         for index in 0..count {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let engine = Engine {
-                domains: domains.clone(),
-                store: stores.for_worker(&runtime),
-                store_timeout: settings.stores.store_timeout,
-                holds: holds.clone(),
-                digester: Digester::new(&Settings::secret()),
+            let mut services = {
+                let _on_the_worker = runtime.enter();
+                equip()?
             };
-            let doors = Arc::new(Doors {
-                engine,
-                default_domain: settings.default_domain.clone(),
-                closing: watch::Sender::new(false),
-            });
-            let routes = admin.add_grpc_introspection(grpc_routes(&doors))?.prepare();
-
             let (inbox, arrivals) = mpsc::channel(INBOX_SIZE);
             let thread = thread::Builder::new().name(format!("worker-{index}"));
-            let (work, chores) = (work(arrivals, doors.clone(), routes), chores.take());
-            workers.threads.push(thread.spawn(move || match chores {
-                Some(chores) => runtime.block_on(chores.beside(work, doors)),
-                None => runtime.block_on(work),
+            workers.threads.push(thread.spawn(move || match services.chores.take() {
+                Some(chores) => runtime.block_on(chores.beside(work(arrivals, services))),
+                None => runtime.block_on(work(arrivals, services)),
             })?);
             workers.inboxes.push(inbox);
         }
@@ -87,11 +73,9 @@ impl Workers {
 
     /// Hands connections to the workers in turn. Proxies keep few and use them alike, so this
     /// spreads them more evenly than the kernel's hash would.
-    pub async fn deal(&self, listener: TcpListener, port: Port, venue: &Arc<Venue>) {
+    pub async fn deal(&self, listener: Listener, port: Port, venue: &Arc<Venue>) {
         for inbox in self.inboxes.iter().cycle() {
-            if let Ok(stream) = connections::accept(&listener).await.into_std()
-                && inbox.send((port, stream, venue.admit().await)).await.is_err()
-            {
+            if inbox.send((port, listener.accept().await, venue.admit().await)).await.is_err() {
                 return tracing::error!("a worker has stopped");
             }
         }
@@ -104,22 +88,25 @@ impl Workers {
     }
 }
 
-async fn work(mut arrivals: mpsc::Receiver<Arrival>, doors: Arc<Doors>, routes: Routes) {
-    while let Some((port, stream, visit)) = arrivals.recv().await {
-        let closing = doors.closing.subscribe();
-        match (port, TcpStream::from_std(stream)) {
-            (Port::Grpc, Ok(stream)) => drop(tokio::spawn(serve_grpc_on(stream, visit, routes.clone(), closing))),
-            (Port::Http, Ok(stream)) => drop(tokio::spawn(serve_http_on(stream, visit, doors.clone(), closing))),
+async fn work(mut arrivals: mpsc::Receiver<Arrival>, Services { grpc, http, closing, holds, .. }: Services) {
+    while let Some((port, socket, visit)) = arrivals.recv().await {
+        match (port, socket.attach()) {
+            (Port::Grpc, Ok(stream)) => {
+                drop(tokio::spawn(serve_grpc_on(stream, visit, grpc.clone(), closing.subscribe())));
+            }
+            (Port::Http, Ok(stream)) => {
+                drop(tokio::spawn(serve_http_on(stream, visit, http.clone(), closing.subscribe())));
+            }
             (_, Err(_)) => {}
         }
     }
-    doors.closing.send_replace(true);
+    closing.send_replace(true);
     let patience = async {
-        doors.engine.holds.drain().await;
+        holds.drain().await;
         tokio::time::sleep(DRAIN_TIMEOUT).await;
     };
     tokio::select! {
-        () = doors.closing.closed() => {}
+        () = closing.closed() => {}
         () = patience => {}
     }
 }

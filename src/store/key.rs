@@ -20,6 +20,7 @@ pub fn escape_name(name: &str) -> impl std::fmt::Display {
 pub struct Key {
     name: String,
     shard: u8,
+    is_verbatim: bool,
 }
 
 impl Key {
@@ -30,8 +31,14 @@ impl Key {
         Self::stored(format!("#{name}"), shard)
     }
 
+    /// A name in another program's format. It is stored with no prefix or tag, and a window's start
+    /// follows it directly.
+    pub fn verbatim(name: String) -> Self {
+        Self { name, shard: 0, is_verbatim: true }
+    }
+
     pub(super) fn stored(name: String, shard: usize) -> Self {
-        Self { name, shard: u8::try_from(shard % Self::SHARDS).unwrap_or(0) }
+        Self { name, shard: u8::try_from(shard % Self::SHARDS).unwrap_or(0), is_verbatim: false }
     }
 
     /// This key, moved to the shard of `other`, so that one script can reach both.
@@ -41,7 +48,7 @@ impl Key {
 
     /// A key in the same shard whose name goes on from this one's.
     pub fn suffixed(&self, suffix: &str) -> Self {
-        Self { name: format!("{}#{suffix}", self.name), shard: self.shard }
+        Self { name: format!("{}#{suffix}", self.name), ..*self }
     }
 
     /// `DOMAIN:RULE:LIMIT`.
@@ -68,11 +75,22 @@ impl Key {
         self.shard.into()
     }
 
+    pub fn is_verbatim(&self) -> bool {
+        self.is_verbatim
+    }
+
+    /// What Redis Cluster would hash of a verbatim name: its own `{tag}`, or else all of it.
+    pub(super) fn hashed_part(name: &[u8]) -> &[u8] {
+        let after_brace = memchr::memchr(b'{', name).map(|brace| &name[brace + 1..]);
+        let tag = after_brace.and_then(|rest| Some(&rest[..memchr::memchr(b'}', rest)?]));
+        tag.filter(|tag| !tag.is_empty()).unwrap_or(name)
+    }
+
     /// Appends the name under which the count for `window` is kept.
     pub fn write_to(&self, out: &mut Vec<u8>, window: Option<Window>) {
         out.extend_from_slice(self.name.as_bytes());
         if let Some(window) = window {
-            out.push(b'@');
+            out.extend((!self.is_verbatim).then_some(b'@'));
             out.extend_from_slice(itoa::Buffer::new().format(window.start.unix_seconds()).as_bytes());
         }
     }
@@ -85,6 +103,9 @@ pub struct KeyBuilder {
 }
 
 impl KeyBuilder {
+    /// A longer value stands in its key as a digest.
+    pub const MAX_PLAIN_VALUE_BYTES: usize = 64;
+
     /// `stem` is `DOMAIN:RULE:LIMIT`, with its names escaped.
     pub fn new(stem: &str) -> Self {
         let mut name = String::with_capacity(stem.len() + 48);
@@ -110,7 +131,7 @@ impl KeyBuilder {
 
     pub fn finish(self) -> Key {
         let [top_byte, ..] = self.values_hash.to_be_bytes();
-        Key { name: self.name, shard: top_byte >> 2 }
+        Key { name: self.name, shard: top_byte >> 2, is_verbatim: false }
     }
 }
 

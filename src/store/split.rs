@@ -31,6 +31,13 @@ pub struct Split {
     pub leases: Site,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct CallId<'c> {
+    keeper: Keeper,
+    /// The keys' shard or, for verbatim ones, what Redis Cluster hashes.
+    shard: (usize, &'c [u8]),
+}
+
 struct Part {
     store: Arc<dyn Store>,
     plan: Arc<Plan>,
@@ -60,10 +67,15 @@ impl Split {
     }
 
     /// Equal for the charges that can share a call.
-    fn call_of(&self, charge: &Charge) -> Whereabouts {
+    fn call_of<'c>(&self, charge: &'c Charge) -> CallId<'c> {
         let Whereabouts { keeper, shard } = Whereabouts::of(charge);
         let (keeper, site) = self.site(keeper);
-        Whereabouts { keeper, shard: if site.sharded { shard } else { 0 } }
+        let shard = match (site.sharded, charge.key.is_verbatim()) {
+            (false, _) => (0, &[][..]),
+            (true, false) => (shard, &[][..]),
+            (true, true) => (0, Key::hashed_part(charge.key.name().as_bytes())),
+        };
+        CallId { keeper, shard }
     }
 
     fn sole_store(&self, plan: &Plan) -> Option<&dyn Store> {
@@ -77,7 +89,7 @@ impl Split {
         for (index, charge) in plan.charges.iter().enumerate() {
             calls.entry(self.call_of(charge)).or_default().push(index);
         }
-        let part = |(call, indices): (Whereabouts, Vec<usize>)| {
+        let part = |(call, indices): (CallId<'_>, Vec<usize>)| {
             let plan = Arc::new(extract(plan, &indices));
             let any = |test: fn(&Charge) -> bool| plan.charges.iter().any(test);
             let is_far = call.keeper == Keeper::Home && self.region.is_some();

@@ -24,6 +24,7 @@ mod outages;
 mod outcomes;
 mod pacing;
 mod proxies;
+mod ratelimit;
 mod reload;
 mod rls;
 mod secrets;

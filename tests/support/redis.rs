@@ -73,7 +73,9 @@ impl Redis {
 
     #[track_caller]
     pub fn await_info(&self, words: &str) {
-        eventually(words, || self.query::<String>(&["INFO"]).contains(words));
+        // A sentinel closes every connection to a server whose role it changes.
+        let info = || redis::cmd("INFO").query::<String>(&mut redis::Client::open(self.url())?.get_connection()?);
+        eventually(words, || info().is_ok_and(|info| info.contains(words)));
     }
 
     /// In order, without the one by which instances compare their secrets.

@@ -52,7 +52,7 @@ pub fn read(
             let cause = format!("`distinct` remembers at most {MAX_DISTINCT} values for each key");
             return Err(node.problem(cause, "shorten the period, or count requests with `sliding`"));
         }
-        _ => Algorithm::Fixed { limit, calendar: Calendar { period: quota.period, zone: context.zone.clone() } },
+        _ => Algorithm::Fixed { limit, calendar: Calendar::Local { period: quota.period, zone: context.zone.clone() } },
     };
     Ok(Numbers { algorithm, amount: limit, period: Some(quota.period), spelling })
 }

@@ -17,7 +17,11 @@ mod syntax;
 
 use jiff::tz::TimeZone;
 
-use self::node::{Node, suggest};
+use self::node::suggest;
+pub use self::{
+    node::{Node, Value as NodeValue, mend},
+    syntax::{Duplicates, parse_documents},
+};
 use super::{Action, Challenge, Condition, HeaderStyle, Loaded, Policy, Problem, Rule, Severity};
 use crate::request::Schema;
 

@@ -10,6 +10,8 @@ const MAX_NAME_BYTES: usize = 128;
 pub struct Node {
     pub at: Position,
     pub value: Value,
+    /// It is a scalar with no quotes.
+    pub is_plain: bool,
 }
 
 #[derive(Debug)]
@@ -27,6 +29,11 @@ pub enum Value {
 }
 
 impl Node {
+    /// What an empty file holds.
+    pub fn empty() -> Self {
+        Self { at: Position::START, value: Value::Null("".into()), is_plain: true }
+    }
+
     pub fn problem(&self, cause: impl Into<String>, mend: impl Into<String>) -> Problem {
         Problem::error(self.at, cause, mend)
     }

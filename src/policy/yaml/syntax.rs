@@ -6,7 +6,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, SeqAccess, Visitor},
 };
-use serde_saphyr::{Error, Location, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
+use serde_saphyr::{DuplicateKeyPolicy, Error, Location, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
 use super::node::{Node, Value};
 use crate::policy::{Position, Problem};
@@ -14,7 +14,22 @@ use crate::policy::{Position, Problem};
 /// Room for what 16 MiB of rules can hold. Aliases that expand past it are refused.
 const MAX_NODES: usize = 6_000_000;
 
+/// What it means when a key stands twice in a map.
+#[derive(Clone, Copy)]
+pub enum Duplicates {
+    Error,
+    LastWins,
+}
+
 pub fn parse(text: &str) -> Result<Node, Problem> {
+    let mut documents = parse_documents(text, Duplicates::Error)?.into_iter();
+    match (documents.next(), documents.next()) {
+        (_, Some(second)) => Err(second.problem("the file holds several documents", "give each domain its own file")),
+        (root, None) => Ok(root.unwrap_or_else(Node::empty)),
+    }
+}
+
+pub fn parse_documents(text: &str, duplicates: Duplicates) -> Result<Vec<Node>, Problem> {
     let text = text.trim_start_matches('\u{feff}');
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
@@ -27,18 +42,19 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
         },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_NODES },
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        duplicate_keys: match duplicates {
+            Duplicates::Error => DuplicateKeyPolicy::Error,
+            Duplicates::LastWins => DuplicateKeyPolicy::LastWins,
+        },
         strict_booleans: true,
         with_snippet: false,
     };
-    let documents =
+    let mut documents =
         serde_saphyr::from_str_multiple_with_options::<Node, Vec<_>>(text, options).map_err(|error| explain(&error))?;
-    let mut documents = documents.into_iter();
-    let mut root = documents.next().unwrap_or(Node { at: Position::START, value: Value::Null("".into()) });
-    if let Some(second) = documents.next() {
-        return Err(second.problem("the file holds several documents", "give each domain its own file"));
+    for root in &mut documents {
+        restore_spelling(root, text);
     }
-    restore_spelling(&mut root, text);
-    Ok(root)
+    Ok(documents)
 }
 
 /// YAML's guesses at types are dropped: `404`, `1.10` and `true` are the text that was typed.
@@ -92,12 +108,17 @@ fn position(location: Location) -> Position {
 impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Spanned { mut value, defined, .. } = Spanned::<Value>::deserialize(deserializer)?;
-        if let Value::Typed { span, .. } = &mut value {
-            let size = |bytes: Option<u64>| bytes.and_then(|bytes| usize::try_from(bytes).ok()).unwrap_or(0);
-            let start = size(defined.span().byte_offset());
-            *span = start..start + size(defined.span().byte_len());
-        }
-        Ok(Self { at: position(defined), value })
+        let size = |bytes: Option<u64>| bytes.and_then(|bytes| usize::try_from(bytes).ok()).unwrap_or(0);
+        let (start, length) = (size(defined.span().byte_offset()), size(defined.span().byte_len()));
+        let is_plain = match &mut value {
+            Value::Typed { span, .. } => {
+                *span = start..start + length;
+                true
+            }
+            Value::Text(text) => text.len() == length,
+            _ => false,
+        };
+        Ok(Self { at: position(defined), value, is_plain })
     }
 }
 

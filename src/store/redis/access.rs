@@ -34,6 +34,8 @@ pub struct TlsFiles {
     pub authority: Option<PathBuf>,
     /// A certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
+    /// The server's certificate is not checked.
+    pub trusts_any_server: bool,
 }
 
 #[derive(Clone)]
@@ -80,10 +82,11 @@ impl Access {
         let login = self.login()?;
         let (host, port) = (node.host.to_string(), node.port);
         self.client_of(match self.url.layout {
-            Layout::Single => login,
             _ if self.url.uses_tls() => {
-                login.set_addr(ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None })
+                let insecure = self.tls.trusts_any_server;
+                login.set_addr(ConnectionAddr::TcpTls { host, port, insecure, tls_params: None })
             }
+            Layout::Single => login,
             _ => login.set_addr(ConnectionAddr::Tcp(host, port)),
         })
     }
@@ -96,7 +99,7 @@ impl Access {
             .connection_timeout(DISCOVERY_TIMEOUT)
             .response_timeout(DISCOVERY_TIMEOUT);
         if let Some(certificates) = self.certificates()? {
-            builder = builder.certs(certificates);
+            builder = builder.certs(certificates).tls(self.tls_mode());
         }
         Ok(builder.build()?)
     }
@@ -115,11 +118,16 @@ impl Access {
         }
         if let Some(certificates) = self.certificates()? {
             builder = builder
-                .set_client_to_redis_tls_mode(TlsMode::Secure)
+                .set_client_to_redis_tls_mode(self.tls_mode())
+                .set_client_to_sentinel_tls_mode(self.tls_mode())
                 .set_client_to_redis_certificates(certificates.clone())
                 .set_client_to_sentinel_certificates(certificates);
         }
         Ok(builder.build()?)
+    }
+
+    fn tls_mode(&self) -> TlsMode {
+        if self.tls.trusts_any_server { TlsMode::Insecure } else { TlsMode::Secure }
     }
 
     fn login(&self) -> Result<ConnectionInfo, AccessError> {

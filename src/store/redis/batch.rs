@@ -13,7 +13,7 @@ use crate::{
 
 pub struct Job {
     pub plan: Arc<Plan>,
-    /// The Redis Cluster slot of its keys. Elsewhere all jobs have the same.
+    /// The Redis Cluster slot of its keys, which the batcher fills in. Elsewhere all jobs have the same.
     pub slot: u16,
     pub detour: Detour,
     pub deadline: Instant,

@@ -1,7 +1,10 @@
 //! The task that turns a lane's queue of decisions into rounds of calls, one round in flight at a time.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -19,7 +22,10 @@ use super::{
     reply::Reply,
     script,
 };
-use crate::store::{Readings, StoreError};
+use crate::{
+    limit::{Time, micros},
+    store::{Readings, StoreError},
+};
 
 /// An idle batcher sends an empty batch this often, which keeps its connection, its view of the
 /// clock and the health metric fresh.
@@ -43,7 +49,8 @@ pub struct Batcher {
     connected: Option<(Connection, StoreClock)>,
     link: watch::Sender<Link>,
     health: Health,
-    last_round: Duration,
+    /// In microseconds.
+    pub last_round: Arc<AtomicU64>,
     latency: metrics::Histogram,
     batch_size: metrics::Histogram,
 }
@@ -65,7 +72,7 @@ impl Batcher {
             waiting: Vec::new(),
             connected: None,
             link,
-            last_round: Duration::ZERO,
+            last_round: Arc::default(),
             latency: metrics::histogram!("tidegate_store_duration_seconds"),
             batch_size: metrics::histogram!("tidegate_store_batch_size"),
         }
@@ -108,9 +115,13 @@ impl Batcher {
 
         // A script for each slot. The calls go out together, as a pipeline.
         let sent = Instant::now();
+        let now = self.deployment.given_time().unwrap_or_else(|| clock.at_arrival(sent));
+        for job in &mut self.waiting {
+            job.slot = self.deployment.slot_of_plan(&job.plan, || now);
+        }
         self.waiting.sort_by_key(|job| job.slot);
         let groups = self.waiting.chunk_by(Job::can_share_script).chain(self.waiting.is_empty().then_some(&[][..]));
-        let calls = join_all(groups.map(|jobs| self.call(&connection, clock, jobs))).await;
+        let calls = join_all(groups.map(|jobs| self.call(&connection, clock, now, jobs))).await;
         let mut outcomes = Vec::with_capacity(self.waiting.len());
         for call in calls {
             let (of_group, seen) = call?;
@@ -118,9 +129,10 @@ impl Batcher {
             clock = seen.unwrap_or(clock);
         }
         self.await_replicas(&connection).await?;
-        self.last_round = sent.elapsed();
+        let took = sent.elapsed();
+        self.last_round.store(micros(took), Ordering::Relaxed);
         if !outcomes.is_empty() {
-            self.latency.record(self.last_round);
+            self.latency.record(took);
         }
 
         if is_new {
@@ -133,10 +145,7 @@ impl Batcher {
 
     fn take_from_queue(&mut self) {
         let now = Instant::now();
-        // With a backlog, the oldest would each be sent only just too late, and none be served.
-        let backlog = self.waiting.len() + self.queue.len() > Batch::MAX_DECISIONS;
-        let due = if backlog { now + 2 * self.last_round } else { now };
-        let is_worth_sending = |job: &Job| due < job.deadline && !job.reply.is_closed();
+        let is_worth_sending = |job: &Job| now < job.deadline && !job.reply.is_closed();
         self.waiting.retain(is_worth_sending);
         while self.waiting.len() < Batch::MAX_DECISIONS
             && let Ok(job) = self.queue.try_recv()
@@ -151,12 +160,13 @@ impl Batcher {
         &self,
         connection: &Connection,
         clock: StoreClock,
+        now: Time,
         jobs: &[Job],
     ) -> Result<(Vec<Outcome>, Option<StoreClock>), StoreError> {
         let Deployment { keyspace, timeout, .. } = &*self.deployment;
         let (sent, given_time) = (Instant::now(), self.deployment.given_time());
         let clock = given_time.map_or(clock, |time| StoreClock { time, sent, answered: sent });
-        let batch = Batch::of(jobs, clock.at_arrival(sent));
+        let batch = Batch::of(jobs, now);
         let give_up = jobs.iter().map(|job| job.deadline).fold(sent + MIN_PATIENCE.max(*timeout), Ord::max);
 
         let arguments = |command: &mut redis::Cmd| arguments::write(command, &batch, keyspace, &clock, given_time);

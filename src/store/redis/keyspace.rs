@@ -32,10 +32,15 @@ impl Keyspace {
         Some(Key::stored(name.split('@').next()?.into(), shard))
     }
 
-    /// The key's slot in Redis Cluster.
-    #[expect(clippy::unused_self, reason = "a prefix has no braces, so it changes no slot")]
-    pub fn slot(&self, key: &Key) -> u16 {
-        crc16::State::<crc16::XMODEM>::calculate(TAGS[key.shard()].as_bytes()) % SLOTS
+    /// The key's slot in Redis Cluster. Only a verbatim key's depends on its window.
+    pub fn slot(&self, key: &Key, window: impl FnOnce() -> Option<Window>) -> u16 {
+        let hash = crc16::State::<crc16::XMODEM>::calculate;
+        if !key.is_verbatim() {
+            return hash(TAGS[key.shard()].as_bytes()) % SLOTS;
+        }
+        let mut name = Vec::new();
+        self.write(&mut name, key, window());
+        hash(Key::hashed_part(&name)) % SLOTS
     }
 
     pub fn name(&self, key: &Key) -> Vec<u8> {
@@ -45,7 +50,9 @@ impl Keyspace {
     }
 
     pub fn write(&self, out: &mut Vec<u8>, key: &Key, window: Option<Window>) {
-        out.extend_from_slice(self.prefixes[key.shard()].as_bytes());
+        if !key.is_verbatim() {
+            out.extend_from_slice(self.prefixes[key.shard()].as_bytes());
+        }
         key.write_to(out, window);
     }
 }
@@ -60,7 +67,7 @@ mod tests {
         let redis = Redis::start_with(&["--cluster-enabled", "yes"]);
         for (index, prefix) in Keyspace::new("tg:").prefixes.iter().enumerate() {
             let slot: usize = redis.query(&["CLUSTER", "KEYSLOT", prefix]);
-            assert_eq!(slot, usize::from(Keyspace::new("").slot(&Key::own("", index))));
+            assert_eq!(slot, usize::from(Keyspace::new("").slot(&Key::own("", index), || None)));
             assert!(slot.abs_diff(index * 256 + 128) <= 1, "{prefix} is in slot {slot}");
         }
     }

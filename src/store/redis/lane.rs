@@ -1,12 +1,18 @@
 //! A worker's way to one node: a queue, a batcher, and a breaker.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     Deployment,
-    batch::{Detour, Job},
+    batch::{Batch, Detour, Job},
     batcher::Batcher,
     connection::{CallError, Connection},
     directory::Node,
@@ -26,32 +32,41 @@ pub struct Lane {
     pub replicas: u8,
     jobs: mpsc::Sender<Job>,
     link: watch::Receiver<Link>,
+    /// How many microseconds the latest round took.
+    last_round: Arc<AtomicU64>,
 }
 
 impl Lane {
     /// Starts the batcher on the current runtime. It ends with the lane.
     pub fn open(deployment: Arc<Deployment>, node: Node, replicas: u8) -> Self {
         let ((jobs, queue), (publisher, link)) = (mpsc::channel(MAX_QUEUED), watch::channel(None));
-        tokio::spawn(Batcher::new(deployment, node.clone(), replicas, queue, publisher).run());
-        Self { node, replicas, jobs, link }
+        let batcher = Batcher::new(deployment, node.clone(), replicas, queue, publisher);
+        let last_round = batcher.last_round.clone();
+        tokio::spawn(batcher.run());
+        Self { node, replicas, jobs, link, last_round }
     }
 
-    pub async fn apply(
-        &self,
-        plan: &Arc<Plan>,
-        slot: u16,
-        detour: Detour,
-        deadline: Instant,
-    ) -> Result<Readings, CallError> {
+    pub async fn apply(&self, plan: &Arc<Plan>, detour: Detour, deadline: Instant) -> Result<Readings, CallError> {
         if let Some(Err(error)) = &*self.link.borrow() {
             return Err(error.clone().into());
         }
+        if self.is_too_late_for(deadline) {
+            return Err(StoreError::Overloaded.into());
+        }
         let (reply, answer) = oneshot::channel();
         self.jobs
-            .try_send(Job { plan: plan.clone(), slot, detour, deadline, reply })
+            .try_send(Job { plan: plan.clone(), slot: 0, detour, deadline, reply })
             .map_err(|_| StoreError::Overloaded)?;
         // The batcher drops a job whose deadline has passed.
         answer.await.unwrap_or(Err(StoreError::TimedOut.into()))
+    }
+
+    /// With a backlog, each decision would be sent only just too late, and none be served. So none
+    /// joins a queue that takes more than half of its time.
+    fn is_too_late_for(&self, deadline: Instant) -> bool {
+        let rounds_ahead = ((MAX_QUEUED - self.jobs.capacity()) / Batch::MAX_DECISIONS) as u64;
+        let wait = Duration::from_micros(self.last_round.load(Ordering::Relaxed).saturating_mul(rounds_ahead + 2));
+        rounds_ahead > 0 && wait > deadline.saturating_duration_since(Instant::now()) / 2
     }
 
     /// For single commands, beside the batches.

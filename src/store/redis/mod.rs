@@ -33,7 +33,7 @@ pub use self::{
 };
 use self::{directory::Directory, keyspace::Keyspace, router::Router, url::Layout};
 use super::{Call, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError};
-use crate::limit::{Clock, Time, micros};
+use crate::limit::{Clock, SystemClock, Time, micros};
 
 /// What all workers know of one server, cluster or set of sentinels.
 pub struct Deployment {
@@ -64,7 +64,12 @@ impl Deployment {
     }
 
     fn slot(&self, key: &Key) -> u16 {
-        if self.is_sharded() { self.keyspace.slot(key) } else { 0 }
+        if self.is_sharded() { self.keyspace.slot(key, || None) } else { 0 }
+    }
+
+    fn slot_of_plan(&self, plan: &Plan, now: impl FnOnce() -> Time) -> u16 {
+        let first = plan.charges.first().filter(|_| self.is_sharded());
+        first.map_or(0, |charge| self.keyspace.slot(&charge.key, || charge.algorithm.window(now())))
     }
 
     fn given_time(&self) -> Option<Time> {
@@ -104,10 +109,11 @@ impl RedisStore {
 
 impl Store for RedisStore {
     fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
-        let slot = plan.charges.first().map_or(0, |charge| self.deployment.slot(&charge.key));
+        // If this clock names the wrong window, and so the wrong node, that node tells the right one.
+        let slot = self.deployment.slot_of_plan(plan, || SystemClock.now());
         let replicas = plan.charges.iter().map(|charge| charge.replicas).max().unwrap_or(0);
         Box::pin(self.router.call(slot, replicas, deadline, move |lane, detour| async move {
-            lane.apply(plan, slot, detour, deadline).await
+            lane.apply(plan, detour, deadline).await
         }))
     }
 

@@ -55,7 +55,7 @@ fn algorithm(kind: usize, seconds: u64) -> impl Strategy<Value = Algorithm> + Cl
         // The largest burst that a policy accepts drains in a hundred years.
         let most = u64::try_from(u128::from(limit) * u128::from(10 * TEN_YEARS / seconds)).unwrap_or(u64::MAX);
         match kind {
-            0 => Algorithm::Fixed { limit, calendar: Calendar { period: Period::Seconds(seconds), zone } },
+            0 => Algorithm::Fixed { limit, calendar: Calendar::Local { period: Period::Seconds(seconds), zone } },
             1 => Algorithm::Sliding { limit, period },
             2 => Algorithm::Rate { limit, period, burst: burst.min(most.saturating_sub(1)), delay_beyond: pace },
             3 => Algorithm::Distinct { limit: limit % 6, period },

@@ -1,0 +1,136 @@
+//! Finds and reads descriptor-tree files.
+
+use std::path::{Path, PathBuf};
+
+use foldhash::HashSet;
+use walkdir::WalkDir;
+
+use super::{Forest, Tree, format};
+use crate::policy::{self, Duplicates, FileProblem, Node, Position, Problem};
+
+/// The tree unless it has an error, and its error or warnings.
+pub type Outcome = (Option<Tree>, Vec<Problem>);
+
+/// `None` for a file with no `descriptors`, which may be a policy.
+pub fn read_if_tree(file: &Path, text: &str) -> Option<Outcome> {
+    // Spares a large policy from being parsed twice.
+    let documents =
+        policy::parse_documents(text.contains("descriptors").then_some(text)?, Duplicates::LastWins).ok()?;
+    format::is_tree(documents.first()?).then(|| read_documents(file, &documents))
+}
+
+/// Every file under `folder`, whatever its name. A `ConfigMap` shows each file twice; it counts once.
+pub fn list_runtime_files(folder: &Path, skips_hidden: bool) -> Result<Vec<PathBuf>, FileProblem> {
+    let is_wanted = |entry: &walkdir::DirEntry| {
+        !(skips_hidden && entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b"."))
+    };
+    let (mut files, mut seen) = (Vec::new(), HashSet::default());
+    for entry in WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_wanted) {
+        match entry {
+            Ok(entry) if entry.path().is_file() && seen.insert(entry.path().canonicalize().ok()) => {
+                files.push(entry.into_path());
+            }
+            Err(error) if folder.exists() => {
+                let problem = Problem::error(Position::START, error.to_string(), "check its permissions");
+                return Err(FileProblem { file: folder.into(), problem });
+            }
+            _ => {}
+        }
+    }
+    Ok(files)
+}
+
+/// One configuration, which any error refuses as a whole.
+pub fn load_all<'f>(files: impl Iterator<Item = &'f PathBuf>, merges: bool) -> Result<Forest, FileProblem> {
+    let mut forest = Forest::new(merges);
+    for file in files {
+        let text = policy::read_file(file).map_err(|problem| FileProblem { file: file.clone(), problem })?;
+        plant(&mut forest, file, &text)?;
+    }
+    Ok(forest)
+}
+
+/// Logs the warnings.
+pub fn plant(forest: &mut Forest, file: &Path, text: &str) -> Result<(), FileProblem> {
+    let in_file = |problem| FileProblem { file: file.into(), problem };
+    let (tree, problems) = read_documents(file, &policy::parse_documents(text, Duplicates::LastWins).map_err(in_file)?);
+    for problem in problems.into_iter().map(in_file) {
+        if tree.is_none() {
+            return Err(problem);
+        }
+        tracing::warn!("{problem}");
+    }
+    tree.iter().try_for_each(|tree| forest.plant(tree))
+}
+
+fn read_documents(file: &Path, documents: &[Node]) -> Outcome {
+    let unread =
+        |second: &Node| second.problem("only a file's first document is read", "give each domain its own file");
+    let mut warnings = Vec::from_iter(documents.get(1).map(unread).map(Problem::into_warning));
+    match format::read(documents.first().unwrap_or(&Node::empty()), file, &mut warnings) {
+        Ok(tree) => (Some(tree), warnings),
+        Err(error) => (None, vec![error]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(text: &str) -> Result<String, String> {
+        let mut forest = Forest::new(false);
+        plant(&mut forest, Path::new("f"), text).map(|()| forest.describe()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn what_the_original_refuses_is_refused_at_its_line() {
+        let cases = [
+            ("- value: a", "3:3: error: this descriptor has no key"),
+            ("- { key: a, Value: b }", "3:13: error: unknown key `Value`; did you mean `value`?"),
+            ("- key: a\n- key: a", "4:3: error: duplicate descriptor `a`"),
+            ("- key: a_b\n- { key: a, value: b }", "4:3: error: duplicate descriptor `a_b`"),
+            ("- a", "3:3: error: a list may hold only maps"),
+            ("  key: a", "3:3: error: `descriptors` is not a list"),
+            ("- { key: a, value: 1.5 }", "3:20: error: `value` is a number with a fraction"),
+            ("- { key: a, share_threshold: true }", "3:30: error: `share_threshold` needs"),
+            ("- { key: a, shadow_mode: 'true' }", "3:26: error: `shadow_mode` is neither"),
+            ("- { key: a, metadata: [1] }", "3:23: error: expected a map"),
+            ("- { key: a, rate_limit: {} }", "3:25: error: invalid unit ``"),
+            (
+                "- key: a\n  rate_limit: { unit: minutes }",
+                "4:23: error: invalid unit `minutes`; did you mean `minute`?",
+            ),
+            ("- key: a\n  rate_limit: { unit: day, unlimited: true }", "4:23: error: an unlimited limit has no unit"),
+            ("- key: a\n  rate_limit: { unit: day, requests_per_unit: '5' }", "4:47: error: `requests_per_unit` is no"),
+            ("- key: a\n  rate_limit: { unit: day, requests_per_unit: -1 }", "4:47: error: `requests_per_unit` is no"),
+            ("- key: a\n  rate_limit: { unit: day, replaces: [{ name: '' }] }", "4:39: error: this entry of"),
+            ("- key: a\n  rate_limit: { unit: day, name: x, replaces: [{ name: x }] }", "4:48: error: a limit cannot"),
+        ];
+        for (descriptors, expected) in cases {
+            let error = load(&format!("domain: d\ndescriptors:\n{descriptors}\n")).unwrap_err();
+            assert!(error.starts_with(&format!("f:{expected}")), "{descriptors}: {error}");
+        }
+        assert!(load("").unwrap_err().contains("the domain is empty"));
+    }
+
+    #[test]
+    fn what_the_original_accepts_is_accepted() {
+        let text = "\u{feff}---\r\ndomain: d\r\ndescriptors:\r\n\
+            - key: status\r\n  value: 010\r\n  shadow_mode: no\r\n  shadow_mode: yes\r\n  unit: misplaced\r\n  \
+              rate_limit: &limit { unit: Hour, requests_per_unit: 1_000 }\r\n  descriptors:\r\n\
+            - { key: version, value: '1.5', rate_limit: { <<: *limit, requests_per_unit: 0x10 }, metadata: { Any: 0.5 } }\r\n\
+            - { key: free, value: ~, quota_mode: true, rate_limit: { unlimited: true } }\r\n\
+            ---\r\nunread: true\r\n";
+        let expected = "d.status_010: unit=HOUR requests_per_unit=1000, shadow_mode: true, quota_mode: false\n\
+            d.version_1.5: unit=HOUR requests_per_unit=16, shadow_mode: false, quota_mode: false\n\
+            d.free: unit=UNKNOWN requests_per_unit=0, shadow_mode: false, quota_mode: true\n";
+        assert_eq!(load(text).unwrap(), expected);
+        let (_, warnings) = read_if_tree(Path::new("f"), text).unwrap();
+        assert_eq!(warnings.iter().map(|warning| warning.at.line).collect::<Vec<_>>(), [14, 8]);
+    }
+
+    #[test]
+    fn a_policy_that_mentions_descriptors_is_no_tree() {
+        assert!(read_if_tree(Path::new("f"), "domain: d\nattributes: { descriptors: {} }").is_none());
+    }
+}

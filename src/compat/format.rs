@@ -1,0 +1,212 @@
+//! The descriptor-tree format. It accepts and refuses what envoyproxy/ratelimit does, so unlike a
+//! policy's keys these are in lower case, and one in the wrong place is only warned of.
+
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+
+use super::{
+    metadata,
+    scalar::Scalar,
+    tree::{Branch, Level, Rule, Tree},
+    unit::{Quota, Unit},
+};
+use crate::{
+    policy::{Node, NodeValue, Problem, mend},
+    request::Wildcards,
+};
+
+const ROOT_KEYS: &[&str] = &["domain", "descriptors"];
+const DESCRIPTOR_KEYS: &[&str] = &[
+    "key",
+    "value",
+    "rate_limit",
+    "descriptors",
+    "shadow_mode",
+    "quota_mode",
+    "detailed_metric",
+    "value_to_metric",
+    "share_threshold",
+    "metadata",
+];
+const LIMIT_KEYS: &[&str] = &["unit", "requests_per_unit", "unlimited", "name", "replaces"];
+
+pub fn is_tree(root: &Node) -> bool {
+    Map(root.entries("").unwrap_or_default()).entry("descriptors").is_some()
+}
+
+pub fn read(root: &Node, file: &Path, warnings: &mut Vec<Problem>) -> Result<Tree, Problem> {
+    check_keys(root)?;
+    let mut reader = Reader { warnings };
+    let fields = reader.map(root, "a file with `domain` and `descriptors`", ROOT_KEYS)?;
+    let (domain, domain_at) = (fields.text("domain")?, fields.get("domain").unwrap_or(root).at);
+    if domain.is_empty() {
+        return Err(Problem::error(domain_at, "the domain is empty", "add a line such as `domain: shop`"));
+    }
+    Ok(Tree { file: file.into(), domain: domain.into(), domain_at, top: reader.level(fields, domain)? })
+}
+
+fn check_keys(map: &Node) -> Result<(), Problem> {
+    let known = || ROOT_KEYS.iter().chain(DESCRIPTOR_KEYS).chain(LIMIT_KEYS).copied();
+    for (key, value) in map.entries("a map such as `key: user`")? {
+        match (key.text("a key")?, &value.value) {
+            (name, _) if !known().any(|known| known == name) => {
+                return Err(key.problem(format!("unknown key `{name}`"), mend(name, known())));
+            }
+            ("metadata", _) => {}
+            (_, NodeValue::List(items)) => items.iter().try_for_each(|item| match item.value {
+                NodeValue::Map(_) => check_keys(item),
+                _ => Err(item.problem("a list may hold only maps", "write `- key: …`, or `- name: …` in `replaces`")),
+            })?,
+            (_, NodeValue::Map(_)) => check_keys(value)?,
+            (name, _) if matches!(Scalar::of(value), Some(Scalar::Fraction(_))) => {
+                let cause = format!("`{name}` is a number with a fraction, or a very large one");
+                return Err(value.problem(cause, "quote it, or write a whole number"));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+struct Reader<'w> {
+    warnings: &'w mut Vec<Problem>,
+}
+
+impl Reader<'_> {
+    fn map<'n>(&mut self, node: &'n Node, what: &str, keys: &[&str]) -> Result<Map<'n>, Problem> {
+        let entries = node.entries(what)?;
+        for (key, _) in entries {
+            let name = key.text("a key")?;
+            if !keys.contains(&name) {
+                let problem = key.problem(format!("`{name}` has no effect here"), "check its indentation");
+                self.warnings.push(problem.into_warning());
+            }
+        }
+        Ok(Map(entries))
+    }
+
+    fn level(&mut self, parent: Map<'_>, path: &str) -> Result<Level, Problem> {
+        let mut level = Level::default();
+        for node in parent.list("descriptors")? {
+            level.add(Arc::new(self.branch(node, path)?))?;
+        }
+        Ok(level)
+    }
+
+    fn branch(&mut self, node: &Node, parent_path: &str) -> Result<Branch, Problem> {
+        let fields = self.map(node, "a descriptor", DESCRIPTOR_KEYS)?;
+        let (key, value) = (fields.text("key")?, fields.text("value")?);
+        if key.is_empty() {
+            return Err(node.problem("this descriptor has no key", "add one, such as `key: remote_address`"));
+        }
+        let name = if value.is_empty() { key.into() } else { format!("{key}_{value}") };
+        let pattern = name.contains('*').then(|| Wildcards::from_iter([name.as_bytes()]));
+        let shares_count = fields.flag("share_threshold")?;
+        if shares_count && pattern.is_none() {
+            let problem = fields.get("share_threshold").unwrap_or(node);
+            return Err(problem.problem("`share_threshold` needs a value with `*`", "add a wildcard, or remove it"));
+        }
+        let path = format!("{parent_path}.{name}");
+        Ok(Branch {
+            at: node.at,
+            key: key.into(),
+            value: value.into(),
+            value_to_metric: fields.flag("value_to_metric")?,
+            rule: self.rule(fields, &path)?,
+            below: self.level(fields, &path)?,
+            name,
+            pattern,
+            shares_count,
+        })
+    }
+
+    fn rule(&mut self, descriptor: Map<'_>, path: &str) -> Result<Option<Rule>, Problem> {
+        let [shadow, quota_mode, detailed_metric] =
+            ["shadow_mode", "quota_mode", "detailed_metric"].map(|key| descriptor.flag(key));
+        let (shadow, quota_mode, detailed_metric) = (shadow?, quota_mode?, detailed_metric?);
+        let metadata = descriptor.get("metadata").map(metadata::from_yaml).transpose()?.unwrap_or_default();
+        let Some(node) = descriptor.get("rate_limit") else {
+            return Ok(None);
+        };
+        let limit = self.map(node, "a limit with `unit` and `requests_per_unit`", LIMIT_KEYS)?;
+        let name = limit.text("name")?;
+        let replaced = |node: &Node| match self.map(node, "a name", &["name"])?.text("name")? {
+            "" => Err(node.problem("this entry of `replaces` has no name", "write `- name: …`")),
+            other if other == name => Err(node.problem("a limit cannot replace itself", "name another limit")),
+            other => Ok(Bytes::copy_from_slice(other.as_bytes())),
+        };
+        Ok(Some(Rule {
+            path: path.into(),
+            quota: quota(node, limit)?,
+            name: Bytes::copy_from_slice(name.as_bytes()),
+            replaces: limit.list("replaces")?.iter().map(replaced).collect::<Result<_, _>>()?,
+            shadow,
+            quota_mode,
+            detailed_metric,
+            metadata,
+            hits: OnceLock::new(),
+        }))
+    }
+}
+
+fn quota(node: &Node, limit: Map<'_>) -> Result<Option<Quota>, Problem> {
+    let (word, amount) = (limit.text("unit")?, limit.count("requests_per_unit")?);
+    let quota = Unit::from_str_name(&word.to_ascii_uppercase()).and_then(|unit| Quota::new(amount, unit));
+    let unit = limit.get("unit").unwrap_or(node);
+    match (limit.flag("unlimited")?, quota) {
+        (true, Some(_)) => Err(unit.problem("an unlimited limit has no unit", "remove `unit`, or `unlimited`")),
+        (false, None) => {
+            let units = ["second", "minute", "hour", "day", "week", "month", "year"];
+            Err(unit.problem(format!("invalid unit `{word}`"), mend(word, units.into_iter())))
+        }
+        (_, quota) => Ok(quota),
+    }
+}
+
+/// A key that is missing or has no value gives its type's zero.
+#[derive(Clone, Copy)]
+struct Map<'n>(&'n [(Node, Node)]);
+
+impl<'n> Map<'n> {
+    fn entry(self, key: &str) -> Option<&'n Node> {
+        self.0.iter().rfind(|(name, _)| name.text("").is_ok_and(|name| name == key)).map(|(_, value)| value)
+    }
+
+    fn get(self, key: &str) -> Option<&'n Node> {
+        self.entry(key).filter(|value| !matches!(value.value, NodeValue::Null(_)))
+    }
+
+    fn text(self, key: &str) -> Result<&'n str, Problem> {
+        self.get(key).map_or(Ok(""), |node| match &node.value {
+            NodeValue::Text(text) => Ok(text),
+            _ => node.text("a single value"),
+        })
+    }
+
+    fn flag(self, key: &str) -> Result<bool, Problem> {
+        self.get(key).map_or(Ok(false), |node| match Scalar::of(node) {
+            Some(Scalar::Flag(flag)) => Ok(flag),
+            _ => Err(node.problem(format!("`{key}` is neither true nor false"), "write one of them, with no quotes")),
+        })
+    }
+
+    fn count(self, key: &str) -> Result<u32, Problem> {
+        self.get(key).map_or(Ok(0), |node| {
+            let count = if let Some(Scalar::Whole(number)) = Scalar::of(node) { number.try_into().ok() } else { None };
+            count.ok_or_else(|| {
+                node.problem(format!("`{key}` is no number from 0 to 4294967295"), "write one, with no quotes")
+            })
+        })
+    }
+
+    fn list(self, key: &str) -> Result<&'n [Node], Problem> {
+        self.get(key).map_or(Ok(&[]), |node| match &node.value {
+            NodeValue::List(items) => Ok(items),
+            _ => Err(node.problem(format!("`{key}` is not a list"), "start each of its entries with `-`")),
+        })
+    }
+}

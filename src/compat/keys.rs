@@ -1,0 +1,47 @@
+//! Names a descriptor's counter.
+
+use super::{matching::Pair, unit::Quota};
+use crate::{
+    limit::Period,
+    request::Digester,
+    store::{Key, KeyBuilder, escape_name},
+};
+
+pub enum Naming {
+    /// `DOMAIN:#tree:fixed.PERIOD:KEY=VALUE,…`, among the policies' counters.
+    Tidegate(Digester),
+    /// `PREFIXDOMAIN_KEY_VALUE_…_START`, which envoyproxy/ratelimit reads and writes too.
+    Ratelimit { prefix: String },
+}
+
+impl Naming {
+    pub(super) fn key<'a>(&self, domain: &'a [u8], pairs: impl Iterator<Item = Pair<'a>>, quota: Quota) -> Key {
+        match self {
+            Self::Tidegate(digester) => {
+                let (domain, period) = (String::from_utf8_lossy(domain), Period::Seconds(quota.seconds));
+                let mut key = KeyBuilder::new(&format!("{}:#tree:fixed.{period}", escape_name(&domain)));
+                for (name, value) in pairs {
+                    let name = String::from_utf8_lossy(name);
+                    if value.len() > KeyBuilder::MAX_PLAIN_VALUE_BYTES {
+                        key.digest(&name, digester.digest(value).as_ref());
+                    } else {
+                        key.value(&name, value);
+                    }
+                }
+                key.finish()
+            }
+            Self::Ratelimit { prefix } => {
+                let mut name = prefix.clone();
+                for part in std::iter::once(domain).chain(pairs.flat_map(<[_; 2]>::from)) {
+                    // The original fails a call that is not UTF-8, so it has no key for one.
+                    for chunk in part.utf8_chunks() {
+                        name.push_str(chunk.valid());
+                        name.extend(chunk.invalid().escape_ascii().map(char::from));
+                    }
+                    name.push('_');
+                }
+                Key::verbatim(name)
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! A rule's `metadata`, and the dynamic metadata that tells Envoy of a call.
+
+use bytes::Bytes;
+use prost::Message;
+use serde_json::{Value, json};
+
+use super::scalar::Scalar;
+use crate::{
+    doors::proto::{
+        envoy::{
+            extensions::common::ratelimit::v3::RateLimitDescriptor, service::ratelimit::v3::RateLimitRequest,
+            r#type::v3::RateLimitUnit,
+        },
+        google::protobuf::{self, ListValue, Struct, r#struct::FieldsEntry, value::Kind},
+    },
+    policy::{Node, NodeValue, Problem},
+};
+
+pub type Fields = serde_json::Map<String, Value>;
+
+pub fn from_yaml(map: &Node) -> Result<Fields, Problem> {
+    let field = |(name, value): &(Node, Node)| Ok((name.text("a key")?.into(), value_from_yaml(value)?));
+    map.entries("a map")?.iter().map(field).collect()
+}
+
+fn value_from_yaml(node: &Node) -> Result<Value, Problem> {
+    Ok(match (Scalar::of(node), &node.value) {
+        (Some(Scalar::Null), _) => Value::Null,
+        (Some(Scalar::Flag(flag)), _) => flag.into(),
+        (Some(Scalar::Whole(number)), _) => number.into(),
+        (Some(Scalar::Fraction(number)), _) => number.into(),
+        (Some(Scalar::Text(text)), _) => text.into(),
+        (None, NodeValue::List(items)) => items.iter().map(value_from_yaml).collect::<Result<_, _>>()?,
+        (None, _) => from_yaml(node)?.into(),
+    })
+}
+
+/// The request, and the metadata of the rules that had room for it.
+pub fn of_call<'r>(request: &RateLimitRequest, passed: impl Iterator<Item = &'r Fields>) -> Bytes {
+    let mut merged = Fields::new();
+    passed.for_each(|fields| merge(&mut merged, fields));
+    let descriptors = request.descriptors.iter().map(describe).collect();
+    let fields = [
+        ("domain", Some(String::from_utf8_lossy(&request.domain).into())),
+        ("descriptors", Some(Value::Array(descriptors))),
+        ("hitsAddend", (request.hits_addend > 0).then(|| request.hits_addend.into())),
+        ("metadata", (!merged.is_empty()).then(|| merged.into())),
+    ];
+    encode(present(fields))
+}
+
+fn describe(descriptor: &RateLimitDescriptor) -> Value {
+    let text = String::from_utf8_lossy;
+    let entries = descriptor.entries.iter().map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)));
+    // Protobuf's text format, which leaves zeros out.
+    let limit = descriptor.limit.map(|limit| {
+        let unit = RateLimitUnit::try_from(limit.unit)
+            .map_or_else(|_| limit.unit.to_string(), |unit| unit.as_str_name().into());
+        let amount = (limit.requests_per_unit > 0).then(|| format!("requests_per_unit:{}", limit.requests_per_unit));
+        json!(amount.into_iter().chain((limit.unit != 0).then(|| format!("unit:{unit}"))).collect::<Vec<_>>().join(" "))
+    });
+    let cost = descriptor.hits_addend.map(|hits| hits.value.into());
+    present([("entries", Some(entries.collect())), ("limit", limit), ("hitsAddend", cost)]).into()
+}
+
+fn present<const N: usize>(fields: [(&str, Option<Value>); N]) -> Fields {
+    fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+}
+
+/// The earlier value stands, but maps are joined.
+fn merge(merged: &mut Fields, next: &Fields) {
+    for (name, value) in next {
+        match (merged.get_mut(name), value) {
+            (Some(Value::Object(merged)), Value::Object(next)) => merge(merged, next),
+            (Some(_), _) => {}
+            (None, _) => drop(merged.insert(name.clone(), value.clone())),
+        }
+    }
+}
+
+/// As a `google.protobuf.Struct`.
+pub fn encode(fields: Fields) -> Bytes {
+    let entry = |(name, value): (String, Value)| FieldsEntry { key: name.into(), value: Some(to_protobuf(value)) };
+    Struct { fields: fields.into_iter().map(entry).collect() }.encode_to_vec().into()
+}
+
+fn to_protobuf(value: Value) -> protobuf::Value {
+    let kind = match value {
+        Value::Null => Kind::NullValue(0),
+        Value::Bool(flag) => Kind::BoolValue(flag),
+        Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
+        Value::String(text) => Kind::StringValue(text.into()),
+        Value::Array(items) => Kind::ListValue(ListValue { values: items.into_iter().map(to_protobuf).collect() }),
+        Value::Object(fields) => Kind::StructValue(encode(fields)),
+    };
+    protobuf::Value { kind: Some(kind) }
+}

@@ -1,0 +1,244 @@
+//! envoyproxy/ratelimit's environment variables, with its defaults.
+
+mod redis;
+mod sinks;
+mod source;
+mod variables;
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    num::NonZeroUsize,
+    path::PathBuf,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tracing::Level;
+
+pub use self::{
+    sinks::Prometheus,
+    source::{Source, Xds, XdsTls},
+    variables::BadVariable,
+};
+use self::{sinks::Sinks, variables::Variables};
+use crate::store::Access;
+
+/// How descriptor trees are read and answered. `tidegate serve` takes these too.
+#[expect(clippy::struct_excessive_bools, reason = "each is a variable")]
+pub struct Behaviour {
+    pub merges: bool,
+    pub all_or_nothing: bool,
+    pub shadow: bool,
+    pub quota_mode: bool,
+    pub dynamic_metadata: bool,
+    /// The names of those for the limit, what remains and the reset.
+    pub headers: Option<[Bytes; 3]>,
+    pub near_ratio: f32,
+    /// The most metric paths that are made from requests' values.
+    pub max_series: usize,
+}
+
+pub enum Endpoint {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+pub struct GrpcTls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub client_authority: Option<PathBuf>,
+    pub client_name: Option<String>,
+}
+
+/// What an instance needs to be healthy, beside one answer from Redis.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// The process ends if that answer takes longer.
+    pub redis_within: Option<Duration>,
+    pub redis_always: bool,
+    pub configuration: bool,
+    pub domain: bool,
+}
+
+pub struct Settings {
+    pub behaviour: Behaviour,
+    pub source: Source,
+    pub sinks: Sinks,
+
+    pub grpc: Endpoint,
+    pub grpc_tls: Option<GrpcTls>,
+    pub max_connection_age: Duration,
+    pub http: SocketAddr,
+    pub debug: SocketAddr,
+
+    pub redis: Access,
+    pub per_second_redis: Option<Access>,
+    pub key_prefix: String,
+    pub redis_timeout: Duration,
+    pub needs: Needs,
+
+    pub log_level: Level,
+    pub logs_json: bool,
+    pub workers: Option<NonZeroUsize>,
+    pub shutdown_delay: Duration,
+    /// One for each variable that has no effect.
+    pub warnings: Vec<String>,
+}
+
+impl Behaviour {
+    pub fn from_environment() -> Result<Self, BadVariable> {
+        Self::read(&Variables::of_process())
+    }
+
+    fn read(variables: &Variables) -> Result<Self, BadVariable> {
+        let header = |(name, default)| Bytes::copy_from_slice(variables.text(name).unwrap_or(default).as_bytes());
+        let headers = [
+            ("LIMIT_LIMIT_HEADER", "RateLimit-Limit"),
+            ("LIMIT_REMAINING_HEADER", "RateLimit-Remaining"),
+            ("LIMIT_RESET_HEADER", "RateLimit-Reset"),
+        ];
+        Ok(Self {
+            merges: variables.flag("MERGE_DOMAIN_CONFIG")?,
+            all_or_nothing: variables.flag("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?,
+            shadow: variables.flag("SHADOW_MODE")?,
+            quota_mode: variables.flag("QUOTA_MODE")?,
+            dynamic_metadata: variables.flag("RESPONSE_DYNAMIC_METADATA")?,
+            headers: variables.flag("LIMIT_RESPONSE_HEADERS_ENABLED")?.then(|| headers.map(header)),
+            near_ratio: variables.number("NEAR_LIMIT_RATIO")?.unwrap_or(0.8),
+            max_series: variables.number("TIDEGATE_MAX_SERIES")?.unwrap_or(10_000),
+        })
+    }
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self, BadVariable> {
+        Self::read(&Variables::of_process())
+    }
+
+    fn read(variables: &Variables) -> Result<Self, BadVariable> {
+        if variables.choice("BACKEND_TYPE", &[("redis", false), ("memcache", true)])? == Some(true) {
+            return Err(BadVariable::new("BACKEND_TYPE", "cannot be memcache: Tidegate counts only in Redis"));
+        }
+        let levels = [
+            ("trace", Level::TRACE),
+            ("debug", Level::DEBUG),
+            ("info", Level::INFO),
+            ("warn", Level::WARN),
+            ("warning", Level::WARN),
+            ("error", Level::ERROR),
+            ("fatal", Level::ERROR),
+            ("panic", Level::ERROR),
+        ];
+        let per_second = || redis::access(variables, "REDIS_PERSECOND", "/var/run/nutcracker/ratelimitpersecond.sock");
+        let mut settings = Self {
+            behaviour: Behaviour::read(variables)?,
+            source: source::read(variables)?,
+            sinks: sinks::read(variables)?,
+            grpc: match variables.text("GRPC_UDS") {
+                Some(path) => Endpoint::Unix(path.into()),
+                None => Endpoint::Tcp(address(variables, "GRPC_", 8081)?),
+            },
+            grpc_tls: variables.flag("GRPC_SERVER_USE_TLS")?.then(|| grpc_tls(variables)).transpose()?,
+            max_connection_age: variables.duration_or("GRPC_MAX_CONNECTION_AGE", Duration::from_hours(24))?,
+            http: address(variables, "", 8080)?,
+            debug: address(variables, "DEBUG_", 6070)?,
+            redis: redis::access(variables, "REDIS", "/var/run/nutcracker/ratelimit.sock")?,
+            per_second_redis: variables.flag("REDIS_PERSECOND")?.then(per_second).transpose()?,
+            key_prefix: variables.raw("CACHE_KEY_PREFIX").unwrap_or_default().into(),
+            redis_timeout: variables.duration_or("REDIS_TIMEOUT", Duration::from_secs(10))?,
+            needs: Needs {
+                redis_within: variables.duration("REDIS_STARTUP_MAX_ELAPSED_TIME")?.filter(|time| !time.is_zero()),
+                redis_always: variables.flag("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION")?,
+                configuration: !variables.flag("FORCE_START_WITHOUT_INITIAL_CONFIG")?,
+                domain: variables.flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED")?,
+            },
+            log_level: variables.choice("LOG_LEVEL", &levels)?.unwrap_or(Level::WARN),
+            logs_json: variables.choice("LOG_FORMAT", &[("text", false), ("json", true)])? == Some(true),
+            workers: variables.number("TIDEGATE_WORKERS")?,
+            shutdown_delay: variables.duration("TIDEGATE_SHUTDOWN_DELAY")?.unwrap_or(Duration::from_secs(3)),
+            warnings: Vec::new(),
+        };
+        settings.warnings = variables.without_effect();
+        Ok(settings)
+    }
+}
+
+fn grpc_tls(variables: &Variables) -> Result<GrpcTls, BadVariable> {
+    let client_name = variables.text("GRPC_CLIENT_TLS_SAN").map(String::from);
+    if client_name.is_some() {
+        variables.required("GRPC_CLIENT_TLS_CACERT")?;
+    }
+    Ok(GrpcTls {
+        certificate: variables.required("GRPC_SERVER_TLS_CERT")?.into(),
+        key: variables.required("GRPC_SERVER_TLS_KEY")?.into(),
+        client_authority: variables.text("GRPC_CLIENT_TLS_CACERT").map(PathBuf::from),
+        client_name,
+    })
+}
+
+fn address(variables: &Variables, family: &str, default_port: u16) -> Result<SocketAddr, BadVariable> {
+    let (host, port) = (format!("{family}HOST"), variables.number(&format!("{family}PORT"))?.unwrap_or(default_port));
+    resolve(variables.text(&host).unwrap_or_default(), port).ok_or_else(|| BadVariable::new(&host, "names no address"))
+}
+
+fn resolve(host: &str, port: u16) -> Option<SocketAddr> {
+    let host = if host.is_empty() { "0.0.0.0" } else { host.trim_matches(['[', ']']) };
+    (host, port).to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(line: &str) -> Result<Settings, String> {
+        let pairs = line.split(' ').filter_map(|pair| pair.split_once('='));
+        Settings::read(&pairs.map(|(name, value)| (name.into(), value.into())).collect())
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn each_variable_in_the_guide_is_read_or_warned_of() {
+        let guide = include_str!("../../../docs/migration.md");
+        let table = guide.split("\n## ").find(|section| section.starts_with("Variables")).unwrap();
+        let cells = table.lines().filter_map(|row| row.strip_prefix("| `")?.split_once(" | "));
+        let names: Vec<_> = cells.flat_map(|(names, _)| names.split(", ").map(|name| name.trim_matches('`'))).collect();
+        assert_eq!(names.len(), 114);
+        for name in names {
+            let variables: Variables = [(name.to_owned(), "?".to_owned())].into_iter().collect();
+            let is_warned_of =
+                Settings::read(&variables).is_ok_and(|settings| settings.warnings.concat().starts_with(name));
+            assert_ne!(is_warned_of, variables.was_read(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn redis_is_found_in_each_of_its_forms() {
+        let cases = [
+            ("", "Single at /var/run/nutcracker/ratelimit.sock", false),
+            ("REDIS_SOCKET_TYPE=tcp REDIS_URL=r:1 REDIS_AUTH=u:p@ss REDIS_TLS=True", "Single at r:1", true),
+            ("REDIS_SOCKET_TYPE=tcp REDIS_URL=redis://u:p@r:1/2", "Single at r:1", false),
+            ("REDIS_TYPE=CLUSTER REDIS_URL=redis://:p@a:1,redis://:p@b:2", "Cluster at a:1,b:2", false),
+            ("REDIS_TYPE=sentinel REDIS_URL=main,a:1,b:2 REDIS_AUTH=u:p", "Sentinel(\"main\") at a:1,b:2", false),
+        ];
+        for (line, expected, uses_tls) in cases {
+            let url = read(line).unwrap().redis.url;
+            assert_eq!((format!("{url:?}").as_str(), url.uses_tls()), (expected, uses_tls));
+        }
+    }
+
+    #[test]
+    fn a_setting_that_cannot_be_kept_is_refused_by_name() {
+        let cases = [
+            ("BACKEND_TYPE=memcache", "BACKEND_TYPE cannot be memcache"),
+            ("SHADOW_MODE=maybe", "SHADOW_MODE must be one of"),
+            ("PORT=70000", "PORT must be a number"),
+            ("REDIS_TYPE=sentinel REDIS_URL=secret@a:1", "REDIS_URL must be HOST:PORT"),
+            ("GRPC_SERVER_USE_TLS=true GRPC_CLIENT_TLS_SAN=a", "GRPC_CLIENT_TLS_CACERT is needed"),
+            ("USE_DOG_STATSD=true USE_DOG_STATSD_MOGRIFIERS=a", "DOG_STATSD_MOGRIFIER_A_PATTERN is needed"),
+        ];
+        for (line, expected) in cases {
+            let error = read(line).err().unwrap();
+            assert!(error.starts_with(expected) && !error.contains("secret"), "{error}");
+        }
+    }
+}

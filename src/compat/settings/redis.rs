@@ -1,0 +1,74 @@
+//! The variables that say where Redis is.
+
+use std::path::PathBuf;
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::{BadVariable, Variables};
+use crate::store::{Access, Password, TlsFiles};
+
+/// `family` is `REDIS` or `REDIS_PERSECOND`. The certificates are the same for both.
+pub fn access(variables: &Variables, family: &str, default_socket: &str) -> Result<Access, BadVariable> {
+    let name = |end: &str| format!("{family}_{end}");
+    let layouts = [("single", ""), ("cluster", "+cluster"), ("sentinel", "+sentinel")];
+    let layout = variables.choice(&name("TYPE"), &layouts)?.unwrap_or_default();
+    let sockets = [("unix", true), ("tcp", false), ("tcp4", false), ("tcp6", false)];
+    let is_socket = variables.choice(&name("SOCKET_TYPE"), &sockets)?.unwrap_or(true) && layout.is_empty();
+    let uses_tls = variables.flag(&name("TLS"))?;
+    let (user, password) = login(variables.raw(&name("AUTH")));
+    let (sentinel_user, sentinel_password) =
+        login((layout == "+sentinel").then(|| variables.raw(&name("SENTINEL_AUTH"))).flatten());
+
+    let address = variables.text(&name("URL")).unwrap_or(default_socket);
+    let user = user.map(|user| utf8_percent_encode(&user, NON_ALPHANUMERIC).to_string());
+    let url = if is_socket && address.starts_with('/') {
+        if uses_tls {
+            return Err(BadVariable::new(&name("TLS"), "cannot be used on a Unix socket"));
+        }
+        format!("redis+unix://{address}{}", user.map(|user| format!("?user={user}")).unwrap_or_default())
+    } else {
+        let scheme = if uses_tls || address.contains("rediss://") { "rediss" } else { "redis" };
+        let login = user.filter(|_| !address.contains('@')).map(|user| user + "@").unwrap_or_default();
+        format!("{scheme}{layout}://{login}{}", servers(address, layout == "+sentinel"))
+    };
+    let forms = "must be HOST:PORT; a list of them for a cluster; MASTER,HOST:PORT,… for sentinels; or a socket's path";
+    Ok(Access {
+        url: url.parse().map_err(|_| BadVariable::new(&name("URL"), forms))?,
+        password,
+        sentinel_user,
+        sentinel_password,
+        tls: if url.starts_with("rediss") { certificates(variables)? } else { TlsFiles::default() },
+    })
+}
+
+/// `PASSWORD` or `USER:PASSWORD`.
+fn login(text: Option<&str>) -> (Option<String>, Password) {
+    let (user, password) = text
+        .and_then(|text| text.split_once(':'))
+        .map_or((None, text), |(user, password)| (Some(user), Some(password)));
+    (user.filter(|user| !user.is_empty()).map(String::from), Password { file: None, text: password.map(String::from) })
+}
+
+/// Each server may be a URL, with the login that all share.
+fn servers(list: &str, names_master: bool) -> String {
+    let mut items = list.split(',').map(str::trim).map(|item| item.split_once("://").map_or(item, |(_, rest)| rest));
+    let master = names_master.then(|| items.next()).flatten().map(|master| format!("/{master}")).unwrap_or_default();
+    let first = items.next();
+    let others = items.map(|item| item.rsplit('@').next().unwrap_or(item));
+    first.into_iter().chain(others).collect::<Vec<_>>().join(",") + &master
+}
+
+fn certificates(variables: &Variables) -> Result<TlsFiles, BadVariable> {
+    let files = tls_files(variables, ["REDIS_TLS_CACERT", "REDIS_TLS_CLIENT_CERT", "REDIS_TLS_CLIENT_KEY"])?;
+    Ok(TlsFiles { trusts_any_server: variables.flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION")?, ..files })
+}
+
+pub fn tls_files(variables: &Variables, [authority, certificate, key]: [&str; 3]) -> Result<TlsFiles, BadVariable> {
+    let identity =
+        variables.text(certificate).map(|certificate| Ok((certificate.into(), variables.required(key)?.into())));
+    Ok(TlsFiles {
+        authority: variables.text(authority).map(PathBuf::from),
+        identity: identity.transpose()?,
+        trusts_any_server: false,
+    })
+}

@@ -1,0 +1,71 @@
+//! The variables that say where metrics go.
+
+use std::{fs, net::SocketAddr, time::Duration};
+
+use regex::Regex;
+
+use super::{BadVariable, Variables, resolve};
+use crate::compat::stats::{Dialect, Exposition, Mapping, Mogrifier, StatsdSink};
+
+#[derive(Default)]
+pub struct Sinks {
+    pub statsd: Option<StatsdSink>,
+    pub prometheus: Option<Prometheus>,
+}
+
+pub struct Prometheus {
+    pub address: SocketAddr,
+    pub path: String,
+    pub exposition: Exposition,
+}
+
+pub fn read(variables: &Variables) -> Result<Sinks, BadVariable> {
+    if variables.flag("DISABLE_STATS")? {
+        return Ok(Sinks::default());
+    }
+    let (to_prometheus, to_dog) = (variables.flag("USE_PROMETHEUS")?, variables.flag("USE_DOG_STATSD")?);
+    let dialect = match (variables.flag_or("USE_STATSD", !to_prometheus && !to_dog)?, to_dog) {
+        (true, true) => return Err(BadVariable::new("USE_STATSD", "and USE_DOG_STATSD cannot both be true")),
+        (true, false) => Some(Dialect::Statsd),
+        (false, true) => Some(Dialect::Dog(mogrifiers(variables)?)),
+        (false, false) => None,
+    };
+    let statsd = dialect.map(|dialect| {
+        let host = variables.text("STATSD_HOST").unwrap_or("localhost").into();
+        let server = (host, variables.number("STATSD_PORT")?.unwrap_or(8125));
+        let interval = variables.duration_or("STATS_FLUSH_INTERVAL", Duration::from_secs(10))?;
+        Ok(StatsdSink::new(server, dialect, variables.pairs("EXTRA_TAGS", ':')?, interval))
+    });
+    Ok(Sinks { statsd: statsd.transpose()?, prometheus: to_prometheus.then(|| prometheus(variables)).transpose()? })
+}
+
+fn mogrifiers(variables: &Variables) -> Result<Vec<Mogrifier>, BadVariable> {
+    let mogrifier = |id: &str| {
+        let name = |end| format!("DOG_STATSD_MOGRIFIER_{}_{end}", id.trim().to_uppercase());
+        Ok(Mogrifier {
+            pattern: Regex::new(variables.required(&name("PATTERN"))?)
+                .map_err(|error| BadVariable::new(&name("PATTERN"), error.to_string()))?,
+            name: variables.required(&name("NAME"))?.into(),
+            tags: variables.pairs(&name("TAGS"), ':')?,
+        })
+    };
+    variables.text("USE_DOG_STATSD_MOGRIFIERS").into_iter().flat_map(|ids| ids.split(',')).map(mogrifier).collect()
+}
+
+fn prometheus(variables: &Variables) -> Result<Prometheus, BadVariable> {
+    const FILE: &str = "PROMETHEUS_MAPPER_YAML";
+    let mapping = match variables.text(FILE) {
+        Some(file) => fs::read_to_string(file)
+            .map_err(|error| error.to_string())
+            .and_then(|yaml| Mapping::parse(&yaml))
+            .map_err(|error| BadVariable::new(FILE, format!("names a file that cannot be used: {error}")))?,
+        None => Mapping::standard(variables.flag("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS")?),
+    };
+    let address = variables.text("PROMETHEUS_ADDR").unwrap_or(":9090").rsplit_once(':');
+    let address = address.and_then(|(host, port)| resolve(host, port.parse().ok()?));
+    Ok(Prometheus {
+        address: address.ok_or_else(|| BadVariable::new("PROMETHEUS_ADDR", "must be HOST:PORT or :PORT"))?,
+        path: variables.text("PROMETHEUS_PATH").unwrap_or("/metrics").into(),
+        exposition: Exposition { mapping, labels: variables.pairs("EXTRA_TAGS", ':')? },
+    })
+}

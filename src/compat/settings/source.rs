@@ -1,0 +1,81 @@
+//! The variables that say where the configuration comes from.
+
+use std::{path::PathBuf, time::Duration};
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::{BadVariable, Variables, redis::tls_files};
+use crate::{compat::metadata::Fields, store::TlsFiles};
+
+pub enum Source {
+    Files { folder: PathBuf, skips_hidden: bool },
+    Xds(Box<Xds>),
+}
+
+pub struct Xds {
+    /// `HOST:PORT`.
+    pub server: String,
+    pub node_id: String,
+    pub node_metadata: Fields,
+    pub headers: HeaderMap,
+    pub tls: Option<XdsTls>,
+    pub max_message_bytes: usize,
+    /// After a failure to connect.
+    pub connect_pause: Duration,
+    /// After a stream has ended.
+    pub first_pause: Duration,
+    pub longest_pause: Duration,
+    pub jitter: bool,
+}
+
+pub struct XdsTls {
+    pub files: TlsFiles,
+    pub server_name: Option<String>,
+}
+
+pub fn read(variables: &Variables) -> Result<Source, BadVariable> {
+    if variables.choice("CONFIG_TYPE", &[("FILE", false), ("GRPC_XDS_SOTW", true)])? == Some(true) {
+        return Ok(Source::Xds(xds(variables)?.into()));
+    }
+    let part = |name, default| variables.text(name).unwrap_or(default);
+    let mut folder = PathBuf::from(part("RUNTIME_ROOT", "/srv/runtime_data/current"));
+    folder.extend(
+        [part("RUNTIME_SUBDIRECTORY", ""), part("RUNTIME_APPDIRECTORY", "config")]
+            .map(|part| part.trim_start_matches('/')),
+    );
+    Ok(Source::Files { folder, skips_hidden: variables.flag("RUNTIME_IGNOREDOTFILES")? })
+}
+
+fn xds(variables: &Variables) -> Result<Xds, BadVariable> {
+    const HEADERS: &str = "CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS";
+    let server = variables.parsed("CONFIG_GRPC_XDS_SERVER_URL", "HOST:PORT", |text| {
+        let server = text.trim_start_matches("dns:///");
+        server.parse::<http::uri::Authority>().ok()?.port().map(|_| server.to_owned())
+    })?;
+    let header =
+        |(name, value): (String, String)| Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(value).ok()?));
+    let headers = variables.pairs(HEADERS, ':')?.into_iter().map(header).collect::<Option<_>>();
+    let tls = variables.flag("CONFIG_GRPC_XDS_SERVER_USE_TLS")?.then(|| {
+        let names =
+            ["CONFIG_GRPC_XDS_SERVER_TLS_CACERT", "CONFIG_GRPC_XDS_CLIENT_TLS_CERT", "CONFIG_GRPC_XDS_CLIENT_TLS_KEY"];
+        let server_name = variables.text("CONFIG_GRPC_XDS_SERVER_TLS_SAN").map(String::from);
+        Ok(XdsTls { files: tls_files(variables, names)?, server_name })
+    });
+    let node_metadata = variables.pairs("CONFIG_GRPC_XDS_NODE_METADATA", '=')?;
+    Ok(Xds {
+        server: server.unwrap_or_else(|| "localhost:18000".into()),
+        node_id: variables.text("CONFIG_GRPC_XDS_NODE_ID").unwrap_or("default").into(),
+        node_metadata: node_metadata.into_iter().map(|(name, value)| (name, value.into())).collect(),
+        headers: headers.ok_or_else(|| BadVariable::new(HEADERS, "holds what no header can"))?,
+        tls: tls.transpose()?,
+        max_message_bytes: variables
+            .number("XDS_CLIENT_MAX_MSG_SIZE_IN_BYTES")?
+            .filter(|&bytes| bytes > 0)
+            .unwrap_or(4 << 20),
+        connect_pause: variables
+            .duration_or("CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL", Duration::from_secs(3))?,
+        first_pause: variables.duration_or("XDS_CLIENT_BACKOFF_INITIAL_INTERVAL", Duration::from_secs(10))?,
+        longest_pause: variables.duration_or("XDS_CLIENT_BACKOFF_MAX_INTERVAL", Duration::from_mins(1))?,
+        jitter: variables.flag_or("XDS_CLIENT_BACKOFF_JITTER", true)?,
+    })
+}

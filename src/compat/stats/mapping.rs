@@ -1,0 +1,152 @@
+//! Turns a statsd name into a Prometheus name and labels, by rules in `statsd_exporter`'s format.
+
+use std::collections::BTreeMap;
+
+use regex::Regex;
+use serde::Deserialize;
+
+/// Prometheus's own defaults, in seconds.
+const BUCKETS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+
+pub struct Mapping {
+    rules: Vec<(Regex, Rule)>,
+    defaults: Rule,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct File {
+    defaults: Rule,
+    mappings: Vec<Rule>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Rule {
+    #[serde(rename = "match")]
+    pattern: String,
+    match_type: Option<String>,
+    match_metric_type: Option<String>,
+    action: String,
+    name: String,
+    labels: BTreeMap<String, String>,
+    scale: Option<f64>,
+    buckets: Option<Vec<f64>>,
+    histogram_options: Option<HistogramOptions>,
+}
+
+#[derive(Deserialize)]
+struct HistogramOptions {
+    buckets: Option<Vec<f64>>,
+}
+
+pub struct Series<'m> {
+    pub name: String,
+    pub labels: Vec<(&'m str, String)>,
+    pub scale: f64,
+    pub buckets: &'m [f64],
+}
+
+impl Mapping {
+    pub fn parse(yaml: &str) -> Result<Self, String> {
+        Self::of(serde_saphyr::from_str(yaml).map_err(|error| error.to_string())?)
+    }
+
+    /// The names that envoyproxy/ratelimit has without a file.
+    pub fn standard(in_milliseconds: bool) -> Self {
+        let rule = |pattern: &str, name: &str, labels: &[&str]| Rule {
+            pattern: format!("^{pattern}$"),
+            name: format!("ratelimit_service_{name}"),
+            labels: labels.iter().zip(1..).map(|(&label, group)| (label.into(), format!("${{{group}}}"))).collect(),
+            ..Rule::default()
+        };
+        let of_rule = |keys| {
+            format!(
+                r"ratelimit\.service\.rate_limit\.([^.]*)\.{keys}\.(total_hits|(?:within|near|over)_limit|shadow_mode)"
+            )
+        };
+        let mappings = vec![
+            rule(&of_rule("([^.]*)"), "rate_limit_$3", &["domain", "key1"]),
+            rule(&of_rule(r"([^.]*)\.([^.]*)(?:\..*)?"), "rate_limit_$4", &["domain", "key1", "key2"]),
+            rule(r"ratelimit\.service\.call\.should_rate_limit\.(.*)", "should_rate_limit_error", &["err_type"]),
+            rule(r"ratelimit_server\.(.*)\.total_requests", "total_requests", &["grpc_method"]),
+            Rule {
+                scale: (!in_milliseconds).then_some(0.001),
+                ..rule(r"ratelimit_server\.(.*)\.response_time", "response_time_seconds", &["grpc_method"])
+            },
+        ];
+        let defaults = Rule { match_type: Some("regex".into()), ..Rule::default() };
+        Self::of(File { defaults, mappings }).unwrap_or(Self { rules: Vec::new(), defaults: Rule::default() })
+    }
+
+    fn of(File { defaults, mut mappings }: File) -> Result<Self, String> {
+        let is_regex = |rule: &Rule| rule.match_type.as_deref().or(defaults.match_type.as_deref()) == Some("regex");
+        // Every glob is tried before any regular expression.
+        mappings.sort_by_key(is_regex);
+        let compile = |rule: Rule| {
+            let glob = || format!("^{}$", regex::escape(&rule.pattern).replace(r"\*", "([^.]*)"));
+            let regex = Regex::new(&if is_regex(&rule) { rule.pattern.clone() } else { glob() });
+            Ok((regex.map_err(|error| error.to_string())?, rule))
+        };
+        Ok(Self { rules: mappings.into_iter().map(compile).collect::<Result<_, String>>()?, defaults })
+    }
+
+    /// `None` where a rule drops it. `kinds` are the names of its type. With no rule, the name stays.
+    pub(super) fn map(&self, name: &str, kinds: &[&str]) -> Option<Series<'_>> {
+        let of_kind =
+            |(_, rule): &&(Regex, Rule)| rule.match_metric_type.as_deref().is_none_or(|kind| kinds.contains(&kind));
+        let buckets = self.defaults.buckets().unwrap_or(&BUCKETS);
+        let Some((found, rule)) =
+            self.rules.iter().filter(of_kind).find_map(|(regex, rule)| Some((regex.captures(name)?, rule)))
+        else {
+            return Some(Series { name: name.into(), labels: Vec::new(), scale: 1.0, buckets });
+        };
+        let expand = |template: &str| {
+            let mut text = String::new();
+            found.expand(template, &mut text);
+            text
+        };
+        (rule.action != "drop").then(|| Series {
+            name: expand(&rule.name),
+            labels: rule.labels.iter().map(|(label, template)| (label.as_str(), expand(template))).collect(),
+            scale: rule.scale.unwrap_or(1.0),
+            buckets: rule.buckets().unwrap_or(buckets),
+        })
+    }
+}
+
+impl Rule {
+    fn buckets(&self) -> Option<&[f64]> {
+        self.histogram_options.as_ref().and_then(|options| options.buckets.as_deref()).or(self.buckets.as_deref())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Mapping;
+
+    fn mapped(mapping: &Mapping, name: &str) -> Option<String> {
+        mapping.map(name, &["counter"]).map(|series| format!("{} {:?}", series.name, series.labels))
+    }
+
+    #[test]
+    fn levels_past_the_second_are_dropped_from_the_labels() {
+        let of = |path| mapped(&Mapping::standard(false), &format!("ratelimit.service.rate_limit.{path}")).unwrap();
+        assert_eq!(of("d.a.over_limit"), r#"ratelimit_service_rate_limit_over_limit [("domain", "d"), ("key1", "a")]"#);
+        let deep = r#"ratelimit_service_rate_limit_total_hits [("domain", "d"), ("key1", "a"), ("key2", "b_é")]"#;
+        assert_eq!(of("d.a.b_é.c.total_hits"), deep);
+    }
+
+    #[test]
+    fn a_file_tries_globs_first_and_may_drop() {
+        let mapping = Mapping::parse(
+            "mappings:
+            - { match: '.', match_type: regex, action: drop, name: dropped }
+            - { match: 'a.*', match_metric_type: gauge, name: gauge }
+            - { match: 'a.*', name: 'a_${1}_total', timer_type: histogram, labels: { part: $1 } }",
+        )
+        .unwrap();
+        assert_eq!(mapped(&mapping, "a.b").unwrap(), r#"a_b_total [("part", "b")]"#);
+        assert_eq!(mapped(&mapping, "a.b.c"), None);
+    }
+}

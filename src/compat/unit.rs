@@ -1,0 +1,32 @@
+//! The units of a descriptor's limit. Their windows count from the epoch, and know no calendar.
+
+pub use crate::doors::proto::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
+use crate::limit::{Algorithm, Calendar, Period};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub amount: u32,
+    pub unit: Unit,
+    /// The unit's length, which is never 0.
+    pub seconds: u64,
+}
+
+impl Quota {
+    pub fn new(amount: u32, unit: Unit) -> Option<Self> {
+        let seconds = match unit {
+            Unit::Unknown => return None,
+            Unit::Second => 1,
+            Unit::Minute => Period::MINUTE,
+            Unit::Hour => Period::HOUR,
+            Unit::Day => Period::DAY,
+            Unit::Week => Period::WEEK,
+            Unit::Month => 30 * Period::DAY,
+            Unit::Year => 365 * Period::DAY,
+        };
+        Some(Self { amount, unit, seconds })
+    }
+
+    pub fn algorithm(self) -> Algorithm {
+        Algorithm::Fixed { limit: self.amount.into(), calendar: Calendar::Epoch(self.seconds) }
+    }
+}

@@ -1,0 +1,78 @@
+//! The Redis of this mode, and the one that may count the limits of a second beside it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    compat::Settings,
+    engine::{Engine, Holds},
+    limit::{Algorithm, Calendar},
+    request::Digester,
+    store::{Access, AccessError, Charge, Deployment, Key, Mode, Place, Plan, RedisStore, Site, Split},
+};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Redises {
+    main: Arc<Deployment>,
+    per_second: Option<Arc<Deployment>>,
+    timeout: Duration,
+}
+
+/// Asks each Redis whether it would count.
+pub struct Probe {
+    /// With the names that the original's metrics have for them.
+    pools: Vec<(&'static str, Site)>,
+    plan: Arc<Plan>,
+}
+
+impl Redises {
+    pub fn start(settings: &Settings) -> Result<Self, AccessError> {
+        let timeout = settings.redis_timeout;
+        let start = |access: &Access| access.check().map(|()| Deployment::start(access.clone(), "", timeout, None));
+        Ok(Self {
+            main: start(&settings.redis)?,
+            per_second: settings.per_second_redis.as_ref().map(start).transpose()?,
+            timeout,
+        })
+    }
+
+    /// On the current runtime. It has no fallback, since a failure is Envoy's to judge.
+    pub fn engine(&self) -> Engine {
+        let home = site(&self.main);
+        Engine {
+            domains: Arc::default(),
+            store: Arc::new(Split { leases: home.clone(), home, region: self.per_second.as_ref().map(site) }),
+            store_timeout: self.timeout,
+            holds: Arc::new(Holds::new(Duration::ZERO, 0)),
+            digester: Digester::new(b""),
+        }
+    }
+
+    pub fn per_second_place(&self) -> Place {
+        if self.per_second.is_some() { Place::Region } else { Place::Home }
+    }
+
+    pub fn probe(&self, key_prefix: String) -> Probe {
+        let pools = [("redis_pool", Some(&self.main)), ("redis_per_second_pool", self.per_second.as_ref())];
+        let never_written = Key::verbatim(key_prefix + "tidegate_probe_");
+        let read = Charge::new(never_written, Algorithm::Fixed { limit: 0, calendar: Calendar::Epoch(1) }, 0);
+        let pools = pools.into_iter().filter_map(|(name, redis)| Some((name, site(redis?))));
+        Probe { pools: pools.collect(), plan: Plan::of(vec![read], Mode::DryRun) }
+    }
+}
+
+impl Probe {
+    pub async fn ask(&self) -> Vec<(&'static str, bool)> {
+        let deadline = Instant::now() + PROBE_TIMEOUT;
+        let asking =
+            self.pools.iter().map(async |(name, site)| (*name, site.store.apply(&self.plan, deadline).await.is_ok()));
+        futures_util::future::join_all(asking).await
+    }
+}
+
+fn site(redis: &Arc<Deployment>) -> Site {
+    Site { store: Arc::new(RedisStore::start(redis)), sharded: redis.is_sharded() }
+}

@@ -1,0 +1,106 @@
+//! `tidegate serve`.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::{
+    ServeError, Settings,
+    admin::AdminPort,
+    chores::Chores,
+    connections::{self, Listener},
+    file_watch::FileWatch,
+    health::Health,
+    listen,
+    policies::Policies,
+    protocols::pages,
+    side_ports,
+    signals::StopSignals,
+    stores::Stores,
+    tls::Tls,
+    visits::Venue,
+    worker::{Port, Services, Workers},
+};
+use crate::{
+    compat::{Behaviour, Naming, TreeDoor, Trees},
+    doors::{Doors, SERVICE_NAMES, grpc_routes, serve_http},
+    engine::{Engine, Holds},
+    outbound::{Web, install_metrics},
+    policy,
+    request::Digester,
+    store::Place,
+};
+
+pub async fn run(settings: &Settings) -> Result<(), ServeError> {
+    let (mut stop, hangups) = StopSignals::take()?;
+    let (metrics, web, digester) = (install_metrics()?, Arc::new(Web::default()), Digester::new(&Settings::secret()));
+    let trees = Trees::new(Behaviour::from_environment()?, Naming::Tidegate(digester.clone()));
+    let paths = settings.config.clone();
+    let files = FileWatch::new(move || policy::list_files(&paths));
+    let mut policies =
+        Policies::load(&files.attempted, web.clone(), trees.clone(), settings.stores.region_store.is_some())
+            .map_err(ServeError::Policy)?;
+    if let Some(name) = &settings.default_domain
+        && policies.domains.get(name.as_bytes()).is_none()
+    {
+        return Err(ServeError::DefaultDomain(name.clone()));
+    }
+
+    let (stores, tls) = (Stores::start(&settings.stores)?, Tls::start(&settings.tls)?);
+    let grpc = listen("--grpc", settings.grpc, Listener::tcp)?;
+    let http = listen("--http", settings.http, Listener::tcp)?;
+    let admin = listen("--admin", settings.admin, Listener::tcp)?;
+    let syslog = settings.syslog.map(|address| listen("--syslog", address, connections::listen_udp)).transpose()?;
+
+    let (health, holds) =
+        (Health::new(SERVICE_NAMES, true).await, Arc::new(Holds::new(settings.max_hold, settings.max_held)));
+    let mut chores = Some((syslog, web));
+    let workers = Workers::start(settings.workers, || {
+        let engine = Engine {
+            domains: policies.domains.clone(),
+            store: stores.for_worker(),
+            store_timeout: settings.stores.store_timeout,
+            holds: holds.clone(),
+            digester: digester.clone(),
+        };
+        let other_domains =
+            Box::new(TreeDoor { engine: engine.clone(), trees: trees.clone(), per_second: Place::Home });
+        let (default_domain, closing) = (settings.default_domain.clone(), watch::Sender::new(false));
+        let doors = Arc::new(Doors { engine, default_domain, other_domains, closing: closing.clone() });
+        Ok(Services {
+            grpc: health.add_grpc_introspection(grpc_routes(&doors))?,
+            http: pages(doors.clone(), |doors, request| async move { serve_http(&doors, request).await }),
+            closing,
+            holds: holds.clone(),
+            chores: chores.take().map(|(syslog, web)| Chores { syslog, web, doors }),
+        })
+    })?;
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        grpc = %grpc.address()?,
+        http = %http.address()?,
+        admin = %admin.address()?,
+        workers = workers.len(),
+        "listening"
+    );
+
+    let admin_pages = pages(Arc::new(AdminPort { metrics, trees, health: health.clone() }), AdminPort::answer);
+    side_ports::open(admin, tls.clone().filter(|_| settings.tls.admin_tls), admin_pages);
+    tokio::spawn(files.follow(hangups, move |files, forced| policies.reload(files, forced)));
+
+    let venue = Venue::new(settings.max_connections.get(), settings.max_connection_age, tls);
+    let leave = async {
+        let delay = stop.first(settings.shutdown_delay).await;
+        health.set_ready(false).await;
+        venue.announce_leaving();
+        stop.wait_out(delay).await;
+    };
+    tokio::select! {
+        () = workers.deal(grpc, Port::Grpc, &venue) => {}
+        () = workers.deal(http, Port::Http, &venue) => {}
+        () = leave => {}
+    }
+    workers.finish().await;
+    stores.leases.return_all().await;
+    Ok(())
+}

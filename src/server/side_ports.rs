@@ -1,0 +1,39 @@
+//! The ports for operators and orchestrators, which the main thread serves.
+
+use std::{sync::Arc, time::Duration};
+
+use http::StatusCode;
+use tokio::sync::watch;
+
+use super::{
+    connections::Listener,
+    protocols::{Pages, serve_http_on},
+    tls::Tls,
+    visits::Venue,
+};
+use crate::doors::{HttpResponse, text_response};
+
+const MAX_CONNECTIONS: usize = 128;
+const MAX_AGE: Duration = Duration::from_hours(1);
+
+/// Serves until the process ends, on the current runtime.
+pub fn open(listener: Listener, tls: Option<Arc<Tls>>, pages: Pages) {
+    let (venue, never_closing) = (Venue::new(MAX_CONNECTIONS, MAX_AGE, tls), watch::Sender::new(false));
+    tokio::spawn(async move {
+        loop {
+            if let Ok(stream) = listener.accept().await.attach() {
+                tokio::spawn(serve_http_on(stream, venue.admit().await, pages.clone(), never_closing.subscribe()));
+            }
+        }
+    });
+}
+
+pub fn plain(status: StatusCode, text: impl Into<String>) -> HttpResponse {
+    text_response(status, "text/plain; charset=utf-8", text.into())
+}
+
+/// Off this thread, since many series take long.
+pub async fn metrics_page(render: impl FnOnce() -> String + Send + 'static) -> HttpResponse {
+    let text = tokio::task::spawn_blocking(render).await.unwrap_or_default();
+    text_response(StatusCode::OK, "text/plain; version=0.0.4", text)
+}

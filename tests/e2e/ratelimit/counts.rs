@@ -1,0 +1,108 @@
+//! The Redis keys, which are the original's.
+
+use std::time::SystemTime;
+
+use tonic::Code;
+
+use super::{Ratelimit, YEAR, overridden, tree};
+use crate::{
+    rig::{certificates::Certificates, count, grpc::descriptor, in_parallel},
+    support::{cluster::Cluster, process::free_port, redis::Redis},
+};
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
+}
+
+#[test]
+fn counts_go_on_from_the_originals_and_back() {
+    let redis = Redis::start();
+    let descriptors =
+        "- { key: ip, descriptors: [{ key: path, value: '/f/*', share_threshold: true, rate_limit: { 10/year } }] }";
+    let service = Ratelimit::start(descriptors, &redis, &[("CACHE_KEY_PREFIX", "p:")]);
+    let key = format!("p:quickstart_ip_::1_path_/f/*_{}", now() / YEAR * YEAR);
+    redis.query::<()>(&["INCRBY", &key, "4"]);
+    assert_eq!(service.ask("ip=::1 path=/f/a"), "+: +5");
+    assert_eq!(redis.query::<u64>(&["INCRBY", &key, "4"]), 9);
+    assert_eq!(service.ask("ip=::1 path=/f/b"), "+: +0");
+    assert_eq!(redis.query::<Vec<String>>(&["KEYS", "*"]), [key]);
+}
+
+#[test]
+fn each_units_windows_count_from_the_epoch() {
+    let (redis, per_second) = (Redis::start(), Redis::start());
+    let url = format!("127.0.0.1:{}", per_second.port);
+    let variables =
+        [("REDIS_PERSECOND", "true"), ("REDIS_PERSECOND_SOCKET_TYPE", "tcp"), ("REDIS_PERSECOND_URL", &url)];
+    let service = Ratelimit::start("- { key: a }", &redis, &variables);
+    for (unit, length) in (1..).zip([1, 60, 3600, 86_400, 30 * 86_400, YEAR, 7 * 86_400]) {
+        let before = now();
+        let response = service.send(vec![overridden(&format!("unit={unit}"), 5, unit)]).unwrap();
+        let reset = response.statuses[0].duration_until_reset.unwrap().seconds.cast_unsigned();
+        let asked = (before..=now()).find(|asked| reset == length - asked % length).unwrap();
+        let (key, keeper) = (
+            format!("quickstart_unit_{unit}_{}", asked / length * length),
+            if unit == 1 { &per_second } else { &redis },
+        );
+        let expiry: i64 = keeper.query(&["EXPIRETIME", &key]);
+        assert!(expiry == (asked + reset + 1).cast_signed() || now() > asked + reset, "{key}");
+    }
+    assert!(per_second.query::<String>(&["INFO", "commandstats"]).contains("cmdstat_set:calls=1,"));
+}
+
+#[test]
+fn on_a_cluster_keys_lie_in_their_own_slots() {
+    let cluster = Cluster::start(3, false);
+    let seeds = cluster.url().replace("redis+cluster://", "");
+    let descriptors = "- { key: user, rate_limit: { 1000/year } }\n- { key: all, rate_limit: { 100/year } }";
+    let variables = [("REDIS_TYPE", "cluster"), ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", "true")];
+    let service = Ratelimit::launch(&tree(descriptors), &seeds, &variables);
+    service.await_health(200);
+    let passed = in_parallel(300, 16, |call| {
+        service.ask(&format!("user={}, user={{x}}{}, all=1", call % 30, call % 7)).starts_with('+')
+    });
+    assert_eq!(count(&passed, &true), 100);
+
+    let sums =
+        cluster.nodes.iter().map(|node| node.keys().iter().map(|key| node.query::<u64>(&["GET", key])).sum::<u64>());
+    assert_eq!(sums.filter(|&sum| sum > 0).fold((0, 0), |(nodes, total), sum| (nodes + 1, total + sum)), (3, 300));
+}
+
+#[test]
+fn a_store_failure_is_an_error_and_health_may_follow_it() {
+    let mut redis = Redis::start();
+    let descriptors = "- { key: a, rate_limit: { 5/year } }";
+    let steady = Ratelimit::start(descriptors, &redis, &[]);
+    let following = Ratelimit::start(descriptors, &redis, &[("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION", "true")]);
+    redis.process.kill();
+    following.await_health(500);
+    assert_eq!(steady.send(vec![descriptor("a=1")]).unwrap_err().code(), Code::Unknown);
+    assert!(steady.metrics().contains("ratelimit_service_should_rate_limit_error{err_type=\"redis_error\"} 1\n"));
+    steady.await_health(200);
+    redis.restart();
+    following.await_health(200);
+
+    let absent = format!("127.0.0.1:{}", free_port());
+    let mut impatient = Ratelimit::launch(&tree(descriptors), &absent, &[("REDIS_STARTUP_MAX_ELAPSED_TIME", "3s")]);
+    assert!(!impatient.process.wait() && impatient.process.output().contains("Redis did not answer within"));
+}
+
+#[test]
+fn redis_may_need_a_user_and_tls() {
+    let (certificates, port) = (Certificates::make(), free_port().to_string());
+    let files = ["--tls-cert-file", &certificates.certificate, "--tls-key-file", &certificates.key];
+    let redis = Redis::start_with(&[&files[..], &["--tls-port", &port, "--tls-auth-clients", "no"]].concat());
+    redis.query::<()>(&["ACL", "SETUSER", "a@b", "on", ">p:w", "~*", "+@all"]);
+    redis.query::<()>(&["ACL", "SETUSER", "default", "off"]);
+    for (turn, trust) in
+        [("REDIS_TLS_CACERT", &*certificates.authority), ("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION", "true")]
+            .into_iter()
+            .enumerate()
+    {
+        let variables = [("REDIS_TLS", "true"), ("REDIS_AUTH", "a@b:p:w"), trust];
+        let service =
+            Ratelimit::launch(&tree("- { key: a, rate_limit: { 5/year } }"), &format!("127.0.0.1:{port}"), &variables);
+        service.await_health(200);
+        assert_eq!(service.ask("a=1"), format!("+: +{}", 4 - turn));
+    }
+}

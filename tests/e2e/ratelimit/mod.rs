@@ -1,0 +1,114 @@
+//! In envoyproxy/ratelimit's place.
+
+mod answers;
+mod counts;
+mod metrics;
+mod serving;
+mod xds;
+
+use std::{fs, os::unix::process::CommandExt, path::PathBuf, process::Command};
+
+use envoy_types::pb::envoy::{
+    extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor::RateLimitOverride},
+    service::ratelimit::v3::{RateLimitResponse, rate_limit_response::Code},
+};
+use tempfile::TempDir;
+use tonic::{Request, Status};
+
+use crate::{
+    rig::{
+        grpc::{Client, SHOULD_RATE_LIMIT, descriptor, rate_limit_request},
+        http, tidegate,
+    },
+    support::{
+        process::{Process, eventually, free_port},
+        redis::Redis,
+    },
+};
+
+const YEAR: u64 = 365 * 86_400;
+
+struct Ratelimit {
+    process: Process,
+    grpc: u16,
+    http: u16,
+    debug: u16,
+    prometheus: u16,
+    root: TempDir,
+}
+
+/// A file for the shipped Envoy config's domain. `N/year` stands for such a limit.
+fn tree(descriptors: &str) -> String {
+    let limit = |word: &str| match word.strip_suffix("/year") {
+        Some(amount) => format!("unit: year, requests_per_unit: {amount}"),
+        None => word.into(),
+    };
+    let lines = descriptors.lines().map(|line| line.trim().split(' ').map(limit).collect::<Vec<_>>().join(" "));
+    format!("domain: quickstart\ndescriptors:\n{}\n", lines.collect::<Vec<_>>().join("\n"))
+}
+
+fn overridden(entries: &str, requests_per_unit: u32, unit: i32) -> RateLimitDescriptor {
+    RateLimitDescriptor { limit: Some(RateLimitOverride { requests_per_unit, unit }), ..descriptor(entries) }
+}
+
+/// The overall code, and then each status's with what remains: `+` is OK and `-` over.
+fn summary(response: &RateLimitResponse) -> String {
+    let sign = |code| if code == Code::Ok { '+' } else { '-' };
+    let statuses = response.statuses.iter().map(|status| format!(" {}{}", sign(status.code()), status.limit_remaining));
+    format!("{}:{}", sign(response.overall_code()), statuses.collect::<Vec<_>>().concat())
+}
+
+impl Ratelimit {
+    fn start(descriptors: &str, redis: &Redis, variables: &[(&str, &str)]) -> Self {
+        let instance = Self::launch(&tree(descriptors), &format!("127.0.0.1:{}", redis.port), variables);
+        instance.await_health(200);
+        instance
+    }
+
+    fn launch(file: &str, redis: &str, variables: &[(&str, &str)]) -> Self {
+        let (root, [grpc, http, debug, prometheus]) = (TempDir::new().unwrap(), [(); 4].map(|()| free_port()));
+        fs::create_dir_all(root.path().join("ratelimit/config")).unwrap();
+        fs::write(root.path().join("ratelimit/config/tree"), file).unwrap();
+        let mut command = Self::command();
+        command.envs(
+            [("GRPC_PORT", grpc), ("PORT", http), ("DEBUG_PORT", debug)].map(|(name, port)| (name, port.to_string())),
+        );
+        command.env("PROMETHEUS_ADDR", format!("127.0.0.1:{prometheus}")).env("RUNTIME_ROOT", root.path());
+        command.env("REDIS_URL", redis).envs(variables.iter().copied());
+        Self { process: Process::start(&mut command, http), grpc, http, debug, prometheus, root }
+    }
+
+    /// The binary under its other name.
+    fn command() -> Command {
+        let mut command = tidegate::command();
+        command.arg0("/bin/ratelimit").envs(["HOST", "GRPC_HOST", "DEBUG_HOST"].map(|name| (name, "127.0.0.1")));
+        command.envs([("RUNTIME_SUBDIRECTORY", "ratelimit"), ("REDIS_SOCKET_TYPE", "tcp"), ("USE_PROMETHEUS", "true")]);
+        command
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.root.path().join("ratelimit/config")
+    }
+
+    #[track_caller]
+    fn await_health(&self, status: u16) {
+        eventually("the health check agrees", || http::get(self.http, "/healthcheck").status() == status);
+    }
+
+    fn rules(&self) -> String {
+        http::get(self.debug, "/rlconfig").send().text().into()
+    }
+
+    fn metrics(&self) -> String {
+        http::get(self.prometheus, "/metrics").send().text().into()
+    }
+
+    fn send(&self, descriptors: Vec<RateLimitDescriptor>) -> Result<RateLimitResponse, Status> {
+        Client::connect(self.grpc).call(SHOULD_RATE_LIMIT, Request::new(rate_limit_request(descriptors)))
+    }
+
+    /// Descriptors are parted by commas.
+    fn ask(&self, descriptors: &str) -> String {
+        summary(&self.send(descriptors.split(", ").map(descriptor).collect()).unwrap())
+    }
+}

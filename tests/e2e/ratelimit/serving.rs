@@ -1,0 +1,135 @@
+//! Files, variables and ports, alone and beside policies.
+
+use std::{fs, os::unix::fs::symlink};
+
+use tempfile::TempDir;
+use tonic::Request;
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus};
+
+use super::{Ratelimit, summary, tree};
+use crate::{
+    rig::{
+        app::App,
+        certificates::Certificates,
+        grpc::{Client, descriptor},
+        http,
+        proxy::{ENVOY_RLS, Proxy},
+        tidegate::{self, Tidegate},
+    },
+    support::{
+        process::{eventually, tool},
+        redis::Redis,
+    },
+};
+
+#[test]
+fn a_config_map_is_followed_and_a_broken_one_changes_nothing() {
+    let redis = Redis::start();
+    let service = Ratelimit::start("- { key: a, rate_limit: { 1/year } }", &redis, &[("MERGE_DOMAIN_CONFIG", "true")]);
+    let (folder, line) = (service.folder(), "unit=YEAR requests_per_unit=1, shadow_mode: false, quota_mode: false\n");
+    assert_eq!(service.rules(), format!("quickstart.a: {line}"));
+
+    fs::create_dir(folder.join("..2040")).unwrap();
+    symlink("..2040", folder.join("..data")).unwrap();
+    fs::write(folder.join("..2040/more.yaml"), tree("- { key: b, rate_limit: { 1/year } }")).unwrap();
+    symlink("..data/more.yaml", folder.join("more.yaml")).unwrap();
+    let both = format!("quickstart.b: {line}quickstart.a: {line}");
+    eventually("the domain is merged", || service.rules() == both);
+
+    fs::write(folder.join("more.yaml"), tree("- key: c\n- key: a")).unwrap();
+    eventually("the error is counted", || service.metrics().contains("ratelimit_service_config_load_error 1"));
+    assert!(service.process.output().contains("tree:3:3: error: duplicate descriptor `a`"));
+    assert_eq!((service.rules(), service.ask("b=1")), (both, "+: +0".into()));
+}
+
+#[test]
+fn health_waits_for_a_configuration_and_ends_at_sigterm() {
+    let redis = Redis::start();
+    let service =
+        Ratelimit::launch("domain: ''", &format!("127.0.0.1:{}", redis.port), &[("TIDEGATE_SHUTDOWN_DELAY", "1m")]);
+    let health = || {
+        let question = Request::new(HealthCheckRequest { service: "ratelimit".into() });
+        Client::connect(service.grpc)
+            .call::<_, HealthCheckResponse>("/grpc.health.v1.Health/Check", question)
+            .unwrap()
+            .status()
+    };
+    assert_eq!(health(), ServingStatus::NotServing);
+    assert_eq!(service.send(vec![descriptor("a=1")]).unwrap_err().message(), "no rate limit configuration loaded");
+
+    fs::write(service.folder().join("tree"), tree("")).unwrap();
+    eventually("it is healthy", || health() == ServingStatus::Serving);
+    assert_eq!(http::get(service.http, "/healthcheck").send().text(), "OK");
+    service.process.signal("TERM");
+    service.await_health(500);
+    assert_eq!(service.ask("a=1"), "+: +0");
+}
+
+#[test]
+fn no_variable_is_silently_dropped() {
+    let redis = Redis::start();
+    let idle =
+        [("REDIS_POOL_SIZE", "4"), ("REDIS_TLS_CACERT", "ca.pem"), ("MEMCACHE_SRV", "x"), ("TIDEGATE_STORE", "memory")];
+    let service = Ratelimit::start("", &redis, &[&idle[..], &[("REDIS_PORT", "tcp://10.0.0.1:6379")]].concat());
+    let output = service.process.output();
+    assert!(idle.iter().all(|(name, _)| output.contains(&format!("{name} has no effect"))), "{output}");
+    assert_eq!(output.lines().count(), idle.len(), "{output}");
+
+    let refused = tidegate::command().arg("ratelimit").env("BACKEND_TYPE", "memcache").output().unwrap();
+    assert!(!refused.status.success() && refused.stderr.starts_with(b"BACKEND_TYPE cannot be memcache"));
+}
+
+#[test]
+fn grpc_may_be_on_a_socket_and_admit_one_name() {
+    let (redis, certificates, folder) = (Redis::start(), Certificates::make(), TempDir::new().unwrap());
+    let is_served = |name: &str| {
+        let socket = folder.path().join("grpc").display().to_string();
+        let variables = [
+            ("GRPC_UDS", &*socket),
+            ("GRPC_SERVER_USE_TLS", "true"),
+            ("GRPC_SERVER_TLS_CERT", &certificates.certificate),
+            ("GRPC_SERVER_TLS_KEY", &certificates.key),
+            ("GRPC_CLIENT_TLS_CACERT", &certificates.authority),
+            ("GRPC_CLIENT_TLS_SAN", name),
+        ];
+        let _service = Ratelimit::start("", &redis, &variables);
+        let mut curl = tool("curl");
+        curl.args(["--http2", "--unix-socket", &socket, "--cacert", &certificates.authority, "https://127.0.0.1/"]);
+        curl.args(["--cert", &certificates.certificate, "--key", &certificates.key]).output().unwrap().status.success()
+    };
+    assert_eq!([is_served("127.0.0.1"), is_served("envoy.example")], [true, false]);
+}
+
+#[test]
+fn serve_takes_trees_beside_policies_behind_envoy() {
+    let (redis, folder) = (Redis::start(), TempDir::new().unwrap());
+    let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    write("a.yaml", &tree("- { key: remote_address, rate_limit: { 2/year } }"));
+    write("b.yaml", &tree("- { key: user, rate_limit: { 3/year } }"));
+    write("c.yaml", "domain: shop\nrules: [{ name: r, limits: [{ fixed: 0/s }] }]");
+    let validate = |merges| {
+        tidegate::command().arg("validate").arg(folder.path()).env("MERGE_DOMAIN_CONFIG", merges).output().unwrap()
+    };
+    assert!(
+        String::from_utf8(validate("false").stderr)
+            .unwrap()
+            .contains("b.yaml:1:9: error: duplicate domain `quickstart`")
+    );
+    assert!(validate("true").status.success());
+
+    let flags = ["--store", &redis.url(), "--store-timeout", "30s"];
+    let tidegate = Tidegate::start_in(folder, |command| command.args(flags).env("MERGE_DOMAIN_CONFIG", "true"));
+    let by_address =
+        [("  rate_limits:\n", "  rate_limits:\n                        - actions: [{ remote_address: {} }]\n")];
+    let envoy = Proxy::edited(ENVOY_RLS, &tidegate, &App::start(), &by_address);
+    assert_eq!([(); 3].map(|()| envoy.get("/").status()), [200, 200, 429]);
+    assert_eq!(summary(&Client::connect(tidegate.grpc).rate_limit(vec![descriptor("user=a")])), "+: +2");
+    assert_eq!(tidegate.post_check(&serde_json::json!({ "domain": "shop" })).status(), 429);
+    assert_eq!(
+        tidegate.metric(r#"ratelimit_service_rate_limit_over_limit{domain="quickstart",key1="remote_address"}"#),
+        Some(1)
+    );
+    assert!(
+        redis.keys().iter().any(|key| key.starts_with("tg:1:") && key.contains(":quickstart:#tree:fixed.365d:user=a@"))
+    );
+}

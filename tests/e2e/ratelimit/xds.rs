@@ -1,0 +1,166 @@
+//! Configuration over xDS, from a server that the test runs. It has Envoy Gateway's settings.
+
+use std::{fs, net::Ipv4Addr, sync::mpsc, time::Duration};
+
+use envoy_types::pb::{
+    envoy::service::discovery::v3::{
+        DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse,
+        aggregated_discovery_service_server::{AggregatedDiscoveryService, AggregatedDiscoveryServiceServer},
+    },
+    google::protobuf::Any,
+};
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use prost::Message;
+use tokio::{
+    runtime::Runtime,
+    sync::mpsc::{UnboundedSender, unbounded_channel},
+};
+use tonic::{
+    Request, Response, Status, Streaming,
+    metadata::MetadataMap,
+    transport::{Certificate, Identity, Server, ServerTlsConfig},
+};
+
+use super::Ratelimit;
+use crate::{
+    rig::certificates::Certificates,
+    support::{process::free_port, redis::Redis},
+};
+
+const TYPE_URL: &str = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig";
+
+#[derive(Message)]
+struct Config {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(string, tag = 2)]
+    domain: String,
+    #[prost(message, repeated, tag = 3)]
+    descriptors: Vec<Descriptor>,
+}
+
+#[derive(Message)]
+struct Descriptor {
+    #[prost(string, tag = 1)]
+    key: String,
+    #[prost(string, tag = 2)]
+    value: String,
+    /// The unit, and the requests in it.
+    #[prost(message, optional, tag = 3)]
+    limit: Option<Limit>,
+}
+
+#[derive(Message)]
+struct Limit {
+    #[prost(int32, tag = 1)]
+    unit: i32,
+    #[prost(uint32, tag = 2)]
+    amount: u32,
+}
+
+struct Stream {
+    headers: MetadataMap,
+    requests: Streaming<DiscoveryRequest>,
+    responses: UnboundedSender<Result<DiscoveryResponse, Status>>,
+}
+
+/// Hands each stream to the test.
+struct ControlPlane(mpsc::Sender<Stream>);
+
+#[tonic::async_trait]
+impl AggregatedDiscoveryService for ControlPlane {
+    type DeltaAggregatedResourcesStream = BoxStream<'static, Result<DeltaDiscoveryResponse, Status>>;
+    type StreamAggregatedResourcesStream = BoxStream<'static, Result<DiscoveryResponse, Status>>;
+
+    async fn stream_aggregated_resources(
+        &self,
+        call: Request<Streaming<DiscoveryRequest>>,
+    ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
+        let ((headers, _, requests), (responses, mut unsent)) = (call.into_parts(), unbounded_channel());
+        self.0.send(Stream { headers, requests, responses }).unwrap();
+        Ok(Response::new(stream::poll_fn(move |context| unsent.poll_recv(context)).boxed()))
+    }
+
+    async fn delta_aggregated_resources(
+        &self,
+        _: Request<Streaming<DeltaDiscoveryRequest>>,
+    ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
+        Err(Status::unimplemented("only the state of the world"))
+    }
+}
+
+fn version(number: u32, unit: i32) -> DiscoveryResponse {
+    let descriptor =
+        Descriptor { key: "a".into(), value: "1.5".into(), limit: Some(Limit { unit, amount: 10 * number }) };
+    let config = Config { name: "listener".into(), domain: "quickstart".into(), descriptors: vec![descriptor] };
+    DiscoveryResponse {
+        version_info: number.to_string(),
+        nonce: format!("nonce-{number}"),
+        type_url: TYPE_URL.into(),
+        resources: vec![Any { type_url: TYPE_URL.into(), value: config.encode_to_vec() }],
+        ..Default::default()
+    }
+}
+
+#[test]
+fn versions_are_acknowledged_or_refused_and_a_lost_stream_is_opened_again() {
+    let (redis, certificates, port, runtime) =
+        (Redis::start(), Certificates::make(), free_port(), Runtime::new().unwrap());
+    let address = format!("127.0.0.1:{port}");
+    let variables = [
+        ("CONFIG_TYPE", "GRPC_XDS_SOTW"),
+        ("CONFIG_GRPC_XDS_SERVER_URL", &address),
+        ("CONFIG_GRPC_XDS_NODE_ID", "envoy-ratelimit"),
+        ("CONFIG_GRPC_XDS_NODE_METADATA", "zone=a"),
+        ("CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS", "authorization:Bearer x"),
+        ("CONFIG_GRPC_XDS_SERVER_USE_TLS", "true"),
+        ("CONFIG_GRPC_XDS_SERVER_TLS_CACERT", &certificates.authority),
+        ("CONFIG_GRPC_XDS_CLIENT_TLS_CERT", &certificates.certificate),
+        ("CONFIG_GRPC_XDS_CLIENT_TLS_KEY", &certificates.key),
+        ("CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL", "50ms"),
+        ("XDS_CLIENT_BACKOFF_INITIAL_INTERVAL", "50ms"),
+    ];
+    let service = Ratelimit::launch("", &format!("127.0.0.1:{}", redis.port), &variables);
+    service.await_health(500);
+
+    let read = |file: &String| fs::read(file).unwrap();
+    let identity = Identity::from_pem(read(&certificates.certificate), read(&certificates.key));
+    let tls =
+        ServerTlsConfig::new().identity(identity).client_ca_root(Certificate::from_pem(read(&certificates.authority)));
+    let (opened, streams) = mpsc::channel();
+    let server = Server::builder().tls_config(tls).unwrap();
+    runtime.spawn(
+        server.serve((Ipv4Addr::LOCALHOST, port).into(), AggregatedDiscoveryServiceServer::new(ControlPlane(opened))),
+    );
+    let next = |stream: &mut Stream| runtime.block_on(stream.requests.message()).unwrap().unwrap();
+    let offer = |stream: &mut Stream, response| {
+        stream.responses.send(Ok(response)).unwrap();
+        let reply = next(stream);
+        (format!("{} {}", reply.version_info, reply.response_nonce), reply.error_detail.map(|error| error.message))
+    };
+
+    let mut stream = streams.recv_timeout(Duration::from_secs(30)).unwrap();
+    let first = next(&mut stream);
+    let node = first.node.unwrap();
+    assert_eq!((&*first.type_url, &*node.id), (TYPE_URL, "envoy-ratelimit"));
+    assert!(
+        node.metadata.unwrap().fields.contains_key("zone")
+            && stream.headers.get("authorization").unwrap() == "Bearer x"
+    );
+    assert_eq!(offer(&mut stream, version(1, 6)), ("1 nonce-1".into(), None));
+    service.await_health(200);
+    assert_eq!(service.ask("a=1.5"), "+: +9");
+
+    let (reply, error) = offer(&mut stream, version(2, 0));
+    assert!(reply == "1 nonce-2" && error.as_ref().unwrap().contains("invalid unit"), "{error:?}");
+    drop(stream);
+    assert_eq!(service.ask("a=1.5"), "+: +8");
+
+    let mut stream = streams.recv_timeout(Duration::from_secs(30)).unwrap();
+    next(&mut stream);
+    assert_eq!(offer(&mut stream, version(3, 6)), ("3 nonce-3".into(), None));
+    assert_eq!(service.ask("a=1.5"), "+: +27");
+}

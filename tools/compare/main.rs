@@ -1,0 +1,146 @@
+//! Compares two rate-limit services on generated descriptor trees and requests.
+//!
+//!     cargo run --release --example compare -- configs FOLDER
+//!     cargo run --release --example compare -- run 127.0.0.1:8081 127.0.0.1:9081
+//!
+//! Give both services the folder, and each an empty Redis of its own. The generator stays clear of
+//! the differences that `docs/migration.md` lists, so any that it finds is a fault.
+
+mod generator;
+
+use std::{
+    error::Error,
+    fs,
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, SystemTime},
+};
+
+use clap::{Parser, Subcommand};
+use envoy_types::pb::{
+    envoy::service::ratelimit::v3::{
+        RateLimitResponse, rate_limit_response::Code, rate_limit_service_client::RateLimitServiceClient,
+    },
+    google::protobuf::{Struct, value::Kind},
+};
+
+use self::generator::Domain;
+
+const SHOWN_DIFFERENCES: usize = 5;
+
+#[derive(Parser)]
+struct Options {
+    #[command(subcommand)]
+    command: Command,
+    #[arg(long, global = true, default_value_t = 1)]
+    seed: u64,
+    #[arg(long, global = true, default_value_t = 500)]
+    domains: u64,
+    /// For services with `STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT=true`
+    #[arg(long, global = true)]
+    all_or_nothing: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write a file for each domain
+    Configs { folder: PathBuf },
+    /// Send both services the same requests
+    Run {
+        one: String,
+        other: String,
+        /// For each domain
+        #[arg(long, default_value_t = 200)]
+        requests: usize,
+    },
+}
+
+#[derive(Debug, Default)]
+struct Totals {
+    compared: usize,
+    refused: usize,
+    with_a_limit: usize,
+    differences: usize,
+    /// The two calls fell in different seconds, so the rest of the domain was left out.
+    domains_cut_short: usize,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<ExitCode, Box<dyn Error>> {
+    let Options { command, seed, domains, all_or_nothing } = Options::parse();
+    let mut domains = (0..domains).map(|number| Domain::new(seed, number, all_or_nothing));
+    match command {
+        Command::Configs { folder } => {
+            fs::create_dir_all(&folder)?;
+            domains.try_for_each(|domain| fs::write(folder.join(format!("{}.yaml", domain.name)), domain.file()))?;
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Run { one, other, requests } => {
+            let totals = compare(domains, [one, other], requests).await?;
+            println!("{totals:#?}");
+            Ok(if totals.differences == 0 && totals.with_a_limit > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        }
+    }
+}
+
+async fn compare(
+    domains: impl Iterator<Item = Domain>,
+    addresses: [String; 2],
+    requests: usize,
+) -> Result<Totals, Box<dyn Error>> {
+    let [one, other] = addresses.map(|address| RateLimitServiceClient::connect(format!("http://{address}")));
+    let (mut one, mut other, mut totals) = (one.await?, other.await?, Totals::default());
+    for mut domain in domains {
+        for _ in 0..requests {
+            let (request, second) = (domain.request(), away_from_an_edge().await?);
+            let answers =
+                tokio::join!(one.should_rate_limit(request.clone()), other.should_rate_limit(request.clone()));
+            if SystemTime::UNIX_EPOCH.elapsed()?.as_secs() != second {
+                totals.domains_cut_short += 1;
+                break;
+            }
+            let [one, other] = <[_; 2]>::from(answers).map(|answer| {
+                answer
+                    .map(|answer| tidied(answer.into_inner()))
+                    .map_err(|error| (error.code(), error.message().to_owned()))
+            });
+            totals.compared += 1;
+            totals.refused += usize::from(one.as_ref().is_ok_and(|one| one.overall_code() == Code::OverLimit));
+            totals.with_a_limit +=
+                usize::from(one.iter().flat_map(|one| &one.statuses).any(|status| status.current_limit.is_some()));
+            totals.differences += usize::from(one != other);
+            if one != other && totals.differences <= SHOWN_DIFFERENCES {
+                println!("{request:?}\n  {one:?}\n  {other:?}\n");
+            }
+        }
+    }
+    Ok(totals)
+}
+
+/// Returns the second, of which enough is left for both calls.
+async fn away_from_an_edge() -> Result<u64, Box<dyn Error>> {
+    loop {
+        let now = SystemTime::UNIX_EPOCH.elapsed()?;
+        if (5..900).contains(&now.subsec_millis()) {
+            return Ok(now.as_secs());
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// Go's protobuf text, which the metadata holds, has one space or two at random.
+fn tidied(mut response: RateLimitResponse) -> RateLimitResponse {
+    fn tidy(kind: &mut Kind) {
+        match kind {
+            Kind::StringValue(text) => *text = text.replace("  ", " "),
+            Kind::ListValue(list) => list.values.iter_mut().filter_map(|value| value.kind.as_mut()).for_each(tidy),
+            Kind::StructValue(fields) => tidy_fields(fields),
+            _ => {}
+        }
+    }
+    fn tidy_fields(Struct { fields }: &mut Struct) {
+        fields.values_mut().filter_map(|value| value.kind.as_mut()).for_each(tidy);
+    }
+    response.dynamic_metadata.iter_mut().for_each(tidy_fields);
+    response
+}
