@@ -1,0 +1,81 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tidegate
+spec:
+  replicas: 3
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  selector:
+    matchLabels: { app.kubernetes.io/name: tidegate }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: tidegate, tidegate/store-client: "true" }
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "6070"
+    spec:
+      automountServiceAccountToken: false
+      # The Service's name would become TIDEGATE_* variables.
+      enableServiceLinks: false
+      # The shutdown delay, the longest hold (30 s) and the last calls (5 s).
+      terminationGracePeriodSeconds: 50
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app.kubernetes.io/name: tidegate }
+      containers:
+        - name: tidegate
+          image: tidegate
+          env:
+            - { name: TIDEGATE_STORE, value: "redis://redis:6379" }
+            # Keep it equal to `replicas`: it divides the limits while Redis is down.
+            - { name: TIDEGATE_REPLICAS, value: "3" }
+            # Istio's extension provider names no domain.
+            - { name: TIDEGATE_DEFAULT_DOMAIN, value: edge }
+            # With no CPU limit, the default is one for each of the node's cores.
+            - { name: TIDEGATE_WORKERS, value: "2" }
+            # Time for the pod's removal to reach every proxy.
+            - { name: TIDEGATE_SHUTDOWN_DELAY, value: 10s }
+            - { name: TIDEGATE_LOG_FORMAT, value: json }
+            - name: TIDEGATE_SECRET
+              valueFrom: { secretKeyRef: { name: tidegate, key: secret } }
+            # Without it, the console and the admin API answer only on loopback, as to `kubectl port-forward`.
+            - name: TIDEGATE_ADMIN_TOKEN
+              valueFrom: { secretKeyRef: { name: tidegate, key: admin-token, optional: true } }
+            - name: TIDEGATE_STORE_PASSWORD
+              valueFrom: { secretKeyRef: { name: tidegate, key: store-password } }
+          ports:
+            - { name: grpc, containerPort: 8081 }
+            - { name: http, containerPort: 8080 }
+            - { name: admin, containerPort: 6070 }
+          # None depends on Redis, so its outage restarts no pod and takes none out of service.
+          startupProbe:
+            httpGet: { path: /healthz, port: admin }
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: { path: /readyz, port: admin }
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: { path: /healthz, port: admin }
+            timeoutSeconds: 5
+          # No CPU limit: throttling would delay every request that waits for a decision.
+          resources:
+            requests: { cpu: 500m, memory: 128Mi }
+            limits: { memory: 1Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            # With a subPath, edits would never arrive.
+            - { name: policies, mountPath: /etc/tidegate, readOnly: true }
+      volumes:
+        - name: policies
+          configMap: { name: tidegate-policies }

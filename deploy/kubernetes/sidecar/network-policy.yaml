@@ -1,0 +1,15 @@
+# Leaves Envoy as the only way in, also to an application that listens on every address.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: shop
+spec:
+  podSelector:
+    matchLabels: { app.kubernetes.io/name: shop }
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{ port: 10000 }]
+    - from:
+        - namespaceSelector:
+            matchLabels: { kubernetes.io/metadata.name: monitoring }
+      ports: [{ port: 6070 }]

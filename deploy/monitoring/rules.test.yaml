@@ -1,0 +1,173 @@
+# promtool test rules rules.test.yaml
+# A check with no exp_alerts expects silence.
+rule_files: [rules.yaml]
+evaluation_interval: 1m
+group_eval_order: [tidegate-budgets, tidegate-instances]
+
+tests:
+  - name: two instances raise one alert for a budget, until its window ends
+    interval: 1m
+    input_series:
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 395x9 425x9 0x9
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 500x29
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="b"}'
+        values: 395x9 425x9 0x9
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="b"}'
+        values: 500x29
+    promql_expr_test:
+      - expr: budget:tidegate_budget_spent:max
+        eval_time: 12m
+        exp_samples:
+          - { labels: 'budget:tidegate_budget_spent:max{job="tg", domain="sms", rule="spend", limit="day"}', value: 425 }
+    alert_rule_test:
+      - { alertname: TidegateBudgetNearCeiling, eval_time: 9m }
+      - alertname: TidegateBudgetNearCeiling
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, domain: sms, rule: spend, limit: day }
+            exp_annotations:
+              summary: sms/spend has spent 85% of its budget.
+              description: Find who is spending, or raise the budget before it is reached.
+      - { alertname: TidegateBudgetNearCeiling, eval_time: 21m }
+
+  - name: a budget of zero is not near its ceiling
+    interval: 1m
+    input_series:
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 0x9
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 0x9
+    alert_rule_test:
+      - { alertname: TidegateBudgetNearCeiling, eval_time: 9m }
+
+  - name: a tripped budget is full
+    interval: 1m
+    input_series:
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 20x9
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 500x4 0x4
+    alert_rule_test:
+      - alertname: TidegateBudgetNearCeiling
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, domain: sms, rule: spend, limit: day }
+            exp_annotations:
+              summary: sms/spend has spent 100% of its budget.
+              description: Find who is spending, or raise the budget before it is reached.
+
+  # Below, a sample is five minutes, and a week is 2,016 of them. The usual spend is 12 an hour.
+  - name: spend at five times last week's alerts, and at twice does not
+    interval: 5m
+    input_series:
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 0+1x2040 2042+2x23 2093+5x23
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 5000x2100
+    alert_rule_test:
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 170h }
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 172h }
+      - alertname: TidegateSpendAboveLastWeek
+        eval_time: 174h
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, domain: sms, rule: spend, limit: day }
+            exp_annotations:
+              summary: sms/spend spent 60 in an hour, over three times as much as a week ago.
+              description: Look for abuse that stays under the other limits.
+
+  - name: neither a refund nor a new window is spend
+    interval: 5m
+    input_series:
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 0+1x2040 2035+1x11 0+1x23
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 5000x2100
+    alert_rule_test:
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 170h30m }
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 171h30m }
+
+  - name: after an idle hour last week, only a real sum alerts
+    interval: 5m
+    input_series:
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 0x2040 1+1x23 34+10x23
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 5000x2100
+    alert_rule_test:
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 172h }
+      - alertname: TidegateSpendAboveLastWeek
+        eval_time: 174h
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, domain: sms, rule: spend, limit: day }
+            exp_annotations:
+              summary: sms/spend spent 120 in an hour, over three times as much as a week ago.
+              description: Look for abuse that stays under the other limits.
+
+  - name: steady spend is quiet in the first week, and when that week's first hour comes round
+    interval: 5m
+    input_series:
+      - series: 'tidegate_budget_spent{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 0+10x2040
+      - series: 'tidegate_budget_ceiling{job="tg", domain="sms", rule="spend", limit="day", instance="a"}'
+        values: 5000x2040
+    alert_rule_test:
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 2h }
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 168h15m }
+      - { alertname: TidegateSpendAboveLastWeek, eval_time: 169h30m }
+
+  - name: an outage alerts, and a short failover does not
+    interval: 1m
+    input_series:
+      - series: 'tidegate_store_up{job="tg", instance="a"}'
+        values: 1 0 1x3 0x4 1x4
+    alert_rule_test:
+      - { alertname: TidegateStoreDegraded, eval_time: 1m }
+      - { alertname: TidegateStoreDegraded, eval_time: 3m }
+      - alertname: TidegateStoreDegraded
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: tg, instance: a }
+            exp_annotations:
+              summary: Redis is failing a.
+              description: Limits follow on_store_error. By default each instance counts alone, and budgets refuse.
+      - { alertname: TidegateStoreDegraded, eval_time: 12m }
+
+  - name: many errors alert while Redis is up, and a few do not
+    interval: 1m
+    input_series:
+      - series: 'tidegate_store_up{job="tg", instance="a"}'
+        values: 1x20
+      - series: 'tidegate_requests_total{job="tg", instance="a", domain="sms", verdict="allow"}'
+        values: 0+1000x20
+      - series: 'tidegate_store_errors_total{job="tg", instance="a", cause="timeout"}'
+        values: 0+2x10 70+50x9
+    alert_rule_test:
+      - { alertname: TidegateStoreDegraded, eval_time: 10m }
+      - alertname: TidegateStoreDegraded
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: tg, instance: a }
+            exp_annotations:
+              summary: Redis is failing a.
+              description: Limits follow on_store_error. By default each instance counts alone, and budgets refuse.
+
+  - name: a broken file alerts on its instance until it is mended
+    interval: 1m
+    input_series:
+      - series: 'tidegate_last_reload_successful{job="tg", instance="a"}'
+        values: 1x4 0x4 1x4
+      - series: 'tidegate_last_reload_successful{job="tg", instance="b"}'
+        values: 1x14
+    alert_rule_test:
+      - { alertname: TidegateReloadFailed, eval_time: 4m }
+      - { alertname: TidegateReloadFailed, eval_time: 6m }
+      - alertname: TidegateReloadFailed
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, instance: a }
+            exp_annotations:
+              summary: a could not load a policy file.
+              description: The old policy is in force, and a restart would fail. The log names the error.
+      - { alertname: TidegateReloadFailed, eval_time: 11m }

@@ -1,0 +1,62 @@
+# Prometheus rules for Tidegate. They keep jobs apart, so give each store's instances a job of their own.
+groups:
+  - name: tidegate-budgets
+    interval: 1m
+    rules:
+      # Every instance reads the same shared spend, so a sum would multiply it.
+      - record: budget:tidegate_budget_spent:max
+        expr: max by (job, domain, rule, limit) (tidegate_budget_spent)
+      - record: budget:tidegate_budget_ceiling:max
+        expr: max by (job, domain, rule, limit) (tidegate_budget_ceiling)
+
+      # Adds up each minute's rise. increase() would take a refund for a reset, and count the whole spend again.
+      # The range is just short of an hour, because Prometheus 2 includes both ends and would add 61 minutes.
+      - record: budget:tidegate_budget_spent:rise1h
+        expr: |
+          sum_over_time(
+            clamp_min(budget:tidegate_budget_spent:max - budget:tidegate_budget_spent:max offset 1m, 0)[59m59s999ms:1m]
+          )
+
+      # A tripped budget has a ceiling of zero, and reads as 100%.
+      - alert: TidegateBudgetNearCeiling
+        expr: clamp_max(budget:tidegate_budget_spent:max / budget:tidegate_budget_ceiling:max, 1) >= 0.8
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.domain }}/{{ $labels.rule }} has spent {{ $value | humanizePercentage }} of its budget."
+          description: Find who is spending, or raise the budget before it is reached.
+
+      # The second condition ignores small change after an idle hour. The third waits until
+      # last week's hour was recorded whole.
+      - alert: TidegateSpendAboveLastWeek
+        expr: |
+          budget:tidegate_budget_spent:rise1h > 3 * budget:tidegate_budget_spent:rise1h offset 1w
+          and budget:tidegate_budget_spent:rise1h > 0.01 * budget:tidegate_budget_ceiling:max
+          and budget:tidegate_budget_spent:max offset 1w1h
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.domain }}/{{ $labels.rule }} spent {{ $value | humanize }} in an hour, over three times as much as a week ago."
+          description: Look for abuse that stays under the other limits.
+
+  - name: tidegate-instances
+    rules:
+      # A Redis that is slow or overloaded fails decisions while it still counts as up.
+      - alert: TidegateStoreDegraded
+        expr: |
+          tidegate_store_up == 0
+          or sum without (cause) (rate(tidegate_store_errors_total[2m]))
+            > 0.01 * sum without (domain, verdict) (rate(tidegate_requests_total[2m]))
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Redis is failing {{ $labels.instance }}."
+          description: Limits follow on_store_error. By default each instance counts alone, and budgets refuse.
+
+      - alert: TidegateReloadFailed
+        expr: tidegate_last_reload_successful == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} could not load a policy file."
+          description: The old policy is in force, and a restart would fail. The log names the error.
