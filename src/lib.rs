@@ -9,6 +9,7 @@
 
 // Each module imports only those above it.
 mod throttle;
+mod top_keys;
 
 mod limit;
 
@@ -24,7 +25,9 @@ mod outbound;
 
 mod doors;
 
+mod admin;
 mod compat;
+mod replay;
 
 mod server;
 

@@ -1,22 +1,31 @@
 //! The command line.
 
+mod client;
+mod explain;
+mod init;
 mod logging;
+mod operate;
+mod replay;
+mod table;
 mod validate;
 
 use std::{
     env,
     fmt::Display,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     compat,
-    server::{self, ServeError, Settings},
+    policy::{self, Policy},
+    server::{self, Document, ServeError, Settings},
 };
+
+const POLICY_SCHEMA: &str = include_str!("../../docs/policy.schema.json");
 
 /// Exact, shared rate limits for Envoy, NGINX and applications.
 #[derive(Parser)]
@@ -32,12 +41,24 @@ enum Command {
     Serve(Box<Serve>),
     /// Take the place of envoyproxy/ratelimit, with its variables, files, ports and Redis keys
     Ratelimit,
+    /// Write a starter policy with its proxy configs
+    Init(init::Init),
     /// Check policy files, and say how to mend them
     Validate {
         /// Policy files, or folders of them
         #[arg(value_name = "PATH", required = true)]
         paths: Vec<PathBuf>,
     },
+    /// Run a policy over access logs, to see whom it would refuse
+    Replay(replay::Replay),
+    /// Show how a request is read and which rules it meets. It charges nothing
+    Explain(explain::Explain),
+    #[command(flatten)]
+    Operate(operate::Operation),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of a policy, for editors
+    Schema,
 }
 
 #[derive(clap::Args)]
@@ -48,29 +69,88 @@ struct Serve {
     logging: logging::Logging,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Serve(#[from] ServeError),
+    #[error("{}: {source}", file.display())]
+    File { file: PathBuf, source: io::Error },
+    #[error("{0}")]
+    Other(String),
+    /// Its causes have been printed.
+    #[error("")]
+    Told,
+}
+
+impl Failure {
+    fn of(cause: impl Display) -> Self {
+        Self::Other(cause.to_string())
+    }
+
+    fn in_file(file: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::File { file: file.into(), source }
+    }
+}
+
 /// Runs the command that the process's arguments name.
 #[must_use]
 pub fn run() -> ExitCode {
     let program = env::args_os().next().map(PathBuf::from).unwrap_or_default();
     let command = if program.ends_with("ratelimit") { Command::Ratelimit } else { Cli::parse().command };
-    let succeeded = match command {
-        Command::Ratelimit => serve_as_ratelimit().map_err(complain).is_ok(),
-        Command::Serve(serve) => {
-            serve.logging.install();
-            server::serve(&serve.settings).map_err(complain).is_ok()
-        }
-        Command::Validate { paths } => validate::validate(&paths),
-    };
-    if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    match execute(command) {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Told) => {}
+        Err(failure) => complain(failure),
+    }
+    ExitCode::FAILURE
 }
 
-fn serve_as_ratelimit() -> Result<(), ServeError> {
-    let settings = compat::Settings::from_environment()?;
-    logging::Logging::new(settings.log_level, settings.logs_json).install();
-    for warning in &settings.warnings {
-        tracing::warn!("{warning}");
+fn execute(command: Command) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(ServeError::from)?;
+    match command {
+        Command::Serve(serve) => {
+            serve.logging.install();
+            runtime.block_on(server::serve(&serve.settings))?;
+        }
+        Command::Ratelimit => {
+            let settings = compat::Settings::from_environment().map_err(ServeError::from)?;
+            logging::Logging::new(settings.log_level, settings.logs_json).install();
+            for warning in &settings.warnings {
+                tracing::warn!("{warning}");
+            }
+            runtime.block_on(server::serve_as_ratelimit(settings))?;
+        }
+        Command::Init(init) => init.run()?,
+        Command::Validate { paths } => validate::validate(&paths).then_some(()).ok_or(Failure::Told)?,
+        Command::Replay(replay) => runtime.block_on(replay.run())?,
+        Command::Explain(explain) => runtime.block_on(explain.run())?,
+        Command::Operate(operation) => runtime.block_on(operation.run())?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tidegate", &mut script);
+            say(String::from_utf8_lossy(&script));
+        }
+        Command::Schema => say(POLICY_SCHEMA.trim_end()),
     }
-    server::serve_as_ratelimit(settings)
+    Ok(())
+}
+
+/// The policy of `domain` among the files, or the only one.
+fn load_policy(paths: &[PathBuf], domain: Option<&str>) -> Result<Policy, Failure> {
+    let mut policies = Vec::new();
+    for file in policy::list_files(paths).map_err(Failure::of)? {
+        let (document, problems) = Document::load(&file);
+        problems.into_iter().for_each(complain);
+        if let Document::Policy(loaded) = document.ok_or(Failure::Told)? {
+            policies.push(loaded.policy);
+        }
+    }
+    let names = policies.iter().map(|policy| policy.domain.as_str()).collect::<Vec<_>>().join(", ");
+    policies.retain(|policy| domain.is_none_or(|domain| domain == policy.domain));
+    policies.pop().filter(|_| policies.is_empty()).ok_or_else(|| match &*names {
+        "" => Failure::of("there are only descriptor trees, and this command needs a policy"),
+        _ => Failure::of(format_args!("name one of the policies' domains: {names}")),
+    })
 }
 
 /// Unlike `println!`, these do not panic when the reader has gone.

@@ -29,9 +29,10 @@ impl<'n> Scalar<'n> {
         if YES.contains(&text) || NO.contains(&text) {
             return Self::Flag(YES.contains(&text));
         }
-        if let Some(word @ ("inf" | "nan")) = text.to_ascii_lowercase().trim_start_matches(['+', '-']).strip_prefix('.') {
- return Self::Fraction(word.parse().unwrap_or_default());
-}
+        if let Some(word @ ("inf" | "nan")) = text.to_ascii_lowercase().trim_start_matches(['+', '-']).strip_prefix('.')
+        {
+            return Self::Fraction(word.parse().unwrap_or_default());
+        }
         let number = text.replace('_', "");
         let looks_numeric = text.trim_start_matches(['+', '-', '.']).starts_with(|first: char| first.is_ascii_digit());
         let fraction = || number.parse().ok().map(Self::Fraction);
@@ -43,7 +44,8 @@ impl<'n> Scalar<'n> {
 fn whole(number: &str) -> Option<i64> {
     let (sign, digits) = number.split_at(usize::from(number.starts_with(['+', '-'])));
     let radixes = [("0x", 16), ("0X", 16), ("0b", 2), ("0o", 8), ("0", 8), ("", 10)];
-    let after = |prefix| digits.strip_prefix(prefix).filter(|digits| !digits.is_empty() && !digits.starts_with(['+', '-']));
+    let after =
+        |prefix| digits.strip_prefix(prefix).filter(|digits| !digits.is_empty() && !digits.starts_with(['+', '-']));
     let (digits, radix) = radixes.into_iter().find_map(|(prefix, radix)| Some((after(prefix)?, radix)))?;
     i64::from_str_radix(&format!("{sign}{digits}"), radix).ok()
 }
@@ -60,7 +62,9 @@ mod tests {
             ("010", Whole(8)),
             ("-0x1f", Whole(-31)),
             ("1.10", Fraction(1.1)),
-            ("08", Fraction(8.0)), (".Inf", Fraction(f64::INFINITY)), ("1e3", Fraction(1000.0)),
+            ("08", Fraction(8.0)),
+            (".Inf", Fraction(f64::INFINITY)),
+            ("1e3", Fraction(1000.0)),
             ("on", Flag(true)),
             ("oN", Text("oN")),
             ("10.0.0.1", Text("10.0.0.1")),

@@ -31,10 +31,10 @@ use crate::{
 #[tonic::async_trait]
 impl Authorization for Doors {
     async fn check(&self, call: tonic::Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
-        let deadline = grpc::deadline(&call);
-        let context = call.into_inner().attributes.unwrap_or_default();
-        let domain = self.domain_of(&context)?;
-        let request = Request { deadline, holds: true, ..request_of(&context) };
+        let unknown = AttributeContext::default();
+        let context = call.get_ref().attributes.as_ref().unwrap_or(&unknown);
+        let domain = self.domain_of(context)?;
+        let request = request_of(context, grpc::request_of(&call));
         let decision = self.engine.decide(&domain, &request).await?;
         let mut response = Response::new(response_of(&decision, request.method.is_empty()));
         attach_hold(decision, response.extensions_mut());
@@ -63,7 +63,7 @@ impl Doors {
     }
 }
 
-fn request_of(context: &AttributeContext) -> Request<'_> {
+fn request_of<'a>(context: &'a AttributeContext, of_call: Request<'a>) -> Request<'a> {
     let peer = context.source.as_ref().and_then(|source| source.address.as_ref()?.address.as_ref());
     let mut request = Request {
         supplied: context.context_extensions.iter().map(|entry| Field::new(&entry.key, &entry.value)).collect(),
@@ -73,7 +73,8 @@ fn request_of(context: &AttributeContext) -> Request<'_> {
             None => b"",
         },
         metadata: Some(context),
-        ..Request::default()
+        holds: true,
+        ..of_call
     };
     if let Some(http) = context.request.as_ref().and_then(|request| request.http.as_ref()) {
         (request.method, request.host, request.target) = (&http.method, &http.host, &http.path);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use tonic::{Status, metadata::MetadataMap, service::Routes};
+use tonic::{Status, service::Routes};
 
 use super::{
     Doors, UnknownDomain,
@@ -21,7 +21,7 @@ use super::{
         tidegate::v1::tidegate_server::{self, TidegateServer},
     },
 };
-use crate::engine::StoreDown;
+use crate::{engine::StoreDown, request::Request};
 
 pub const REFLECTION_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reflection.bin"));
 
@@ -74,8 +74,9 @@ pub fn deadline<T>(call: &tonic::Request<T>) -> Option<Instant> {
     read.checked_add(timeout.saturating_sub((timeout / 4).min(MAX_MARGIN)))
 }
 
-pub fn request_id(metadata: &MetadataMap) -> &[u8] {
-    metadata.get("x-request-id").map_or(&[], |id| id.as_encoded_bytes())
+/// What any gRPC call tells of its request.
+pub fn request_of<T>(call: &tonic::Request<T>) -> Request<'_> {
+    Request { deadline: deadline(call), ..super::http::request_of(call.metadata().as_ref()) }
 }
 
 fn parse_timeout(text: &str) -> Option<Duration> {

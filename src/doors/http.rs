@@ -3,17 +3,20 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::{Doors, UnknownDomain, nginx, outcomes::ReportError, reply};
-use crate::engine::StoreDown;
+use crate::{engine::StoreDown, request::Request};
 
 pub type HttpRequest = http::Request<Incoming>;
 pub type HttpResponse = http::Response<Full<Bytes>>;
+
+static REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
 /// The same as for a gRPC message.
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -76,6 +79,12 @@ pub async fn serve_http(doors: &Doors, request: HttpRequest) -> HttpResponse {
     result.unwrap_or_else(|error| error_response(&error))
 }
 
+/// What any HTTP call tells of its request.
+pub fn request_of(headers: &HeaderMap) -> Request<'_> {
+    let header = |name| headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
+    Request { id: header(&REQUEST_ID), trace: header(&TRACEPARENT), ..Request::default() }
+}
+
 pub async fn read_body(body: Incoming) -> Result<Vec<u8>, HttpError> {
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(HttpError::TooLarge);
@@ -107,7 +116,7 @@ pub fn text_response(status: StatusCode, content_type: &'static str, body: impl 
     response
 }
 
-pub(super) fn json_response(status: StatusCode, body: &impl Serialize) -> HttpResponse {
+pub fn json_response(status: StatusCode, body: &impl Serialize) -> HttpResponse {
     let mut json = serde_json::to_vec(body).unwrap_or_default();
     json.push(b'\n');
     let mut response = text_response(status, "application/json", json);

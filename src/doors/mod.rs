@@ -24,7 +24,7 @@ use tokio::sync::watch;
 pub use self::{
     grpc::{Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, deadline, grpc_routes},
     held::take_hold,
-    http::{HttpRequest, HttpResponse, read_body, serve_http, text_response},
+    http::{HttpRequest, HttpResponse, json_response, read_body, serve_http, text_response},
     rls::{Answering, OtherDomains},
 };
 use crate::{

@@ -89,10 +89,9 @@ fn request_of<'a>(head: &'a Parts, supplied: &'a Supplied<'_>, body: Body<'a>) -
         method: header(METHOD),
         host: header("x-tidegate-host"),
         target: header("x-tidegate-uri"),
-        id: header("x-request-id"),
         body,
         holds: true,
-        ..Request::default()
+        ..super::http::request_of(&head.headers)
     }
 }
 

@@ -86,14 +86,8 @@ fn outcome_of(message: &RateLimitRequest) -> Option<(&[u8], Report)> {
 
 fn request_of(call: &tonic::Request<RateLimitRequest>) -> Request<'_> {
     let message = call.get_ref();
-    let mut request = Request {
-        repeats: Repeats::EachCounts,
-        body: Body::Withheld,
-        holds: true,
-        deadline: grpc::deadline(call),
-        id: grpc::request_id(call.metadata()),
-        ..Request::default()
-    };
+    let mut request =
+        Request { repeats: Repeats::EachCounts, body: Body::Withheld, holds: true, ..grpc::request_of(call) };
     let default_cost = u64::from(message.hits_addend.max(1));
     for (part, descriptor) in message.descriptors.iter().enumerate() {
         let amount = descriptor.hits_addend.map_or(default_cost, |hits| hits.value);

@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use super::{Domain, Engine, Standing};
 use crate::{
     limit::{Algorithm, Money, Wait, Window},
-    policy::{Budget, Limit, Rule},
-    store::{Charge, Key, KeyBuilder, Mode, OnStoreError, Place, Plan, Reading},
+    policy::Budget,
+    store::{Charge, KeyBuilder, Mode, Plan, Reading},
 };
 
 /// Forgetting a level only costs another claim, which fails.
@@ -81,7 +81,7 @@ impl Alerts {
             return;
         };
         // It is part of an alert's identity, so that a budget that is raised alerts again.
-        let ceiling = limit.amount;
+        let ceiling = standing.amount;
         for level in levels_reached(budget, ceiling, reading) {
             let window = limit.algorithm.window(reading.at).unwrap_or(Window::ALWAYS);
             let identity = self.hasher.hash_one((counter, level, ceiling, window.start));
@@ -111,8 +111,8 @@ impl Alerts {
                 shadow: limit.shadow,
             };
             let once = Algorithm::Sliding { limit: 1, period: window.end.since(reading.at) + CLAIM_GRACE };
-            let witness = off_path(counter.clone(), limit.algorithm.clone(), charge.cost, limit.place);
-            let claim = off_path(key, once, 1, limit.place.unleased());
+            let witness = Charge::new(counter.clone(), standing.algorithm(), charge.cost).off_path(charge.place);
+            let claim = Charge::new(key, once, 1).off_path(limit.place.unleased());
             self.unclaimed.lock().push(Unclaimed { identity, witness, claim, alert });
         }
     }
@@ -134,33 +134,26 @@ fn levels_reached(budget: &Budget, ceiling: u64, reading: Reading) -> impl Itera
     levels.filter(move |level| level.is_reached(ceiling, reading))
 }
 
-/// A charge that refuses nothing, and that only the real store may count.
-fn off_path(key: Key, algorithm: Algorithm, cost: u64, place: Place) -> Charge {
-    Charge {
-        enforced: false,
-        vital: true,
-        place,
-        on_store_error: OnStoreError::Allow,
-        ..Charge::new(key, algorithm, cost)
-    }
-}
-
 impl Engine {
     /// Keeps the gauges true through refunds, new windows and other instances' spending. A budget
-    /// with a key has no counter of this name, so its gauge learns only of the window.
-    pub(super) async fn read_budgets(&self, domain: &Domain) {
-        let budgets: Vec<(usize, &Rule, &Limit)> = domain.budgets().collect();
-        for budgets in budgets.chunks(MAX_UNCLAIMED) {
-            let read = |(.., limit): &(_, _, &Limit)| {
-                off_path(KeyBuilder::new(&limit.key_stem).finish(), limit.algorithm.clone(), 0, limit.place.unleased())
+    /// with a key has no counter of this name, so its reading tells only of the window.
+    pub async fn read_budgets<'d>(&self, domain: &'d Domain) -> Vec<Standing<'d>> {
+        let orders = self.domains.orders(domain);
+        let standing = |(index, rule, limit)| Standing::new(index, rule, limit, orders.as_deref());
+        let mut standings: Vec<_> = domain.budgets().map(standing).collect();
+        for standings in standings.chunks_mut(MAX_UNCLAIMED) {
+            let read = |standing: &Standing<'_>| {
+                let key = KeyBuilder::new(&standing.limit.key_stem).finish();
+                Charge::new(key, standing.algorithm(), 0).off_path(standing.limit.place.unleased())
             };
-            let plan = Plan::of(budgets.iter().map(read).collect(), Mode::DryRun);
+            let plan = Plan::of(standings.iter().map(read).collect(), Mode::DryRun);
             let readings = self.apply(&plan, Instant::now(), None).await.unwrap_or_default();
-            for ((&(rule_index, rule, limit), charge), reading) in budgets.iter().zip(&plan.charges).zip(readings) {
-                let standing = Standing { rule_index, rule, limit, part: 0, reading, waived: false };
-                domain.review_budget(charge, &standing, String::new);
+            for ((standing, charge), reading) in standings.iter_mut().zip(&plan.charges).zip(readings) {
+                standing.reading = reading;
+                domain.review_budget(charge, standing, String::new);
             }
         }
+        standings
     }
 
     /// Whether a level was reached only by charges that have been taken back since.

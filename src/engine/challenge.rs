@@ -3,6 +3,7 @@
 use std::{
     net::IpAddr,
     pin::Pin,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -102,7 +103,7 @@ impl Engine {
             return false;
         };
         let deadline = self.sparing_one_call(request.deadline);
-        let trial = Plan { mode: Mode::DryRun, ticket: None, ..plan.clone() }.into();
+        let trial: Arc<Plan> = Plan { mode: Mode::DryRun, ticket: None, ..plan.clone() }.into();
         let readings = self.apply(&trial, Instant::now(), deadline).await;
         if !readings
             .and_then(|readings| draft.clone().conclude(&trial, &readings))

@@ -1,6 +1,6 @@
 //! The verdict on a request, and how it follows from the store's readings.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{Hold, Refusal, Standing, StoreDown, Verdict, challenge::Token};
 use crate::{
@@ -14,6 +14,8 @@ pub struct Decision<'p> {
     pub refusal: Option<Box<Refusal<'p>>>,
     /// Every limit that applied, with those of one rule together.
     pub standings: Vec<Standing<'p>>,
+    /// It has a charge for each standing.
+    pub plan: Arc<Plan>,
     /// To be handed back with the request's outcome. It must not reach the end user.
     pub ticket: Option<String>,
     /// For the proxy to apply. A refusal has none.
@@ -84,7 +86,7 @@ impl<'p> Draft<'p> {
         self.refusal.get_or_insert_with(|| refusal.into());
     }
 
-    pub fn conclude(self, plan: &Plan, readings: &[Option<Reading>]) -> Result<Decision<'p>, StoreDown> {
+    pub fn conclude(self, plan: &Arc<Plan>, readings: &[Option<Reading>]) -> Result<Decision<'p>, StoreDown> {
         let Self { policy, mut refusal, mut standings, from_browser, bandwidth, .. } = self;
         for (standing, &reading) in standings.iter_mut().zip(readings) {
             standing.take_reading(reading);
@@ -111,6 +113,6 @@ impl<'p> Draft<'p> {
             .filter(|_| refusal.is_none() && has_receipts())
             .map(|(key, _)| ticket::text(key).into());
         let bandwidth = if refusal.is_none() { bandwidth } else { Bandwidth::default() };
-        Ok(Decision { policy, refusal, standings, ticket, bandwidth, hold: None })
+        Ok(Decision { policy, refusal, standings, plan: plan.clone(), ticket, bandwidth, hold: None })
     }
 }

@@ -1,55 +1,72 @@
 //! The policies in force, which a reload swaps as a whole.
 
 use std::{
+    hash::BuildHasher,
     net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use arc_swap::ArcSwap;
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::FixedState};
+use parking_lot::Mutex;
 
-use super::{Alert, Decision, Standing, Verification, Verifier, budgets::Alerts, outcomes::OutcomeWatch};
+use super::{
+    Alert, Decision, Orders, Refusal, Standing, Verification, Verifier, budgets::Alerts, outcomes::OutcomeWatch,
+};
 use crate::{
     policy::{Limit, Policy, Rule},
     request::{AttributeId, Request},
-    store::{Charge, Plan},
+    store::Charge,
+    top_keys::TopKeys,
 };
 
+/// How many refused keys a domain remembers, and how often their counts are halved.
+const MAX_REFUSED_KEYS: usize = 256;
+const HALF_LIFE: Duration = Duration::from_mins(5);
+
 /// Hears of what happens in one domain. It runs on the request path, so it must not wait.
+#[expect(unused_variables, reason = "an observer hears only of what it wants")]
 pub trait Observer: Send + Sync {
     /// `decision` is `None` where the store was down and the caller got an error.
-    fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration);
+    fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration) {}
 
     /// A rule has counted or tested this client address.
-    fn saw_address(&self, policy: &Policy, address: IpAddr);
+    fn saw_address(&self, policy: &Policy, address: IpAddr) {}
 
     /// A rule needed this attribute from a body that the door did not carry.
-    fn missed_body(&self, policy: &Policy, attribute: AttributeId);
+    fn missed_body(&self, policy: &Policy, attribute: AttributeId) {}
 
-    fn verified(&self, policy: &Policy, verification: Verification);
+    fn verified(&self, policy: &Policy, verification: Verification) {}
 
-    fn began_to_hold(&self, delay: Duration);
+    fn began_to_hold(&self, delay: Duration) {}
 
-    fn ceased_to_hold(&self, hung_up: bool);
+    fn ceased_to_hold(&self, hung_up: bool) {}
 
     /// So a request that needs a delay is refused.
-    fn found_no_place_to_hold(&self);
+    fn found_no_place_to_hold(&self) {}
 
     /// A request succeeded, but its outcome lacks this usage, so its estimate stands.
-    fn missed_usage(&self, policy: &Policy, name: &str);
+    fn missed_usage(&self, policy: &Policy, name: &str) {}
 
-    fn read_budget(&self, policy: &Policy, standing: &Standing<'_>);
+    fn read_budget(&self, policy: &Policy, standing: &Standing<'_>) {}
 
     /// No other instance raises the same alert.
-    fn alert(&self, policy: &Policy, alert: &Alert);
+    fn alert(&self, policy: &Policy, alert: &Alert) {}
 
     /// Whether any instance has lately been told an outcome, now that one is due.
-    fn outcomes_arrive(&self, policy: &Policy, arrive: bool);
+    fn outcomes_arrive(&self, policy: &Policy, arrive: bool) {}
 }
+
+struct Unobserved;
+
+impl Observer for Unobserved {}
+
+/// A rule's name, which is empty for the policy's own refusals, and a masked key.
+pub type RefusedKey = (String, String);
 
 /// A policy in service.
 pub struct Domain {
@@ -64,6 +81,8 @@ pub struct Domain {
     settled: HashMap<Box<str>, Place>,
     budgets: Vec<Place>,
     has_slots: bool,
+    /// With when they last faded.
+    refused: Mutex<(TopKeys<RefusedKey>, Instant)>,
 }
 
 /// The indices of a rule, and of a limit in it.
@@ -87,7 +106,41 @@ impl Domain {
             settled: settled.map(|(place, limit)| (limit.key_stem.as_str().into(), place)).collect(),
             budgets: limits().filter(|(_, limit)| limit.budget.is_some()).map(|(place, _)| place).collect(),
             has_slots: limits().any(|(_, limit)| limit.algorithm.has_slots()),
+            refused: Mutex::new((TopKeys::new(MAX_REFUSED_KEYS), Instant::now())),
             policy,
+        }
+    }
+
+    /// For a policy that serves nobody: it has no metrics, logs or captcha provider.
+    pub fn unobserved(policy: Policy) -> Self {
+        Self::new(policy, Arc::new(Unobserved), None)
+    }
+
+    /// Lately, by this instance.
+    pub fn most_refused(&self, most: usize) -> Vec<(u64, RefusedKey)> {
+        self.refused.lock().0.top(most)
+    }
+
+    pub(super) fn fade_refusals(&self, now: Instant) {
+        let (keys, faded) = &mut *self.refused.lock();
+        if now.saturating_duration_since(*faded) >= HALF_LIFE {
+            keys.halve();
+            *faded = now;
+        }
+    }
+
+    /// In a flood some go uncounted, so that no worker waits for another.
+    fn note_refusal(&self, decision: &Decision<'_>, refusal: &Refusal<'_>, request: &Request<'_>) {
+        let rule = refusal.rule.map(|(_, rule)| rule);
+        let describe =
+            || (rule.map(|rule| rule.name.clone()).unwrap_or_default(), self.policy.describe_key(rule, request));
+        let mut counters = decision.standings.iter().zip(&decision.plan.charges);
+        let counter =
+            counters.find(|(standing, _)| refusal.rule.is_some_and(|(index, _)| index == standing.rule_index));
+        let identity =
+            counter.map_or_else(|| FixedState::default().hash_one(describe()), |(_, charge)| charge.key.identity());
+        if let Some(mut refused) = self.refused.try_lock() {
+            refused.0.add(identity, describe);
         }
     }
 
@@ -111,11 +164,14 @@ impl Domain {
     }
 
     /// Takes note of what a decision means beyond its own request.
-    pub(super) fn review(&self, plan: &Plan, decision: &Decision<'_>, request: &Request<'_>) {
+    pub(super) fn review(&self, decision: &Decision<'_>, request: &Request<'_>) {
+        if let Some(refusal) = &decision.refusal {
+            self.note_refusal(decision, refusal, request);
+        }
         if decision.ticket.is_some() {
             self.outcomes.ticket_issued();
         }
-        for (charge, standing) in plan.charges.iter().zip(&decision.standings) {
+        for (charge, standing) in decision.plan.charges.iter().zip(&decision.standings) {
             if standing.limit.budget.is_some() {
                 self.review_budget(charge, standing, || self.policy.describe_key(Some(standing.rule), request));
             }
@@ -129,29 +185,41 @@ impl Domain {
 }
 
 #[derive(Default)]
-pub struct Domains(ArcSwap<HashMap<Box<[u8]>, Arc<Domain>>>);
+pub struct Domains {
+    by_name: ArcSwap<HashMap<Box<[u8]>, Arc<Domain>>>,
+    /// Apart from the policies, so that they stand through a reload.
+    orders: ArcSwap<HashMap<String, Arc<Orders>>>,
+}
 
 impl Domains {
     pub fn replace(&self, domains: impl IntoIterator<Item = Arc<Domain>>) {
         let by_name = domains.into_iter().map(|domain| (domain.policy.domain.as_bytes().into(), domain));
-        self.0.store(Arc::new(by_name.collect()));
+        self.by_name.store(Arc::new(by_name.collect()));
     }
 
     pub fn get(&self, name: &[u8]) -> Option<Arc<Domain>> {
-        self.0.load().get(name).cloned()
+        self.by_name.load().get(name).cloned()
+    }
+
+    pub fn replace_orders(&self, by_domain: HashMap<String, Arc<Orders>>) {
+        self.orders.store(by_domain.into());
+    }
+
+    pub fn orders(&self, domain: &Domain) -> Option<Arc<Orders>> {
+        self.orders.load().get(&domain.policy.domain).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<Domain>> {
-        self.0.load().values().cloned().collect()
+        self.by_name.load().values().cloned().collect()
     }
 
     pub(super) fn any_has_slots(&self) -> bool {
-        self.0.load().values().any(|domain| domain.has_slots)
+        self.by_name.load().values().any(|domain| domain.has_slots)
     }
 
     /// The domain, if exactly one is loaded.
     pub fn sole(&self) -> Option<Arc<Domain>> {
-        let domains = self.0.load();
+        let domains = self.by_name.load();
         domains.values().next().filter(|_| domains.len() == 1).cloned()
     }
 }

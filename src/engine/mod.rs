@@ -7,7 +7,9 @@ mod costs;
 mod decision;
 mod domains;
 mod holds;
+mod inspection;
 mod keys;
+mod orders;
 mod outcomes;
 mod planner;
 mod references;
@@ -27,6 +29,8 @@ pub use challenge::{Verification, Verifier, Verifying};
 pub use decision::Decision;
 pub use domains::{Domain, Domains, Observer};
 pub use holds::{Hold, Holds};
+pub use inspection::Inspected;
+pub use orders::{Orders, Test};
 pub use planner::MAX_COUNTERS;
 pub use refusal::Refusal;
 pub use standing::Standing;
@@ -55,14 +59,20 @@ pub struct Engine {
 }
 
 impl Engine {
+    /// For plans that hold no request back.
+    pub fn on(store: Arc<dyn Store>, store_timeout: Duration) -> Self {
+        let holds = Arc::new(Holds::new(Duration::ZERO, 0));
+        Self { domains: Arc::default(), store, store_timeout, holds, digester: Digester::new(b"") }
+    }
+
     pub async fn decide<'d>(&self, domain: &'d Domain, request: &Request<'_>) -> Result<Decision<'d>, StoreDown> {
         let started = Instant::now();
-        let (mut plan, mut draft) = Planner::plan(domain, request, &self.digester, false);
+        let (mut plan, mut draft) = Planner::plan(domain, request, self, false);
         let mut asked = started;
         if draft.token.is_some() {
             // Boxed, so that the requests that bring no token do not carry its size.
             if Box::pin(self.solves_challenge(domain, request, &plan, &draft)).await {
-                (plan, draft) = Planner::plan(domain, request, &self.digester, true);
+                (plan, draft) = Planner::plan(domain, request, self, true);
             }
             asked = Instant::now();
         }
@@ -78,7 +88,7 @@ impl Engine {
         let decision = readings.and_then(|readings| draft.conclude(&plan, &readings));
         if !request.dry_run {
             if let Ok(decision) = &decision {
-                domain.review(&plan, decision, request);
+                domain.review(decision, request);
             }
             domain.observer.decided(&domain.policy, request, decision.as_ref().ok(), started.elapsed());
         }
@@ -105,6 +115,7 @@ impl Engine {
     pub async fn tend(&self, now: Instant) {
         for domain in self.domains.all() {
             self.read_budgets(&domain).await;
+            domain.fade_refusals(now);
             self.raise_alerts(&domain).await;
             self.watch_outcomes(&domain, now).await;
         }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::{Domain, Engine, StoreDown, Usage};
 use crate::{
-    limit::{Algorithm, Money},
+    limit::Algorithm,
     policy::{CostSource, Limit},
     store::{
         Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, Renewal, SETTLING_PATIENCE,
@@ -141,7 +141,7 @@ fn reported(domain: &Domain, limit: &Limit, status: u16, usage: &Usage) -> Optio
     let CostSource::Reported { name, .. } = &limit.cost else {
         return None;
     };
-    let amount = usage.amount(name, if limit.budget.is_some() { Money::DECIMALS } else { 0 });
+    let amount = usage.cost(name, limit);
     if amount.is_none() && (200..300).contains(&status) {
         domain.observer.missed_usage(&domain.policy, name);
     }

@@ -1,7 +1,7 @@
 //! Turns the rules that apply to a request into charges.
 
 use super::{
-    Domain, Refusal, Standing,
+    Domain, Engine, Orders, Refusal, Standing,
     challenge::Token,
     costs,
     decision::Draft,
@@ -10,7 +10,7 @@ use super::{
 use crate::{
     limit::MAX_COUNT,
     policy::{Action, Flaw, KeyPart, Limit, Match, Rule, Selection},
-    request::{AttributeId, Attributes, Cost, Digester, Origin, Request},
+    request::{AttributeId, Attributes, Cost, Origin, Request},
     store::{Ban, Charge, Effect, Key, Mode, Pass, Plan, ticket},
 };
 
@@ -22,6 +22,7 @@ pub struct Planner<'d, 'v, 'a> {
     request: &'a Request<'a>,
     attributes: &'v Attributes<'a>,
     namer: Namer<'v>,
+    orders: Option<&'v Orders>,
     /// The request has solved a captcha.
     solved: bool,
     /// The request is on the `allow` list.
@@ -32,7 +33,8 @@ pub struct Planner<'d, 'v, 'a> {
 
 impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
     /// The plan, and the decision as far as it is known without the store.
-    pub fn plan(domain: &'d Domain, request: &'a Request<'a>, digester: &Digester, solved: bool) -> (Plan, Draft<'d>) {
+    pub fn plan(domain: &'d Domain, request: &'a Request<'a>, engine: &Engine, solved: bool) -> (Plan, Draft<'d>) {
+        let (digester, orders) = (&engine.digester, engine.domains.orders(domain));
         let policy = &domain.policy;
         let attributes = Attributes::new(&policy.schema, request);
         let mut planner = Planner {
@@ -40,12 +42,18 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
             request,
             attributes: &attributes,
             namer: Namer { schema: &policy.schema, digester },
+            orders: orders.as_deref(),
             solved,
             exempt: false,
             plan: Plan::default(),
             draft: Draft::new(policy),
         };
-        match policy.select(&attributes) {
+        let selection = match orders.as_ref().map(|orders| orders.block(&attributes, &policy.schema, digester)) {
+            Some(Ok(true)) => Selection::Blocked,
+            Some(Err(unusable)) => Selection::Doubtful(unusable),
+            _ => policy.select(&attributes),
+        };
+        match selection {
             Selection::Blocked => planner.draft.refuse(Refusal::blocked()),
             Selection::Doubtful(unusable) => planner.invalid(None, unusable.into()),
             Selection::Rules { matches, exempt } => {
@@ -108,7 +116,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
                 match costs::cost(rule, limit, self.request.cost(part), self.attributes, self.namer) {
                     Ok(Some(cost)) => {
                         let waived = cost.negative || (self.solved && matches!(limit.action, Action::Challenge(_)));
-                        let standing = Standing { rule_index: index, rule, limit, part, reading: None, waived };
+                        let standing = Standing { part, waived, ..Standing::new(index, rule, limit, self.orders) };
                         self.add_charge(standing, key, cost, &values);
                     }
                     // The rule's other limits still count an invalid request as an attempt.
@@ -131,7 +139,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
             ban: if effect == Effect::Attempt { self.ban(rule, limit, values) } else { None },
             pass: if cost.negative { None } else { self.pass(limit, &key, values) },
             key,
-            algorithm: limit.algorithm.clone(),
+            algorithm: standing.algorithm(),
             cost: cost.amount,
             effect,
             enforced: !limit.shadow && !standing.waived && !matches!(limit.action, Action::Tag),
@@ -139,7 +147,12 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
             receipt,
             vital: limit.budget.is_some(),
             on_store_error: limit.on_store_error,
-            place: if effect == Effect::Charge { limit.place } else { limit.place.unleased() },
+            // What an instance has leased would outlast a lowered ceiling.
+            place: if effect == Effect::Charge && standing.amount >= limit.amount {
+                limit.place
+            } else {
+                limit.place.unleased()
+            },
             replicas: limit.replicas,
         };
         self.plan.charges.push(charge);
@@ -155,7 +168,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
                 _ => None,
             })?,
         };
-        Some(Ban { mark: self.mark(self.namer.key(mark_stem, values)), terms })
+        Some(Ban { mark: self.plan.mark(self.namer.key(mark_stem, values)), terms })
     }
 
     /// A pass covers the rule's key or, where that is everybody, the client's address.
@@ -172,15 +185,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
         } else {
             counter.clone()
         };
-        Some(Pass { mark: self.mark(holder.suffixed("pass")), grant: self.solved.then_some(duration) })
-    }
-
-    fn mark(&mut self, key: Key) -> usize {
-        let marks = &mut self.plan.marks;
-        marks.iter().rposition(|known| *known == key).unwrap_or_else(|| {
-            marks.push(key);
-            marks.len() - 1
-        })
+        Some(Pass { mark: self.plan.mark(holder.suffixed("pass")), grant: self.solved.then_some(duration) })
     }
 
     fn invalid(&mut self, rule: Option<usize>, flaw: Flaw) {

@@ -4,7 +4,6 @@ use super::{Standing, Verdict};
 use crate::{
     limit::{Wait, seconds_up},
     policy::{Flaw, Policy, Rule},
-    request::Unusable,
 };
 
 const SEE_OTHER: u16 = 303;
@@ -35,15 +34,7 @@ impl<'p> Refusal<'p> {
     }
 
     pub(super) fn invalid(policy: &'p Policy, rule: Option<usize>, flaw: Flaw) -> Self {
-        let name = |id| &policy.schema[id].name;
-        let message = match flaw {
-            Flaw::Missing(id) => format!("The request has no {}.", name(id)),
-            Flaw::Unusable(Unusable::Unreadable(id)) => format!("The request's {} cannot be read.", name(id)),
-            Flaw::Unusable(Unusable::Ambiguous(id)) => format!("The request has more than one {}.", name(id)),
-            Flaw::Unpriced(id) => format!("The request's {} is not served.", name(id)),
-            Flaw::Cost => "The request's cost is not a whole number from 0 to 10^15.".into(),
-            Flaw::TooManyCounters => "The request has too many values to count.".into(),
-        };
+        let message = flaw.describe(&policy.schema);
         Self { message, ..Self::plain(Verdict::Invalid, rule.map(|index| (index, &policy.rules[index]))) }
     }
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Verdict;
+use super::{Orders, Verdict};
 use crate::{
-    limit::Wait,
+    limit::{Algorithm, Wait},
     policy::{Action, Limit, Rule},
     store::{OnStoreError, Reading},
 };
@@ -19,6 +19,8 @@ pub struct Standing<'p> {
     pub rule_index: usize,
     pub rule: &'p Rule,
     pub limit: &'p Limit,
+    /// The limit's own, unless an operator has set another for this window.
+    pub amount: u64,
     /// The part of the request that gave its key.
     pub part: usize,
     /// `None` where the store was down and nothing counted.
@@ -27,9 +29,33 @@ pub struct Standing<'p> {
     pub(super) waived: bool,
 }
 
-impl Standing<'_> {
+impl<'p> Standing<'p> {
+    pub(super) fn new(rule_index: usize, rule: &'p Rule, limit: &'p Limit, orders: Option<&Orders>) -> Self {
+        let ordered = orders.filter(|_| limit.budget.is_some()).and_then(|orders| orders.ceilings.get(&limit.key_stem));
+        Self {
+            rule_index,
+            rule,
+            limit,
+            amount: *ordered.unwrap_or(&limit.amount),
+            part: 0,
+            reading: None,
+            waived: false,
+        }
+    }
+
+    pub(super) fn algorithm(&self) -> Algorithm {
+        match self.limit.algorithm.clone() {
+            Algorithm::Fixed { calendar, .. } => Algorithm::Fixed { limit: self.amount, calendar },
+            other => other,
+        }
+    }
+
     pub(super) fn take_reading(&mut self, reading: Option<Reading>) {
         self.reading = reading;
+        // A tripped budget opens again with its next window.
+        if let Some(reading) = self.reading.as_mut().filter(|_| self.amount < self.limit.amount) {
+            reading.wait = reading.wait.min(Wait::For(reading.reset));
+        }
         if let Some(reading) = self.reading.as_mut().filter(|_| self.limit.algorithm.has_slots()) {
             reading.reset = reading.reset.min(WAIT_FOR_SLOT);
             if let Wait::For(wait) = &mut reading.wait {

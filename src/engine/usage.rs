@@ -1,6 +1,9 @@
 //! What a request turned out to use, as its outcome tells.
 
-use crate::limit::MAX_COUNT;
+use crate::{
+    limit::{MAX_COUNT, Money},
+    policy::Limit,
+};
 
 /// Names and decimal numbers. In names, letter case does not matter, nor whether `-` or `_` joins words.
 #[derive(Debug, Default)]
@@ -22,6 +25,11 @@ impl Usage {
     /// Whether every value is a number of 0 or more.
     pub fn is_readable(&self) -> bool {
         self.0.iter().all(|(_, number)| scaled_up(number, 0).is_some())
+    }
+
+    /// In the limit's own unit.
+    pub fn cost(&self, name: &str, limit: &Limit) -> Option<u64> {
+        self.amount(name, if limit.budget.is_some() { Money::DECIMALS } else { 0 })
     }
 
     /// The amount, times 10^`decimals`. Unless it is given, `bytes` is those of both directions.

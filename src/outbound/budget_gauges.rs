@@ -11,6 +11,7 @@ use crate::{
 
 pub struct BudgetGauges {
     spent: Gauge,
+    ceiling: Gauge,
     /// For a budget with a key: the window's end, and the most that one key has spent in it.
     highest: Option<Mutex<(Time, u64)>>,
 }
@@ -20,14 +21,17 @@ impl BudgetGauges {
         // Unlike its label, this stays the same when the amount is changed.
         let name = limit.key_stem.rsplit(':').next().unwrap_or_default();
         let labels = [("domain", domain.to_owned()), ("rule", rule.name.clone()), ("limit", name.to_owned())];
-        metrics::gauge!("tidegate_budget_ceiling", &labels).set(Money(limit.amount).approximate());
+        let ceiling = metrics::gauge!("tidegate_budget_ceiling", &labels);
+        ceiling.set(Money(limit.amount).approximate());
         Self {
+            ceiling,
             spent: metrics::gauge!("tidegate_budget_spent", &labels),
             highest: (!rule.key.is_empty()).then(Mutex::default),
         }
     }
 
-    pub fn record(&self, reading: Reading) {
+    pub fn record(&self, reading: Reading, ceiling: u64) {
+        self.ceiling.set(Money(ceiling).approximate());
         let spent = self.highest.as_ref().map_or(reading.used, |highest| {
             let mut highest = highest.lock();
             *highest = highest.max((reading.at + reading.reset, reading.used));

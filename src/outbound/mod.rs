@@ -5,13 +5,14 @@ mod budget_gauges;
 mod captcha;
 mod prometheus;
 mod reporter;
+mod traces;
 mod web;
 mod webhook;
 
 use std::sync::Arc;
 
 pub use prometheus::{MetricsError, install_metrics};
-pub use web::Web;
+pub use web::{Web, describe};
 
 use self::{captcha::Captcha, reporter::Reporter, webhook::Webhook};
 use crate::{
@@ -23,6 +24,6 @@ use crate::{
 pub fn put_in_service(policy: Policy, web: &Arc<Web>) -> Result<Domain, Problem> {
     let webhook = policy.webhook.as_ref().map(|webhook| Webhook::new(webhook, web)).transpose()?;
     let captcha = policy.challenge.as_ref().map(|challenge| Captcha::new(challenge, web)).transpose()?;
-    let reporter = Arc::new(Reporter::new(&policy, webhook));
+    let reporter = Arc::new(Reporter::new(&policy, webhook, web.tracer.clone()));
     Ok(Domain::new(policy, reporter, captcha.map(|captcha| Box::new(captcha) as Box<dyn Verifier>)))
 }

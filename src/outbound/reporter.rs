@@ -1,12 +1,16 @@
 //! Counts and logs one domain's decisions.
 
-use std::{net::IpAddr, sync::OnceLock, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use foldhash::HashMap;
 use metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 
-use super::{address_watch::AddressWatch, budget_gauges::BudgetGauges, webhook::Webhook};
+use super::{address_watch::AddressWatch, budget_gauges::BudgetGauges, traces::Tracer, webhook::Webhook};
 use crate::{
     engine::{Alert, Decision, Observer, Standing, Verdict, Verification},
     policy::Policy,
@@ -86,10 +90,11 @@ pub struct Reporter {
     /// By key stem.
     budgets: HashMap<Box<str>, BudgetGauges>,
     webhook: Option<Webhook>,
+    tracer: Option<Arc<Tracer>>,
 }
 
 impl Reporter {
-    pub fn new(policy: &Policy, webhook: Option<Webhook>) -> Self {
+    pub fn new(policy: &Policy, webhook: Option<Webhook>, tracer: Option<Arc<Tracer>>) -> Self {
         let budgets = policy.rules.iter().flat_map(|rule| {
             let budgets = rule.limits.iter().filter(|limit| limit.budget.is_some());
             budgets.map(move |limit| (limit.key_stem.as_str().into(), BudgetGauges::new(&policy.domain, rule, limit)))
@@ -105,6 +110,7 @@ impl Reporter {
             usage_warning: Throttle::new(1, REMINDER),
             budgets: budgets.collect(),
             webhook,
+            tracer,
         }
     }
 
@@ -142,6 +148,15 @@ impl Observer for Reporter {
         self.requests.increment(label, |verdict| {
             metrics::counter!("tidegate_requests_total", "domain" => policy.domain.clone(), "verdict" => verdict)
         });
+        if let Some(tracer) = &self.tracer {
+            let rule = decision.and_then(|decision| decision.refusal.as_ref()?.rule).map_or("", |(_, rule)| &rule.name);
+            let attributes = [
+                ("tidegate.domain", &*policy.domain),
+                ("tidegate.verdict", label.index_and_name().1),
+                ("tidegate.rule", rule),
+            ];
+            tracer.record(request.trace, took, decision.is_none(), &attributes);
+        }
         let Some(decision) = decision else {
             return;
         };
@@ -234,7 +249,7 @@ impl Observer for Reporter {
 
     fn read_budget(&self, _: &Policy, standing: &Standing<'_>) {
         if let (Some(gauges), Some(reading)) = (self.budgets.get(standing.limit.key_stem.as_str()), standing.reading) {
-            gauges.record(reading);
+            gauges.record(reading, standing.amount);
         }
     }
 

@@ -9,6 +9,7 @@ use std::{
 use reqwest::{Client, redirect};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::traces::Tracer;
 use crate::policy::{Position, Problem};
 
 /// Bounds the memory that a dead webhook can hold.
@@ -18,15 +19,23 @@ pub struct Web {
     /// Made when a policy first needs it, since loading the root certificates costs time and memory.
     client: OnceLock<Result<Client, String>>,
     deliveries: Arc<Semaphore>,
-}
-
-impl Default for Web {
-    fn default() -> Self {
-        Self { client: OnceLock::new(), deliveries: Arc::new(Semaphore::new(MAX_DELIVERIES as usize)) }
-    }
+    pub(super) tracer: Option<Arc<Tracer>>,
 }
 
 impl Web {
+    /// Traces are exported on the current runtime.
+    pub fn new(otlp_endpoint: Option<&str>) -> Result<Self, Problem> {
+        let mut web = Self {
+            client: OnceLock::new(),
+            deliveries: Arc::new(Semaphore::new(MAX_DELIVERIES as usize)),
+            tracer: None,
+        };
+        if let Some(endpoint) = otlp_endpoint {
+            web.tracer = Some(Tracer::start(endpoint, web.client()?).into());
+        }
+        Ok(web)
+    }
+
     pub(super) fn client(&self) -> Result<Client, Problem> {
         let client = self.client.get_or_init(|| {
             // A redirect would send a secret to an address that no policy names.
@@ -51,7 +60,7 @@ impl Web {
 }
 
 /// An error and its causes, without the address, which may hold a secret.
-pub(super) fn describe(error: reqwest::Error) -> String {
+pub fn describe(error: reqwest::Error) -> String {
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")

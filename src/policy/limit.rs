@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::Patterns;
 use crate::{
-    limit::{Algorithm, BanTerms, Period},
+    limit::{Algorithm, BanTerms, Money, Period},
     request::{AttributeId, Datum},
     store::{OnStoreError, Place},
 };
@@ -38,9 +38,31 @@ pub struct Limit {
 }
 
 impl Limit {
-    /// Whether it reads an attribute beside its rule's key.
-    pub fn needs_attribute(&self) -> bool {
-        !matches!(self.cost, CostSource::Caller | CostSource::Constant(_) | CostSource::Reported { .. })
+    /// The attribute that it reads beside its rule's key.
+    pub fn attribute(&self) -> Option<AttributeId> {
+        match &self.cost {
+            CostSource::Attribute(id) | CostSource::DistinctValue(id) => Some(*id),
+            CostSource::Prices(prices) => Some(prices.by),
+            CostSource::Caller | CostSource::Constant(_) | CostSource::Reported { .. } => None,
+        }
+    }
+
+    /// Its label, and what it does unless that is to reject.
+    pub fn describe(&self) -> String {
+        let action = match self.action {
+            Action::Reject => "",
+            Action::Tag => ", tag",
+            Action::Challenge(_) => ", challenge",
+            Action::Ban { .. } => ", ban",
+        };
+        format!("{}{action}{}", self.label, if self.shadow { ", shadow" } else { "" })
+    }
+
+    /// One of its amounts as people count it, which for a budget is money.
+    pub fn figure(&self, amount: u64) -> serde_json::Number {
+        let money = self.budget.as_ref().filter(|_| !amount.is_multiple_of(Money::UNIT));
+        let whole = amount / if self.budget.is_some() { Money::UNIT } else { 1 };
+        money.and_then(|_| serde_json::Number::from_f64(Money(amount).approximate())).unwrap_or(whole.into())
     }
 
     /// Whether end users may learn its numbers. The others would tell an abuser how far to go.

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{IfMissing, Policy, Rule, condition::settle};
-use crate::request::{AttributeId, Attributes, Request, Unusable, Value};
+use crate::request::{AttributeId, Attributes, Request, Schema, Unusable, Value};
 
 pub enum Selection<'v, 'a> {
     Blocked,
@@ -40,6 +40,21 @@ pub enum Flaw {
     Unpriced(AttributeId),
     Cost,
     TooManyCounters,
+}
+
+impl Flaw {
+    /// In the words that the client gets.
+    pub fn describe(self, schema: &Schema) -> String {
+        let name = |id| &schema[id].name;
+        match self {
+            Flaw::Missing(id) => format!("The request has no {}.", name(id)),
+            Flaw::Unusable(Unusable::Unreadable(id)) => format!("The request's {} cannot be read.", name(id)),
+            Flaw::Unusable(Unusable::Ambiguous(id)) => format!("The request has more than one {}.", name(id)),
+            Flaw::Unpriced(id) => format!("The request's {} is not served.", name(id)),
+            Flaw::Cost => "The request's cost is not a whole number from 0 to 10^15.".into(),
+            Flaw::TooManyCounters => "The request has too many values to count.".into(),
+        }
+    }
 }
 
 impl From<Unusable> for Flaw {

@@ -18,7 +18,7 @@ pub use matching::{Flaw, KeyPart, Match, Selection};
 pub use problem::{FileProblem, Position, Problem, Severity};
 pub use rule::{IfMissing, Rule};
 pub use services::{Challenge, Provider, Variable, Webhook, is_web_address};
-pub use yaml::{Duplicates, Node, NodeValue, mend, parse, parse_documents};
+pub use yaml::{Duplicates, Node, NodeValue, mend, parse, parse_documents, parse_duration, parse_money, parse_network};
 
 use crate::request::Schema;
 

@@ -1,7 +1,7 @@
 //! Rules.
 
 use super::{Bandwidth, Condition, Limit};
-use crate::request::AttributeId;
+use crate::request::{AttributeId, Schema};
 
 #[derive(Debug)]
 pub struct Rule {
@@ -21,6 +21,11 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// As a policy writes it: `user|ip, route`.
+    pub fn describe_key(&self, schema: &Schema) -> String {
+        self.key.iter().map(|choices| schema.either(choices)).collect::<Vec<_>>().join(", ")
+    }
+
     pub fn has_budget(&self) -> bool {
         self.limits.iter().any(|limit| limit.budget.is_some())
     }

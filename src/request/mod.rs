@@ -59,6 +59,8 @@ pub struct Request<'a> {
     pub deadline: Option<Instant>,
     /// Ties log lines to the proxy's own.
     pub id: &'a [u8],
+    /// The caller's W3C `traceparent`.
+    pub trace: &'a [u8],
 }
 
 impl<'a> Request<'a> {

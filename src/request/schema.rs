@@ -102,6 +102,17 @@ impl Schema {
         id
     }
 
+    /// By its name or its alias.
+    pub fn find(&self, name: &str) -> Option<AttributeId> {
+        let by = |is_it: &dyn Fn(&Attribute) -> bool| self.attributes.iter().position(is_it).map(AttributeId);
+        by(&|attribute| attribute.name == name).or_else(|| by(&|attribute| attribute.alias.as_deref() == Some(name)))
+    }
+
+    /// `a|b`.
+    pub fn either(&self, choices: &[AttributeId]) -> String {
+        choices.iter().map(|&id| self[id].name.as_str()).collect::<Vec<_>>().join("|")
+    }
+
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (AttributeId, &Attribute)> + Clone {
         self.attributes.iter().enumerate().map(|(index, attribute)| (AttributeId(index), attribute))
     }

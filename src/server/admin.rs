@@ -1,4 +1,4 @@
-//! The admin port's pages: metrics and probes.
+//! The admin port's pages: metrics and probes, which are open, and the admin API.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use super::{
     side_ports::{metrics_page, plain},
 };
 use crate::{
+    admin::Admin,
     compat::{Exposition, Trees},
     doors::{HttpRequest, HttpResponse},
 };
@@ -17,6 +18,7 @@ use crate::{
 pub struct AdminPort {
     pub metrics: PrometheusHandle,
     pub trees: Arc<Trees>,
+    pub api: Admin,
     /// A store outage leaves this alone, or every instance would be taken away at once.
     pub health: Arc<Health>,
 }
@@ -27,7 +29,7 @@ impl AdminPort {
             "/metrics" => metrics_page(move || self.render_metrics()).await,
             "/readyz" if !self.health.is_ready() => plain(StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
             "/healthz" | "/readyz" => plain(StatusCode::OK, "ok\n"),
-            _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n"),
+            _ => self.api.answer(request).await,
         }
     }
 

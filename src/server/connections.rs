@@ -2,7 +2,7 @@
 
 use std::{
     fs, io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::FileTypeExt,
     path::Path,
     time::Duration,
@@ -105,6 +105,10 @@ impl Listener {
 }
 
 impl Socket {
+    pub fn peer(&self) -> Option<IpAddr> {
+        if let Self::Tcp(stream) = self { Some(stream.peer_addr().ok()?.ip()) } else { None }
+    }
+
     /// To the current runtime.
     pub fn attach(self) -> io::Result<Box<dyn Stream>> {
         Ok(match self {

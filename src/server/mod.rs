@@ -28,14 +28,11 @@ use std::io;
 use self::tls::TlsError;
 pub use self::{
     documents::{Catalogue, Document},
+    ratelimit::run as serve_as_ratelimit,
+    serve::run as serve,
     settings::Settings,
 };
-use crate::{
-    compat::{self, BadVariable},
-    outbound::MetricsError,
-    policy::FileProblem,
-    store::AccessError,
-};
+use crate::{compat::BadVariable, outbound::MetricsError, policy::FileProblem, store::AccessError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
@@ -55,26 +52,14 @@ pub enum ServeError {
     Variable(#[from] BadVariable),
     #[error(transparent)]
     Tls(#[from] TlsError),
+    #[error("cannot export traces: {0}")]
+    Traces(String),
     #[error("cannot set up metrics: {0}")]
     Metrics(#[from] MetricsError),
     #[error("cannot set up gRPC reflection: {0}")]
     Reflection(#[from] tonic_reflection::server::Error),
     #[error("cannot start: {0}")]
     System(#[from] io::Error),
-}
-
-/// Serves until SIGTERM or SIGINT, then lets the calls in flight finish and gives leases back.
-pub fn serve(settings: &Settings) -> Result<(), ServeError> {
-    on_this_thread(serve::run(settings))
-}
-
-/// The same, in envoyproxy/ratelimit's place.
-pub fn serve_as_ratelimit(settings: compat::Settings) -> Result<(), ServeError> {
-    on_this_thread(ratelimit::run(settings))
-}
-
-fn on_this_thread(run: impl Future<Output = Result<(), ServeError>>) -> Result<(), ServeError> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run)
 }
 
 /// `setting` is the flag or variable that names the address.

@@ -1,6 +1,6 @@
 //! `tidegate serve`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::sync::watch;
 
@@ -22,6 +22,7 @@ use super::{
     worker::{Port, Services, Workers},
 };
 use crate::{
+    admin::{Admin, Guard, OrderBook},
     compat::{Behaviour, Naming, TreeDoor, Trees},
     doors::{Doors, SERVICE_NAMES, grpc_routes, serve_http},
     engine::{Engine, Holds},
@@ -31,9 +32,14 @@ use crate::{
     store::Place,
 };
 
+/// Serves until SIGTERM or SIGINT, then lets the calls in flight finish and gives leases back.
 pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     let (mut stop, hangups) = StopSignals::take()?;
-    let (metrics, web, digester) = (install_metrics()?, Arc::new(Web::default()), Digester::new(&Settings::secret()));
+    let (metrics, web, digester) = (
+        install_metrics()?,
+        Arc::new(Web::new(settings.otlp_endpoint.as_deref()).map_err(|problem| ServeError::Traces(problem.cause))?),
+        Digester::new(&Settings::secret()),
+    );
     let trees = Trees::new(Behaviour::from_environment()?, Naming::Tidegate(digester.clone()));
     let paths = settings.config.clone();
     let files = FileWatch::new(move || policy::list_files(&paths));
@@ -54,15 +60,17 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
 
     let (health, holds) =
         (Health::new(SERVICE_NAMES, true).await, Arc::new(Holds::new(settings.max_hold, settings.max_held)));
+    let engine = || Engine {
+        domains: policies.domains.clone(),
+        store: stores.for_worker(),
+        store_timeout: settings.stores.store_timeout,
+        holds: holds.clone(),
+        digester: digester.clone(),
+    };
+    let api = start_admin(engine(), &stores).await;
     let mut chores = Some((syslog, web));
     let workers = Workers::start(settings.workers, || {
-        let engine = Engine {
-            domains: policies.domains.clone(),
-            store: stores.for_worker(),
-            store_timeout: settings.stores.store_timeout,
-            holds: holds.clone(),
-            digester: digester.clone(),
-        };
+        let engine = engine();
         let other_domains =
             Box::new(TreeDoor { engine: engine.clone(), trees: trees.clone(), per_second: Place::Home });
         let (default_domain, closing) = (settings.default_domain.clone(), watch::Sender::new(false));
@@ -84,7 +92,7 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
         "listening"
     );
 
-    let admin_pages = pages(Arc::new(AdminPort { metrics, trees, health: health.clone() }), AdminPort::answer);
+    let admin_pages = pages(Arc::new(AdminPort { metrics, trees, api, health: health.clone() }), AdminPort::answer);
     side_ports::open(admin, tls.clone().filter(|_| settings.tls.admin_tls), admin_pages);
     tokio::spawn(files.follow(hangups, move |files, forced| policies.reload(files, forced)));
 
@@ -103,4 +111,12 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     workers.finish().await;
     stores.leases.return_all().await;
     Ok(())
+}
+
+/// The operators' orders are in force before the first request, unless the store is away.
+async fn start_admin(engine: Engine, stores: &Stores) -> Admin {
+    let (is_shared, stores) = (stores.is_shared(), stores.for_upkeep());
+    let orders = OrderBook::new(stores[0].clone(), engine.domains.clone());
+    orders.follow(Duration::from_secs(1)).await;
+    Admin { engine, stores, is_shared, orders, guard: Guard::new(Guard::token().as_deref()) }
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use super::{store_settings::StoreSettings, tls::TlsSettings};
+use crate::policy::is_web_address;
 
 const MAX_WAIT: Duration = Duration::from_hours(1);
 const MAX_AGE: Duration = Duration::from_hours(365 * 24);
@@ -26,7 +27,7 @@ pub struct Settings {
     #[arg(long, env = "TIDEGATE_HTTP", value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = address)]
     pub http: SocketAddr,
 
-    /// Where to serve /metrics, /healthz and /readyz
+    /// Where to serve the console, the admin API, /metrics, /healthz and /readyz
     #[arg(long, env = "TIDEGATE_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:6070", value_parser = address)]
     pub admin: SocketAddr,
 
@@ -58,6 +59,10 @@ pub struct Settings {
     #[arg(long, env = "TIDEGATE_SHUTDOWN_DELAY", value_name = "TIME", default_value = "3s", value_parser = wait)]
     pub shutdown_delay: Duration,
 
+    /// An OTLP/HTTP collector, such as `http://127.0.0.1:4318`, for spans that continue the callers' traces
+    #[arg(long, env = "TIDEGATE_OTLP_ENDPOINT", value_name = "URL", value_parser = web_address, hide_env_values = true)]
+    pub otlp_endpoint: Option<String>,
+
     /// Threads that serve requests [default: one for each core]
     #[arg(long, env = "TIDEGATE_WORKERS", value_name = "N")]
     pub workers: Option<NonZeroUsize>,
@@ -80,6 +85,10 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
     let addresses = text.trim().to_socket_addrs().ok();
     // `localhost` may name both families, and callers more often reach it by IPv4.
     addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6)).ok_or("write HOST:PORT, such as 0.0.0.0:8081")
+}
+
+fn web_address(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|text| is_web_address(text)).ok_or("start it with `http://` or `https://`")
 }
 
 pub fn duration(text: &str) -> Option<Duration> {

@@ -11,7 +11,10 @@ use super::{
     tls::Tls,
     visits::Venue,
 };
-use crate::doors::{HttpResponse, text_response};
+use crate::{
+    admin::Peer,
+    doors::{HttpResponse, text_response},
+};
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_AGE: Duration = Duration::from_hours(1);
@@ -21,8 +24,14 @@ pub fn open(listener: Listener, tls: Option<Arc<Tls>>, pages: Pages) {
     let (venue, never_closing) = (Venue::new(MAX_CONNECTIONS, MAX_AGE, tls), watch::Sender::new(false));
     tokio::spawn(async move {
         loop {
-            if let Ok(stream) = listener.accept().await.attach() {
-                tokio::spawn(serve_http_on(stream, venue.admit().await, pages.clone(), never_closing.subscribe()));
+            let socket = listener.accept().await;
+            let (peer, shared) = (socket.peer().map(Peer), pages.clone());
+            let pages: Pages = Arc::new(move |mut request| {
+                peer.and_then(|peer| request.extensions_mut().insert(peer));
+                shared(request)
+            });
+            if let Ok(stream) = socket.attach() {
+                tokio::spawn(serve_http_on(stream, venue.admit().await, pages, never_closing.subscribe()));
             }
         }
     });

@@ -11,7 +11,7 @@ use crate::{
     request::Digester,
     store::{
         Access, Deployment, Fallback, Leases, Leasing, MemoryStore, RecentRefusals, RedisStore, Site, Split, StandIn,
-        Store,
+        Store, Upkeep,
     },
 };
 
@@ -28,6 +28,14 @@ struct Shared {
 impl Shared {
     /// On the current runtime.
     fn connect(&self) -> Arc<dyn Store> {
+        match &self.redis {
+            Some(redis) => Arc::new(RedisStore::start(redis)),
+            None => self.memory.clone(),
+        }
+    }
+
+    /// On the current runtime.
+    fn upkeep(&self) -> Arc<dyn Upkeep> {
         match &self.redis {
             Some(redis) => Arc::new(RedisStore::start(redis)),
             None => self.memory.clone(),
@@ -72,6 +80,15 @@ impl Stores {
         let leases = Leases::new(watch_home(&home, settings));
         tokio::spawn(return_idle_leases(leases.clone()));
         Ok(Self { home, region, leases })
+    }
+
+    /// The home store, and then any region's, on the current runtime.
+    pub fn for_upkeep(&self) -> Vec<Arc<dyn Upkeep>> {
+        std::iter::once(&self.home).chain(&self.region).map(Shared::upkeep).collect()
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.home.redis.is_some()
     }
 
     /// Its tasks run on the current runtime.

@@ -75,6 +75,31 @@ impl Key {
         self.shard.into()
     }
 
+    pub fn is_ban(&self) -> bool {
+        matches!(self.name.split(':').nth(2), Some("ban" | "ban.shadow"))
+    }
+
+    /// The rule's name, and the values as they are stored.
+    pub fn rule_and_values(&self) -> (String, &str) {
+        let rule = percent_encoding::percent_decode_str(self.name.split(':').nth(1).unwrap_or_default());
+        (rule.decode_utf8_lossy().into(), self.name.get(self.stem().len() + 1..).unwrap_or_default())
+    }
+
+    /// `SHARD:NAME`, by which operators refer to it.
+    pub fn id(&self) -> String {
+        format!("{}:{}", self.shard, self.name)
+    }
+
+    pub fn from_id(id: &str) -> Option<Self> {
+        let (shard, name) = id.split_once(':')?;
+        Some(Self::stored(name.into(), shard.parse().ok()?))
+    }
+
+    /// The same in every process.
+    pub fn identity(&self) -> u64 {
+        xxh3_64_with_seed(self.name.as_bytes(), 0)
+    }
+
     pub fn is_verbatim(&self) -> bool {
         self.is_verbatim
     }

@@ -15,6 +15,7 @@ mod stand_in;
 mod table;
 pub mod ticket;
 mod transaction;
+mod upkeep;
 
 use std::{
     pin::Pin,
@@ -31,6 +32,7 @@ pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Place, Plan, Readi
 pub use refusals::RecentRefusals;
 pub use split::{Site, Split};
 pub use stand_in::StandIn;
+pub use upkeep::{BanPage, Cursor, Listed, Upkeep};
 
 /// No request waits for a refund, so a slow store is worth waiting for.
 pub const SETTLING_PATIENCE: Duration = Duration::from_secs(2);

@@ -136,6 +136,11 @@ impl Charge {
         }
     }
 
+    /// The same charge as one that refuses nothing, and that only the real store may count.
+    pub fn off_path(self, place: Place) -> Self {
+        Self { enforced: false, vital: true, place, on_store_error: OnStoreError::Allow, ..self }
+    }
+
     /// Whether the request is refused when this charge cannot be counted.
     pub fn fails_closed(&self) -> bool {
         self.enforced && self.on_store_error == OnStoreError::Deny
@@ -145,6 +150,14 @@ impl Charge {
 impl Plan {
     pub fn of(charges: Vec<Charge>, mode: Mode) -> Arc<Self> {
         Arc::new(Self { charges, mode, ..Self::default() })
+    }
+
+    /// The mark's index. It is added unless it is there.
+    pub fn mark(&mut self, key: Key) -> usize {
+        self.marks.iter().rposition(|known| *known == key).unwrap_or_else(|| {
+            self.marks.push(key);
+            self.marks.len() - 1
+        })
     }
 
     pub fn passed(&self, readings: &[Option<Reading>]) -> bool {

@@ -46,6 +46,11 @@ impl<V> Table<V> {
         self.entries.swap_remove(name).filter(|entry| now < entry.expires).map(|entry| entry.value)
     }
 
+    /// Those that have expired too.
+    pub fn entries(&self) -> impl Iterator<Item = (&[u8], &V)> {
+        self.entries.iter().map(|(name, entry)| (&**name, &entry.value))
+    }
+
     pub fn write(&mut self, name: Vec<u8>, value: V, expires: Time, exhausted: bool, now: Time) {
         let entry = Entry { value, expires, exhausted, last_used: now };
         if let Some(known) = self.entries.get_mut(name.as_slice()) {

@@ -1,22 +1,16 @@
 //! The command line.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use tempfile::TempDir;
 
 use crate::{
     rig::{
         per_user,
-        tidegate::{self, Tidegate},
+        tidegate::{Tidegate, run},
     },
     support::process::repository,
 };
-
-/// The exit code, and all that was written.
-fn run(folder: &Path, arguments: &[&str]) -> (i32, String) {
-    let output = tidegate::command().current_dir(folder).args(arguments).output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-}
 
 #[test]
 fn the_examples_and_the_manuals_policies_are_valid_without_warnings() {

@@ -15,7 +15,7 @@ use crate::{
 
 const PASSWORD: &str = "hunter/2@";
 /// What the manual says that Tidegate's user needs.
-const ACL: &str = "ACL SETUSER tidegate on >hunter/2@ ~tg:* +eval +evalsha +time +mget +get +getdel +set +incr +incrby \
+const ACL: &str = "ACL SETUSER tidegate on >hunter/2@ ~tg:* +eval +evalsha +time +mget +get +getdel +set +del +hget +hgetall +hset +hdel +scan +incr +incrby \
                    +info +wait +role +ping +select +asking +readonly +cluster|slots";
 
 fn require_login(redis: &Redis) {

@@ -32,9 +32,7 @@ impl Tidegate for Doors {
                 .collect(),
             costs: message.cost.map(Cost::of).into_iter().collect(),
             dry_run: message.dry_run,
-            deadline: grpc::deadline(&call),
-            id: grpc::request_id(call.metadata()),
-            ..Request::default()
+            ..grpc::request_of(&call)
         };
         Ok(Response::new(response_of(&self.engine.decide(&domain, &request).await?)))
     }

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use http::{HeaderValue, StatusCode};
+use http::StatusCode;
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::value::RawValue;
 
@@ -10,7 +10,7 @@ use super::{Answer, token_field};
 use crate::{
     doors::{
         Doors,
-        http::{HttpError, HttpRequest, HttpResponse, json_response, read_body},
+        http::{HttpError, HttpRequest, HttpResponse, json_response, read_body, request_of},
         outcomes::{self, Report},
         reply,
     },
@@ -68,8 +68,7 @@ impl Doors {
             supplied: attributes.map(|(name, value)| Field::new(name.as_bytes(), &value.0)).chain(token).collect(),
             costs: question.cost.iter().map(|cost| Cost::parse(&cost.0)).collect(),
             dry_run: question.dry_run.unwrap_or(false),
-            id: head.headers.get("x-request-id").map_or(&[], HeaderValue::as_bytes),
-            ..Request::default()
+            ..request_of(&head.headers)
         };
         let decision = self.engine.decide(&domain, &request).await?;
 

@@ -15,6 +15,9 @@ mod services;
 mod storage;
 mod syntax;
 
+use std::time::Duration;
+
+use ipnet::IpNet;
 use jiff::tz::TimeZone;
 
 use self::node::suggest;
@@ -23,7 +26,7 @@ pub use self::{
     syntax::{Duplicates, parse_documents},
 };
 use super::{Action, Challenge, Condition, HeaderStyle, Loaded, Policy, Problem, Rule, Severity};
-use crate::request::Schema;
+use crate::{limit::Money, request::Schema};
 
 /// More than this many errors are rarely different errors.
 const MAX_ERRORS: usize = 20;
@@ -52,6 +55,19 @@ pub fn parse(text: &str) -> (Option<Loaded>, Vec<Problem>) {
     report.problems.sort_by_key(|problem| problem.at);
     report.problems.dedup();
     (loaded, report.problems)
+}
+
+/// A duration as a policy would write it.
+pub fn parse_duration(text: &str) -> Result<Duration, Problem> {
+    quantities::positive_duration(&Node::of_text(text))
+}
+
+pub fn parse_money(text: &str) -> Result<Money, Problem> {
+    quantities::amount(&Node::of_text(text), quantities::Unit::Money).map(Money)
+}
+
+pub fn parse_network(text: &str) -> Result<IpNet, Problem> {
+    conditions::network(&Node::of_text(text))
 }
 
 /// Collects problems, so that one run shows them all.

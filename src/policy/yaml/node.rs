@@ -34,6 +34,10 @@ impl Node {
         Self { at: Position::START, value: Value::Null("".into()), is_plain: true }
     }
 
+    pub fn of_text(text: &str) -> Self {
+        Self { value: Value::Text(text.into()), ..Self::empty() }
+    }
+
     pub fn problem(&self, cause: impl Into<String>, mend: impl Into<String>) -> Problem {
         Problem::error(self.at, cause, mend)
     }

@@ -8,7 +8,7 @@ use super::{
     options,
 };
 use crate::{
-    policy::{Condition, IfMissing, Limit, Problem, Rule},
+    policy::{Condition, IfMissing, Problem, Rule},
     request::{AttributeId, Schema},
 };
 
@@ -114,7 +114,7 @@ fn check_effect(rule: &Rule, fields: &Fields<'_>, report: &mut Report) -> Result
     }
     if let Some((key, _)) = fields.entry("if_missing")
         && !has("key")
-        && !rule.limits.iter().any(Limit::needs_attribute)
+        && !rule.limits.iter().any(|limit| limit.attribute().is_some())
     {
         report.add(key.problem("`if_missing` has no effect on a rule without a `key`", "add one").into_warning());
     }

@@ -7,9 +7,8 @@ use std::{
 
 use crate::{
     compat::Settings,
-    engine::{Engine, Holds},
+    engine::Engine,
     limit::{Algorithm, Calendar},
-    request::Digester,
     store::{Access, AccessError, Charge, Deployment, Key, Mode, Place, Plan, RedisStore, Site, Split},
 };
 
@@ -42,13 +41,10 @@ impl Redises {
     /// On the current runtime. It has no fallback, since a failure is Envoy's to judge.
     pub fn engine(&self) -> Engine {
         let home = site(&self.main);
-        Engine {
-            domains: Arc::default(),
-            store: Arc::new(Split { leases: home.clone(), home, region: self.per_second.as_ref().map(site) }),
-            store_timeout: self.timeout,
-            holds: Arc::new(Holds::new(Duration::ZERO, 0)),
-            digester: Digester::new(b""),
-        }
+        Engine::on(
+            Arc::new(Split { leases: home.clone(), home, region: self.per_second.as_ref().map(site) }),
+            self.timeout,
+        )
     }
 
     pub fn per_second_place(&self) -> Place {

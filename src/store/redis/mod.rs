@@ -17,6 +17,7 @@ mod reply;
 mod router;
 mod script;
 mod setup_checks;
+mod upkeep;
 mod url;
 mod values;
 

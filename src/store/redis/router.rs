@@ -70,6 +70,12 @@ impl Router {
         tokio::time::timeout_at(deadline.into(), following).await.unwrap_or(Err(StoreError::TimedOut))
     }
 
+    pub fn slot_of_each_primary(&self) -> Result<Vec<u16>, StoreError> {
+        let findings = self.deployment.directory.findings.borrow().clone();
+        let map = findings.ok_or(StoreError::TimedOut)??;
+        Ok(map.primaries().into_iter().map(|(_, slot)| slot).collect())
+    }
+
     async fn primary(&self, slot: u16) -> Result<Node, StoreError> {
         let findings = &self.deployment.directory.findings;
         if findings.borrow().is_none() {

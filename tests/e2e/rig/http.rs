@@ -75,13 +75,18 @@ pub fn post(port: u16, target: &str, body: impl Into<Vec<u8>>) -> Call {
 }
 
 impl Call {
-    fn new(port: u16, method: &str, target: &str) -> Self {
+    pub fn new(port: u16, method: &str, target: &str) -> Self {
         let head = format!("{method} {target} HTTP/1.1\r\nhost: shop.example\r\nconnection: close\r\n");
         Self { port, head: head.into(), body: Vec::new() }
     }
 
     pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
         self.head.extend([name.as_bytes(), b": ", value.as_ref(), b"\r\n"].concat());
+        self
+    }
+
+    pub fn host(mut self, host: &str) -> Self {
+        self.head = String::from_utf8(self.head).unwrap().replacen("shop.example", host, 1).into();
         self
     }
 

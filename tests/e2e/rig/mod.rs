@@ -1,12 +1,14 @@
 //! The servers and clients that the tests put together.
 
 pub mod app;
+pub mod browser;
 pub mod captcha;
 pub mod certificates;
 pub mod grpc;
 pub mod http;
 pub mod ledger;
 pub mod proxy;
+pub mod schema;
 pub mod stack;
 pub mod tidegate;
 

@@ -25,6 +25,12 @@ pub fn command() -> Command {
     command
 }
 
+/// The exit code, and all that was written.
+pub fn run(folder: &Path, arguments: &[&str]) -> (i32, String) {
+    let output = command().current_dir(folder).args(arguments).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
 pub struct Tidegate {
     pub process: Process,
     pub grpc: u16,
@@ -93,6 +99,19 @@ impl Tidegate {
 
     pub fn check_user(&self, user: &str) -> Message {
         self.post_check(&json!({ "domain": "quickstart", "attributes": { "user": user } }))
+    }
+
+    /// Runs one of the operators' commands against this instance.
+    pub fn operate(&self, arguments: &[&str]) -> (i32, String) {
+        run(self.folder(), &[arguments, &["--admin", &format!("127.0.0.1:{}", self.admin)]].concat())
+    }
+
+    /// The `--json` answer of a command that succeeds. Its words are parted by spaces.
+    #[track_caller]
+    pub fn ask(&self, words: &str) -> Value {
+        let (code, output) = self.operate(&words.split(' ').chain(["--json"]).collect::<Vec<_>>());
+        assert_eq!(code, 0, "{words}: {output}");
+        serde_json::from_str(&output).unwrap()
     }
 
     pub fn metrics(&self) -> String {

@@ -1,5 +1,7 @@
 //! The store for one instance: counters in this process, up to a bound.
 
+mod upkeep;
+
 use std::{
     future,
     hash::BuildHasher,
@@ -13,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::{
-    Call, Charge, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError,
+    Call, Charge, Key, Listed, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError,
     table::Table,
     transaction::{self, View},
 };
@@ -61,13 +63,15 @@ pub struct MemoryStore {
     shards: Box<[Mutex<Shard>]>,
     hasher: RandomState,
     clock: Arc<dyn Clock>,
+    /// The operators' list, and its version.
+    list: Mutex<(Vec<Listed>, Option<String>)>,
 }
 
 impl MemoryStore {
     pub fn new(max_keys: NonZeroUsize, clock: Arc<dyn Clock>) -> Self {
         let count = (max_keys.get() / MIN_SHARD_SIZE).clamp(1, MAX_SHARDS);
         let shards = (0..count).map(|_| Mutex::new(Shard::new(max_keys.get() / count))).collect();
-        Self { shards, hasher: RandomState::default(), clock }
+        Self { shards, hasher: RandomState::default(), clock, list: Mutex::default() }
     }
 
     pub(super) fn apply_now(&self, plan: &Plan) -> Result<Readings, StoreError> {

@@ -1,0 +1,180 @@
+//! Operators' orders. They are kept in the home store, and each instance keeps a copy in step with
+//! it, so that no request waits for them.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+
+use super::AdminError;
+use crate::{
+    engine::{Domains, Orders, Test},
+    limit::{Time, Wait},
+    store::{StoreError, Upkeep},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Every instance reads them all after each change. A longer list belongs in the policy.
+const MAX_ORDERS: usize = 10_000;
+
+/// A stored format.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Order {
+    pub domain: String,
+    pub target: Target,
+    /// For people, with private values masked.
+    pub shown: String,
+    /// In microseconds. Of several for one target, the latest holds.
+    pub given: u64,
+    pub until: Option<u64>,
+    /// For a budget, in millionths.
+    pub ceiling: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    /// A network, and the other attributes' names and digests in order.
+    Client { network: Option<String>, digests: Vec<(String, String)> },
+    /// By its key stem.
+    Budget(String),
+}
+
+pub struct OrderBook {
+    store: Arc<dyn Upkeep>,
+    domains: Arc<Domains>,
+    copy: Mutex<LocalCopy>,
+}
+
+struct LocalCopy {
+    version: Option<String>,
+    /// By their ids, oldest first. Some may have ended.
+    orders: Vec<(String, Order)>,
+    /// The store's time, and when it was that.
+    clock: (Time, Instant),
+    /// When the first of those in force ends.
+    next_end: Option<u64>,
+}
+
+impl OrderBook {
+    pub fn new(store: Arc<dyn Upkeep>, domains: Arc<Domains>) -> Arc<Self> {
+        let copy = LocalCopy { version: None, orders: Vec::new(), clock: (Time(0), Instant::now()), next_end: None };
+        Arc::new(Self { store, domains, copy: Mutex::new(copy) })
+    }
+
+    /// Returns after the first reading. While the store is down, the copy stays in force.
+    pub async fn follow(self: &Arc<Self>, patience: Duration) {
+        tokio::time::timeout(patience, self.poll()).await.ok();
+        let book = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(POLL_INTERVAL).await;
+                book.poll().await;
+            }
+        });
+    }
+
+    /// Those in force, each with its id and how long it lasts yet.
+    pub(super) async fn in_force(&self) -> Vec<(String, Order, Wait)> {
+        let copy = self.copy.lock().await;
+        let lasts = |order: &Order| order.until.map_or(Wait::Never, |until| Wait::For(Time(until).since(copy.now())));
+        copy.in_force().map(|(id, order)| (id.clone(), order.clone(), lasts(order))).collect()
+    }
+
+    /// `order` is told the store's time. It takes the place of any for the same target.
+    pub(super) async fn give(&self, order: impl FnOnce(Time) -> Order) -> Result<(), AdminError> {
+        let order = order(self.store.time().await?);
+        self.change(Some(&order), |_, old| (&old.domain, &old.target) == (&order.domain, &order.target)).await.map(drop)
+    }
+
+    /// Tells whether any was in force.
+    pub(super) async fn withdraw(&self, is_it: impl Fn(&str, &Order) -> bool) -> Result<bool, AdminError> {
+        self.change(None, is_it).await
+    }
+
+    async fn change(
+        &self,
+        new: Option<&Order>,
+        is_replaced: impl Fn(&str, &Order) -> bool,
+    ) -> Result<bool, AdminError> {
+        let mut copy = self.copy.lock().await;
+        self.read(&mut copy).await?;
+        let was_in_force = copy.in_force().any(|(id, order)| is_replaced(id, order));
+        let gone = copy.orders.iter().filter(|(id, order)| is_replaced(id, order) || order.has_ended(copy.now()));
+        let gone: Vec<_> = gone.map(|(id, _)| id.clone()).collect();
+        if new.is_some() && copy.orders.len() - gone.len() >= MAX_ORDERS {
+            return Err(AdminError::BadRequest(format!(
+                "{MAX_ORDERS} blocks stand already; put long lists in the policy's `block`"
+            )));
+        }
+        let id = format!("{:016x}", getrandom::u64().unwrap_or(copy.now().0));
+        let entry = new.map(|order| (id.clone(), serde_json::to_string(order).unwrap_or_default()));
+        self.store.change_list(entry.as_ref(), &gone, &id).await?;
+        self.read(&mut copy).await?;
+        Ok(was_in_force)
+    }
+
+    async fn poll(&self) {
+        // The store's own layers report that it is down.
+        let version = self.store.list_version().await;
+        let mut copy = self.copy.lock().await;
+        if version.is_ok_and(|version| version != copy.version) && self.read(&mut copy).await.is_ok() {
+            tracing::info!(orders = copy.in_force().count(), "the operators' blocks and ceilings have changed");
+        } else if copy.next_end.is_some_and(|end| end <= copy.now().0) {
+            self.enforce(&mut copy);
+        }
+    }
+
+    async fn read(&self, copy: &mut LocalCopy) -> Result<(), StoreError> {
+        // The version first, so that a change in between is read again.
+        let (version, entries, time) =
+            (self.store.list_version().await?, self.store.list().await?, self.store.time().await?);
+        copy.orders =
+            entries.into_iter().filter_map(|(id, text)| Some((id, serde_json::from_str(&text).ok()?))).collect();
+        copy.orders.sort_by_key(|(_, order)| order.given);
+        (copy.version, copy.clock) = (version, (time, Instant::now()));
+        self.enforce(copy);
+        Ok(())
+    }
+
+    fn enforce(&self, copy: &mut LocalCopy) {
+        let mut by_domain = HashMap::<_, (Vec<_>, HashMap<_, _>)>::default();
+        for (_, order) in copy.in_force() {
+            let (blocks, ceilings) = by_domain.entry(order.domain.clone()).or_default();
+            match &order.target {
+                Target::Budget(stem) => ceilings.extend(order.ceiling.map(|ceiling| (stem.clone(), ceiling))),
+                Target::Client { network, digests } => {
+                    let digests = digests.iter().cloned().map(|(attribute, digest)| Test::Digest { attribute, digest });
+                    blocks.push(
+                        network.iter().flat_map(|network| network.parse()).map(Test::Network).chain(digests).collect(),
+                    );
+                }
+            }
+        }
+        let orders =
+            by_domain.into_iter().map(|(domain, (blocks, ceilings))| (domain, Orders::new(blocks, ceilings).into()));
+        self.domains.replace_orders(orders.collect());
+        copy.next_end = copy.in_force().filter_map(|(_, order)| order.until).min();
+    }
+}
+
+impl Order {
+    fn has_ended(&self, now: Time) -> bool {
+        self.until.is_some_and(|until| until <= now.0)
+    }
+}
+
+impl LocalCopy {
+    fn now(&self) -> Time {
+        self.clock.0 + self.clock.1.elapsed()
+    }
+
+    fn in_force(&self) -> impl Iterator<Item = &(String, Order)> {
+        let now = self.now();
+        self.orders.iter().filter(move |(_, order)| !order.has_ended(now))
+    }
+}

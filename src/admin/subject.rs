@@ -1,0 +1,47 @@
+//! Whom a command is about: attributes by name, which are read as a request's would be.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::AdminError;
+use crate::{
+    policy,
+    request::{AttributeId, Attributes, Field, Request, Schema},
+};
+
+pub type Named = BTreeMap<String, String>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Subject {
+    pub domain: String,
+    #[serde(default)]
+    pub attributes: Named,
+}
+
+pub fn request_with(attributes: &Named) -> Request<'_> {
+    let supplied = attributes.iter().map(|(name, value)| Field::new(name.as_bytes(), value.as_bytes()));
+    Request { supplied: supplied.collect(), ..Request::default() }
+}
+
+/// A request would ignore an undeclared name. Here it is a slip, and would change nothing.
+pub fn declared(name: &str, schema: &Schema) -> Result<AttributeId, AdminError> {
+    schema.find(name).ok_or_else(|| {
+        let mend = policy::mend(name, schema.iter().map(|(_, attribute)| attribute.name.as_str()));
+        AdminError::BadRequest(format!("the attribute `{name}` is not declared; {mend}"))
+    })
+}
+
+/// Fails unless the attribute has a value.
+pub fn readable(name: &str, schema: &Schema, attributes: &Attributes<'_>) -> Result<AttributeId, AdminError> {
+    let id = declared(name, schema)?;
+    match attributes.get(id) {
+        Ok([_]) => Ok(id),
+        _ => Err(AdminError::BadRequest(format!("the value of `{name}` is empty, or cannot be read as one"))),
+    }
+}
+
+pub fn require_some(attributes: &Named) -> Result<(), AdminError> {
+    if attributes.is_empty() { Err(AdminError::BadRequest("name at least one attribute".into())) } else { Ok(()) }
+}

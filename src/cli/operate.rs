@@ -1,0 +1,174 @@
+//! The commands over the admin API.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{
+    Failure,
+    client::Remote,
+    table::{self, cell, items, table, time},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Operation {
+    /// Show a client's counters and bans; with no attribute, the counters that everybody shares
+    Inspect(Client),
+    /// Clear a client's counters, and lift its bans
+    Reset(Client),
+    /// Refuse a client, or a network, on every instance
+    Block {
+        #[command(flatten)]
+        client: Client,
+        /// Such as 1h or 7d [default: until it is unblocked]
+        #[arg(long = "for", value_name = "TIME")]
+        duration: Option<String>,
+    },
+    /// End a block
+    Unblock(Client),
+    /// List the bans and blocks that stand
+    Bans {
+        domain: Option<String>,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// List the budgets, with what they have spent
+    Budgets(Remote),
+    /// Raise or trip a budget for its present window
+    Budget(Budget),
+}
+
+#[derive(clap::Args)]
+pub struct Client {
+    pub domain: String,
+    /// Values are read as in a request
+    #[arg(value_name = "ATTRIBUTE=VALUE", value_parser = attribute)]
+    attributes: Vec<(String, String)>,
+    #[command(flatten)]
+    pub remote: Remote,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("change").required(true))]
+pub struct Budget {
+    domain: String,
+    rule: String,
+    /// The ceiling until the window ends
+    #[arg(long, value_name = "AMOUNT", group = "change")]
+    raise_to: Option<String>,
+    /// Spend no more until the window ends
+    #[arg(long, group = "change")]
+    trip: bool,
+    /// Go back to the policy's ceiling
+    #[arg(long, group = "change")]
+    restore: bool,
+    /// Where the rule has several budgets: part of the one's label, such as `day`
+    #[arg(long, value_name = "TEXT")]
+    limit: Option<String>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+fn attribute(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.trim().into(), value.into())).ok_or("write it like ip=198.51.100.7")
+}
+
+impl Client {
+    pub fn attributes(&self) -> Result<BTreeMap<String, String>, Failure> {
+        let attributes: BTreeMap<_, _> = self.attributes.iter().cloned().collect();
+        (attributes.len() == self.attributes.len())
+            .then_some(attributes)
+            .ok_or_else(|| Failure::of("give each attribute one value"))
+    }
+
+    async fn call(&self, route: &str, duration: Option<String>, in_words: fn(&Value) -> String) -> Result<(), Failure> {
+        let mut body = json!({ "domain": self.domain, "attributes": self.attributes()? });
+        if let Some(duration) = duration {
+            body["for"] = duration.into();
+        }
+        self.remote.print(&self.remote.post(route, &body).await?, in_words);
+        Ok(())
+    }
+}
+
+impl Operation {
+    pub async fn run(self) -> Result<(), Failure> {
+        match self {
+            Self::Inspect(client) => client.call("inspect", None, |answer| standing(answer, "")).await,
+            Self::Reset(client) => client.call("reset", None, |answer| standing(answer, "Cleared, from:\n")).await,
+            Self::Block { client, duration } => {
+                client
+                    .call("block", duration, |answer| {
+                        format!("Blocked {}: {}", cell(&answer["key"]), time(&answer["ends_in"]))
+                    })
+                    .await
+            }
+            Self::Unblock(client) => {
+                client.call("unblock", None, |answer| format!("Unblocked {}", cell(&answer["key"]))).await
+            }
+            Self::Bans { domain, remote } => list_bans(domain.as_deref(), &remote).await,
+            Self::Budgets(remote) => remote.get("budgets", &[]).await.map(|answer| remote.print(&answer, budgets)),
+            Self::Budget(Budget { domain, rule, raise_to, trip, limit, remote, .. }) => {
+                let ceiling = raise_to.as_deref().unwrap_or(if trip { "0" } else { "policy" });
+                let body = json!({ "domain": domain, "rule": rule, "limit": limit, "ceiling": ceiling });
+                remote.post("budget", &body).await.map(|answer| remote.print(&answer, budgets))
+            }
+        }
+    }
+}
+
+fn standing(answer: &Value, heading: &str) -> String {
+    let mut lines = vec![match items(&answer["counters"]).next() {
+        Some(_) => format!("{heading}{}", table::counters(items(&answer["counters"]))),
+        None => "No rule has a key of just these attributes.".into(),
+    }];
+    lines.extend(
+        items(&answer["incomplete"])
+            .map(|rule| format!("Left out: {}, whose key is {}", cell(&rule["rule"]), cell(&rule["key"]))),
+    );
+    lines.extend(
+        (answer["blocked"] == true)
+            .then(|| "This client is blocked, by an operator or by the policy's `block`.".into()),
+    );
+    lines.join("\n")
+}
+
+async fn list_bans(domain: Option<&str>, remote: &Remote) -> Result<(), Failure> {
+    // By id, since a search may find a key twice.
+    let (mut bans, mut cursor) = (BTreeMap::new(), None::<String>);
+    loop {
+        let page = remote.get("bans", &[("domain", domain), ("cursor", cursor.as_deref())]).await?;
+        bans.extend(
+            items(&page["bans"])
+                .map(|ban| (["domain", "rule", "key", "id"].map(|field| cell(&ban[field])), ban.clone())),
+        );
+        cursor = page["next"].as_str().map(String::from);
+        if cursor.is_none() {
+            break;
+        }
+    }
+    remote.print(&json!({ "bans": bans.into_values().collect::<Value>() }), |answer| {
+        let row = |ban: &Value| {
+            let [domain, kind, rule, key] = ["domain", "kind", "rule", "key"].map(|field| cell(&ban[field]));
+            [domain, kind, rule, key, time(&ban["ends_in"])]
+        };
+        table(["DOMAIN", "KIND", "RULE", "KEY", "FOR"], items(&answer["bans"]).map(row))
+    });
+    Ok(())
+}
+
+fn budgets(answer: &Value) -> String {
+    let row = |budget: &Value| {
+        let [domain, rule, limit, spent, ceiling] =
+            ["domain", "rule", "limit", "spent", "ceiling"].map(|field| cell(&budget[field]));
+        [
+            domain,
+            rule,
+            limit,
+            spent,
+            ceiling,
+            if budget["reset"].is_null() { "-".into() } else { time(&budget["reset"]) },
+        ]
+    };
+    table(["DOMAIN", "RULE", "LIMIT", "SPENT", "CEILING", "WINDOW ENDS IN"], items(&answer["budgets"]).map(row))
+}

@@ -1,0 +1,90 @@
+//! `tidegate replay`.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{Failure, complain, load_policy, say};
+use crate::replay::{self, Log};
+
+#[derive(clap::Args)]
+pub struct Replay {
+    /// A policy file, or a folder of them. May repeat
+    #[arg(long, env = "TIDEGATE_CONFIG", value_name = "PATH", required = true, value_delimiter = ':')]
+    config: Vec<PathBuf>,
+    /// Which policy, where there are several
+    #[arg(long)]
+    domain: Option<String>,
+    /// Also write one self-contained page with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// In NGINX's combined format, Envoy's default one or JSON lines, perhaps gzip; `-` is standard input
+    #[arg(value_name = "LOG", default_value = "-")]
+    logs: Vec<PathBuf>,
+}
+
+impl Replay {
+    pub async fn run(self) -> Result<(), Failure> {
+        let policy = load_policy(&self.config, self.domain.as_deref())?;
+        let progress = self.progress_bar();
+        let open = |path: &PathBuf| match path.to_str() {
+            Some("-") => {
+                Log::open("standard input".into(), progress.wrap_read(io::stdin())).map_err(Failure::in_file(path))
+            }
+            _ => File::open(path)
+                .and_then(|file| Log::open(path.display().to_string(), progress.wrap_read(file)))
+                .map_err(Failure::in_file(path)),
+        };
+        let logs = self.logs.iter().map(open).collect::<Result<_, _>>()?;
+        // Before the work, so that a wrong path wastes none.
+        let page = self.html.as_ref().map(|path| Ok::<_, Failure>((path, create_page(path)?))).transpose()?;
+
+        let report = replay::replay(policy, logs).await;
+        progress.finish_and_clear();
+        if self.json {
+            say(serde_json::to_string_pretty(&report).map_err(Failure::of)?);
+        } else {
+            say(&report);
+        }
+        if let Some((path, mut file)) = page {
+            file.write_all(report.html().to_string().as_bytes()).map_err(Failure::in_file(path))?;
+        }
+        report.troubles.errors.iter().for_each(complain);
+        if report.requests == 0 && report.troubles.unreadable > 0 {
+            return Err(Failure::of(
+                "no line could be read; the formats are NGINX's combined, Envoy's default and JSON lines, in UTF-8",
+            ));
+        }
+        report.troubles.errors.is_empty().then_some(()).ok_or(Failure::Told)
+    }
+
+    /// It is drawn only on a terminal.
+    fn progress_bar(&self) -> ProgressBar {
+        let size = |path| fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|file| file.len());
+        let (bar, template) = match self.logs.iter().map(size).sum() {
+            Some(total) => (ProgressBar::new(total), "{wide_bar} {bytes} of {total_bytes}, {eta} left"),
+            None => (ProgressBar::new_spinner(), "{spinner} {bytes} read"),
+        };
+        bar.with_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()))
+    }
+}
+
+/// `--html access.log` is an easy slip, and must not cost the log.
+fn create_page(path: &Path) -> Result<File, Failure> {
+    let is_page =
+        path.extension().is_some_and(|end| end.eq_ignore_ascii_case("html") || end.eq_ignore_ascii_case("htm"));
+    if !is_page && fs::metadata(path).is_ok_and(|file| file.len() > 0) {
+        return Err(Failure::of(format_args!(
+            "--html would overwrite {}; name a file that ends in .html",
+            path.display()
+        )));
+    }
+    File::create(path).map_err(Failure::in_file(path))
+}

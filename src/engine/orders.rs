@@ -1,0 +1,73 @@
+//! What operators have ordered for a domain, beside its policy: blocks, and budgets' ceilings.
+
+use foldhash::HashMap;
+use ipnet::IpNet;
+
+use crate::request::{AddressSet, AttributeId, Attributes, Datum, Digester, Schema, Unusable};
+
+/// One attribute of a block. Text is known only by its digest, since it may be private.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Test {
+    Network(IpNet),
+    Digest { attribute: String, digest: String },
+}
+
+/// Any number of blocks cost a request one look-up for each attribute that they name.
+#[derive(Default)]
+pub struct Orders {
+    networks: AddressSet,
+    /// By the attribute and the digest of one of their tests.
+    blocks: HashMap<String, HashMap<String, Vec<Vec<Test>>>>,
+    /// By the budgets' key stems.
+    pub(super) ceilings: HashMap<String, u64>,
+}
+
+impl Orders {
+    /// A block holds where all of its tests do.
+    pub fn new(blocks: Vec<Vec<Test>>, ceilings: HashMap<String, u64>) -> Self {
+        let (mut networks, mut orders) = (Vec::new(), Self { ceilings, ..Self::default() });
+        for tests in blocks {
+            match tests.iter().max_by_key(|test| matches!(test, Test::Digest { .. })).cloned() {
+                Some(Test::Digest { attribute, digest }) => {
+                    orders.blocks.entry(attribute).or_default().entry(digest).or_default().push(tests);
+                }
+                Some(Test::Network(network)) => networks.push(network),
+                None => {}
+            }
+        }
+        Self { networks: networks.into_iter().collect(), ..orders }
+    }
+
+    /// Repeating a field is no way round a block. But a value that cannot be read matches none, or
+    /// blocking one phone number would refuse every upload.
+    pub fn block(&self, attributes: &Attributes<'_>, schema: &Schema, digester: &Digester) -> Result<bool, Unusable> {
+        let data = |id: Option<AttributeId>| match id.map(|id| attributes.get(id)) {
+            Some(Err(ambiguous @ Unusable::Ambiguous(_))) => Err(ambiguous),
+            values => Ok(values.and_then(Result::ok).unwrap_or_default().iter().map(|value| &value.datum)),
+        };
+        let digest_of =
+            |datum: &Datum<'_>| if let Datum::Text(text) = datum { Some(digester.digest(text)) } else { None };
+        let is_from = |network: &dyn Fn(_) -> bool| {
+            data(Some(AttributeId::IP))
+                .is_ok_and(|mut all| all.any(|datum| matches!(*datum, Datum::Address(address) if network(address))))
+        };
+        let holds = |test: &Test| match test {
+            Test::Network(network) => is_from(&|address| network.contains(&address)),
+            Test::Digest { attribute, digest } => data(schema.find(attribute))
+                .is_ok_and(|all| all.filter_map(digest_of).any(|found| found.as_ref() == digest)),
+        };
+        if !self.networks.is_empty() && is_from(&|address| self.networks.contains(address)) {
+            return Ok(true);
+        }
+        for (attribute, by_digest) in &self.blocks {
+            let mut candidates = data(schema.find(attribute))?
+                .filter_map(digest_of)
+                .filter_map(|digest| by_digest.get(digest.as_ref()))
+                .flatten();
+            if candidates.any(|tests| tests.iter().all(holds)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,82 @@
+//! Runs a policy over access logs, on their own clock, through the real engine.
+
+mod entry;
+mod feeding;
+mod html;
+mod json_line;
+mod merge;
+mod peaks;
+mod report;
+mod sample;
+mod tallies;
+mod text_line;
+
+use std::{
+    num::NonZeroUsize,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use self::{
+    entry::{Entry, Vocabulary},
+    merge::Merge,
+    tallies::Tallies,
+};
+pub use self::{merge::Log, report::Report};
+use crate::{
+    engine::{Domain, Engine},
+    limit::{Clock, Time},
+    policy::Policy,
+    store::MemoryStore,
+};
+
+/// Which attributes a log holds is judged by this many of its first lines.
+const SAMPLED_LINES: usize = 10_000;
+const BATCH: usize = 1024;
+
+#[derive(Debug, Default)]
+struct LogClock(AtomicU64);
+
+impl Clock for LogClock {
+    fn now(&self) -> Time {
+        Time(self.0.load(Ordering::Relaxed))
+    }
+}
+
+/// Another thread reads and parses meanwhile.
+pub async fn replay(mut policy: Policy, logs: Vec<Log>) -> Report {
+    let vocabulary = Arc::new(Vocabulary::of(&policy.schema));
+    let (batches, parsed) = mpsc::sync_channel::<Vec<Entry>>(4);
+    let mut merge = Merge::new(logs, vocabulary.clone());
+    let first: Vec<_> = merge.by_ref().take(SAMPLED_LINES).collect();
+    let reader = thread::spawn(move || {
+        let next_batch = || Some(merge.by_ref().take(BATCH).collect::<Vec<_>>()).filter(|batch| !batch.is_empty());
+        std::iter::from_fn(next_batch).try_for_each(|batch| batches.send(batch)).ok();
+        merge.into_troubles()
+    });
+
+    let unfed = feeding::set_aside_unfed(&mut policy, &first, &vocabulary);
+    let (domain, clock) = (Arc::new(Domain::unobserved(policy)), Arc::new(LogClock::default()));
+    let engine = Engine::on(Arc::new(MemoryStore::new(NonZeroUsize::MAX, clock.clone())), Duration::from_mins(1));
+    engine.domains.replace([domain.clone()]);
+    let mut tallies = Tallies::new(&domain.policy);
+    for batch in std::iter::once(first).chain(parsed) {
+        for entry in &batch {
+            // A line that is too late to be put in order counts now.
+            let now = Time(clock.0.fetch_max(entry.time.0, Ordering::Relaxed)).max(entry.time);
+            let request = entry.request(&vocabulary);
+            // The memory store does not fail.
+            let Ok(decision) = engine.decide(&domain, &request).await else { continue };
+            tallies.add(&decision, &request, entry, now);
+            if let (Some(ticket), Some(status)) = (&decision.ticket, entry.status) {
+                engine.settle(ticket.as_bytes(), status, &entry.usage()).await.ok();
+            }
+        }
+    }
+    tallies.into_report(&domain.policy, unfed, reader.join().unwrap_or_default())
+}

@@ -1,0 +1,87 @@
+//! How much of a limit each key would have used at most, had nothing been refused.
+
+use foldhash::HashMap;
+
+use super::{entry::Entry, sample::Sample};
+use crate::{
+    limit::{Algorithm, Counter, MAX_COUNT, MAX_DISTINCT, Record, State, Time},
+    policy::{CostSource, Limit},
+    store::Charge,
+};
+
+const TOP_KEYS: usize = 10;
+
+pub struct Peaks {
+    /// The limit's own, with room for anything.
+    algorithm: Algorithm,
+    live: HashMap<u64, Live>,
+    /// Those that have expired are dropped when there are this many.
+    sweep_at: usize,
+    pub sample: Sample,
+    /// Peaks, keys' identities and their descriptions, the highest first.
+    pub top: Vec<(u64, u64, String)>,
+}
+
+#[derive(Default)]
+struct Live {
+    state: State,
+    expires: Time,
+    peak: u64,
+}
+
+impl Peaks {
+    pub fn of(limit: &Limit) -> Self {
+        let mut algorithm = limit.algorithm.clone();
+        match &mut algorithm {
+            Algorithm::Fixed { limit, .. } | Algorithm::Sliding { limit, .. } => *limit = MAX_COUNT,
+            Algorithm::Rate { limit, burst, .. } => (*limit, *burst) = ((*limit).max(1), MAX_COUNT),
+            Algorithm::Distinct { limit, .. } => *limit = MAX_DISTINCT,
+            Algorithm::Concurrent(_) => {}
+        }
+        Self { algorithm, live: HashMap::default(), sweep_at: 0, sample: Sample::default(), top: Vec::new() }
+    }
+
+    pub fn add(&mut self, limit: &Limit, charge: &Charge, entry: &Entry, now: Time, describe: impl FnOnce() -> String) {
+        if self.live.len() >= self.sweep_at {
+            self.live.retain(|_, live| now < live.expires);
+            self.sweep_at = 2 * self.live.len() + 1024;
+        }
+        let identity = charge.key.identity();
+        let live = self.live.entry(identity).or_default();
+        let Ok(mut counter) = Counter::open(&self.algorithm, if now < live.expires { &live.state } else { &[] }, now)
+        else {
+            return;
+        };
+        let cost = match &limit.cost {
+            CostSource::Reported { name, .. } => entry.usage().cost(name, limit).unwrap_or(charge.cost),
+            _ => charge.cost,
+        };
+        counter.charge(cost);
+        let used = counter.used();
+        match limit.settlement.as_ref().zip(entry.status) {
+            Some((settlement, status)) if settlement.reset_on.contain(status) => counter.clear(),
+            Some((settlement, status)) if settlement.refund_on.contain(status) => counter.refund(cost, now),
+            _ => {}
+        }
+        if let Some(Record { state, expires }) = counter.record() {
+            (live.state, live.expires) = (state, expires);
+        }
+        if used > live.peak {
+            live.peak = used;
+            self.sample.offer(identity, used);
+            self.rank(identity, used, describe);
+        }
+    }
+
+    fn rank(&mut self, identity: u64, peak: u64, describe: impl FnOnce() -> String) {
+        if self.top.get(TOP_KEYS - 1).is_some_and(|&(lowest, ..)| peak <= lowest) {
+            return;
+        }
+        match self.top.iter_mut().find(|(_, known, _)| *known == identity) {
+            Some((known_peak, ..)) => *known_peak = peak.max(*known_peak),
+            None => self.top.push((peak, identity, describe())),
+        }
+        self.top.sort_by_key(|&(peak, ..)| std::cmp::Reverse(peak));
+        self.top.truncate(TOP_KEYS);
+    }
+}

@@ -1,0 +1,138 @@
+//! What a replay found, as JSON and as text.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+use serde_json::Number;
+
+use super::{feeding::Unfed, merge::Troubles};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub(super) domain: String,
+    pub requests: u64,
+    pub(super) refused: u64,
+    /// Of those refused, by no rule: by the `block` list, or as invalid.
+    pub(super) blocked: u64,
+    /// Too far out of order, so counted at a later time.
+    pub(super) late: u64,
+    #[serde(flatten)]
+    pub troubles: Troubles,
+    pub(super) unfed: Vec<Unfed>,
+    pub(super) rules: Vec<RuleReport>,
+    pub(super) timeline: Timeline,
+}
+
+#[derive(Serialize)]
+pub struct RuleReport {
+    pub name: String,
+    pub key: String,
+    pub requests: u64,
+    pub refused: u64,
+    pub shadow_refused: u64,
+    pub tagged: u64,
+    /// Keys, or addresses where there is no key, that were refused or that a shadow limit would refuse.
+    pub refused_clients: u64,
+    pub top_refused: Vec<Counted>,
+    pub limits: Vec<LimitReport>,
+}
+
+#[derive(Serialize)]
+pub struct LimitReport {
+    pub limit: String,
+    /// What the peaks compare with: the limit, or a rate's burst and one.
+    pub capacity: Number,
+    pub keys: u64,
+    pub peak: IndexMap<&'static str, Number>,
+    pub top: Vec<Counted>,
+}
+
+#[derive(Serialize)]
+pub struct Counted {
+    pub key: String,
+    pub count: Number,
+}
+
+#[derive(Default, Serialize)]
+pub struct Timeline {
+    /// In seconds since the epoch.
+    pub start: u64,
+    pub span_seconds: u64,
+    /// The requests in each, and those refused.
+    pub spans: Vec<[u64; 2]>,
+}
+
+impl Report {
+    pub(super) fn headline(&self) -> String {
+        let tenths = (self.refused * 1000).checked_div(self.requests).unwrap_or(0);
+        format!(
+            "{}: {} requests, {} refused ({}.{}%)",
+            self.domain,
+            self.requests,
+            self.refused,
+            tenths / 10,
+            tenths % 10
+        )
+    }
+
+    pub(super) fn remarks(&self) -> Vec<String> {
+        let Troubles { unreadable, first_unreadable, .. } = &self.troubles;
+        let counts = [
+            (self.blocked > 0).then(|| format!("Refused by the block list: {}.", self.blocked)),
+            (self.late > 0).then(|| format!("Too far out of order, and so counted late: {}.", self.late)),
+            first_unreadable.as_ref().map(|first| format!("Unreadable lines: {unreadable}. The first is {first}")),
+        ];
+        let unfed = self.unfed.iter().map(|Unfed { rule, reason }| format!("Cannot feed {rule}: {reason}."));
+        counts.into_iter().flatten().chain(unfed).collect()
+    }
+
+    /// Without those that were left out.
+    pub(super) fn rules_run(&self) -> impl Iterator<Item = &RuleReport> {
+        self.rules.iter().filter(|rule| rule.requests > 0 || self.unfed.iter().all(|unfed| unfed.rule != rule.name))
+    }
+}
+
+impl RuleReport {
+    pub fn summary(&self) -> String {
+        let others = [(self.shadow_refused, "refused in shadow"), (self.tagged, "tagged")];
+        let others = others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("; {count} {what}"));
+        let Self { requests, refused, refused_clients, .. } = self;
+        format!(
+            "{requests} requests; {refused} refused{}; clients refused: {refused_clients}",
+            others.collect::<Vec<_>>().concat()
+        )
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let keys = |top: &[Counted]| {
+            let named = top.iter().filter(|one| !one.key.is_empty()).take(3);
+            named.map(|Counted { key, count }| format!("{key} ({count})")).collect::<Vec<_>>().join(", ")
+        };
+        write!(f, "{}", self.headline())?;
+        self.remarks().iter().try_for_each(|remark| write!(f, "\n{remark}"))?;
+        for rule in self.rules_run() {
+            write!(f, "\n\n{} [{}]: {}", rule.name, rule.key, rule.summary())?;
+            if !rule.top_refused.is_empty() {
+                write!(f, "\n  most refused: {}", keys(&rule.top_refused))?;
+            }
+            for limit in rule.limits.iter().filter(|limit| limit.keys > 0) {
+                let peaks: Vec<_> = limit.peak.iter().map(|(name, peak)| format!("{name} {peak}")).collect();
+                write!(
+                    f,
+                    "\n  {}: peak use of {} keys, against {}: {}",
+                    limit.limit,
+                    limit.keys,
+                    limit.capacity,
+                    peaks.join(", ")
+                )?;
+                if !rule.key.is_empty() {
+                    write!(f, "\n    highest: {}", keys(&limit.top))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! A number for each of any number of keys, in bounded memory.
+
+use std::collections::BTreeMap;
+
+/// With this many, an estimate is within about 1%.
+const SIZE: usize = 16_384;
+
+/// Keeps the keys whose hashes are lowest. Those are a fair sample, and have been in it from their first use.
+#[derive(Default)]
+pub struct Sample(BTreeMap<u64, u64>);
+
+impl Sample {
+    /// A key keeps its highest number.
+    pub fn offer(&mut self, hash: u64, number: u64) {
+        if self.0.len() < SIZE || self.0.last_key_value().is_some_and(|(&highest, _)| hash <= highest) {
+            let known = self.0.entry(hash).or_default();
+            *known = number.max(*known);
+        }
+        if self.0.len() > SIZE {
+            self.0.pop_last();
+        }
+    }
+
+    /// How many keys were offered: exact until the sample is full.
+    pub fn keys(&self) -> u64 {
+        match self.0.last_key_value() {
+            Some((&highest, _)) if self.0.len() == SIZE => u64::MAX / (highest / (SIZE as u64 - 1)).max(1),
+            _ => self.0.len() as u64,
+        }
+    }
+
+    pub fn sorted_numbers(&self) -> Vec<u64> {
+        let mut numbers: Vec<_> = self.0.values().copied().collect();
+        numbers.sort_unstable();
+        numbers
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn many_keys_are_estimated_closely() {
+        let (mut sample, mut random) = (super::Sample::default(), fastrand::Rng::with_seed(1));
+        (0..500_000).for_each(|number| sample.offer(random.u64(..), number));
+        assert!((490_000..510_000).contains(&sample.keys()));
+        assert!((240_000..260_000).contains(&sample.sorted_numbers()[super::SIZE / 2]));
+    }
+}

@@ -1,0 +1,37 @@
+//! What operators ask of a store. None of it is on a request's path.
+
+use super::{Call, Key};
+use crate::limit::{State, Time};
+
+/// A search pauses once it has found this many.
+pub(super) const FULL_PAGE: usize = 200;
+
+/// An entry of the operators' list. It never changes, so instances can remove one without a race.
+pub type Listed = (String, String);
+
+/// Where a search goes on: a node or shard, and its own cursor.
+pub type Cursor = (usize, u64);
+
+pub struct BanPage {
+    /// Marks, of which some may have ended.
+    pub marks: Vec<(Key, State)>,
+    pub next: Option<Cursor>,
+}
+
+pub trait Upkeep: Send + Sync {
+    fn time(&self) -> Call<'_, Time>;
+
+    /// Differs after every change to the list.
+    fn list_version(&self) -> Call<'_, Option<String>>;
+
+    /// Each entry's id and text.
+    fn list(&self) -> Call<'_, Vec<Listed>>;
+
+    fn change_list<'a>(&'a self, add: Option<&'a Listed>, remove: &'a [String], version: &'a str) -> Call<'a, ()>;
+
+    /// A bounded step of a search through all keys.
+    fn find_bans(&self, from: Cursor) -> Call<'_, BanPage>;
+
+    /// Tells whether there was one.
+    fn remove_mark<'a>(&'a self, key: &'a Key) -> Call<'a, bool>;
+}

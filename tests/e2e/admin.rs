@@ -1,0 +1,181 @@
+//! The admin API, through the commands over it.
+
+use serde_json::{Value, json};
+
+use crate::{
+    rig::{
+        app::App,
+        http,
+        proxy::{ENVOY_AUTHZ, NGINX, Proxy},
+        tidegate::{self, Tidegate},
+    },
+    support::{cluster::Cluster, process::eventually, redis::Redis},
+};
+
+pub const POLICY: &str = "
+domain: quickstart
+attributes: { user: { header: x-user-id }, phone: { type: phone, region: CN } }
+rules:
+  - { name: user, key: [user], limits: [{ sliding: 2/hour, action: ban, for: 1h }] }
+  - { name: phone, key: [phone], limits: [{ fixed: 2/10y }] }
+  - { name: pair, key: [user, ip], limits: [{ fixed: 100/10y }] }
+  - { name: spend, when: { path: /pay }, limits: [{ budget: 1/10y, cost: 0.4 }] }
+";
+
+fn verdict(instance: &Tidegate, attributes: &Value) -> String {
+    let answer = instance.post_check(&json!({ "domain": "quickstart", "attributes": attributes })).json();
+    answer["decision"].as_str().unwrap().into()
+}
+
+#[track_caller]
+fn await_verdict(instance: &Tidegate, attributes: &Value, expected: &str) {
+    eventually(&format!("{attributes} gets {expected}"), || verdict(instance, attributes) == expected);
+}
+
+/// Commands go to `first`, and requests to `second`.
+fn operate(first: &Tidegate, second: &Tidegate) {
+    let users: Vec<_> = (0..8).map(|number| json!({ "user": format!("u{number}") })).collect();
+    for user in &users {
+        assert_eq!([(); 3].map(|()| verdict(second, user)), ["allow", "allow", "ban"]);
+    }
+    let bans = first.ask("bans")["bans"].take();
+    assert_eq!(
+        (bans.as_array().unwrap().len(), &bans[0]["key"], &bans[0]["rule"]),
+        (8, &json!("user=u0"), &json!("user"))
+    );
+    let inspected = first.ask("inspect quickstart user=u0");
+    assert_eq!(
+        (&inspected["counters"][0]["banned"], &inspected["incomplete"][0]["rule"]),
+        (&json!(true), &json!("pair"))
+    );
+    first.ask("reset quickstart user=u0");
+    await_verdict(second, &users[0], "allow");
+    assert_eq!(verdict(second, &users[1]), "ban");
+
+    let phone = json!({ "phone": "+86 138 0013 8000" });
+    assert_eq!([(); 3].map(|()| verdict(second, &phone)), ["allow", "allow", "reject"]);
+    let counter = first.ask("inspect quickstart phone=13800138000")["counters"][0].take();
+    assert_eq!((&counter["key"], &counter["used"]), (&json!("phone=+86138****8000"), &json!(2)));
+    first.ask("reset quickstart phone=138-0013-8000");
+    await_verdict(second, &phone, "allow");
+
+    let (inside, outside) = (json!({ "ip": "::ffff:203.0.113.9" }), json!({ "ip": "203.0.114.9" }));
+    first.ask("block quickstart ip=203.0.113.0/24 --for 1h");
+    await_verdict(second, &inside, "block");
+    assert_eq!(verdict(second, &outside), "allow");
+    first.ask("unblock quickstart ip=203.0.113.0/24");
+    await_verdict(second, &inside, "allow");
+
+    let pay = json!({ "path": "/pay" });
+    assert_eq!([(); 3].map(|()| verdict(second, &pay)), ["allow", "allow", "reject"]);
+    assert_eq!(first.ask("budget quickstart spend --raise-to 1.2")["budgets"][0]["ceiling"], 1.2);
+    await_verdict(second, &pay, "allow");
+    assert_eq!(verdict(second, &pay), "reject");
+    first.ask("budget quickstart spend --raise-to 1000000");
+    await_verdict(second, &pay, "allow");
+    first.ask("budget quickstart spend --trip");
+    await_verdict(second, &pay, "reject");
+    assert_eq!(first.ask("budget quickstart spend --restore")["budgets"][0]["ceiling"], 1);
+    assert_eq!(first.log_lines("an operator has").len(), 8);
+}
+
+#[test]
+fn operators_change_what_one_instance_in_memory_says() {
+    let instance = Tidegate::on_memory(POLICY);
+    operate(&instance, &instance);
+}
+
+#[test]
+fn a_change_reaches_every_instance_on_redis_with_no_keys_command() {
+    let redis = Redis::start();
+    let [first, second] = [(); 2].map(|()| Tidegate::on_redis(POLICY, &redis));
+    operate(&first, &second);
+    assert!(!redis.query::<String>(&["INFO", "commandstats"]).contains("cmdstat_keys"));
+}
+
+#[test]
+fn a_change_reaches_every_instance_on_a_cluster() {
+    let cluster = Cluster::start(3, false);
+    let [first, second] = [(); 2].map(|()| Tidegate::on_store(POLICY, &cluster.url()));
+    operate(&first, &second);
+}
+
+#[test]
+fn blocks_survive_a_restart_end_by_themselves_and_keep_no_number_in_clear() {
+    let redis = Redis::start();
+    let flags = ["--store", &redis.url(), "--store-timeout", "30s", "--shutdown-delay", "0s"];
+    let mut instance = Tidegate::with_flags(POLICY, &flags);
+    instance.ask("block quickstart phone=13800138000");
+    instance.restart();
+    assert_eq!(verdict(&instance, &json!({ "phone": "+8613800138000" })), "block");
+    let stored: Vec<String> = redis.query(&["HGETALL", &redis.keys()[0]]);
+    assert!(!(stored.concat() + &instance.process.output()).contains("13800138000"), "{stored:?}");
+
+    instance.ask("block quickstart ip=2001:db8::/32 --for 2s");
+    assert_eq!(verdict(&instance, &json!({ "ip": "2001:DB8:1::1" })), "block");
+    await_verdict(&instance, &json!({ "ip": "2001:db8:1::1" }), "allow");
+    assert_eq!(instance.ask("bans quickstart")["bans"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_block_holds_behind_both_proxies() {
+    let (instance, app) = (Tidegate::on_memory(POLICY), App::start());
+    instance.ask("block quickstart user=mallory");
+    for proxy in [ENVOY_AUTHZ, NGINX].map(|config| Proxy::start(config, &instance, &app)) {
+        assert_eq!(["mallory", "ada"].map(|user| proxy.get("/").user(user).status()), [403, 200]);
+    }
+}
+
+#[test]
+fn a_slip_is_named_and_changes_nothing() {
+    let instance = Tidegate::on_memory(POLICY);
+    for (words, expected) in [
+        ("inspect quickstrat user=a", "did you mean `quickstart`?"),
+        ("block quickstart usr=a", "did you mean `user`?"),
+        ("block quickstart", "at least one attribute"),
+        ("block quickstart phone=12", "cannot be read"),
+        ("block quickstart ip=10.0.0.0/33", "not an address or network"),
+        ("block quickstart user=a --for 10", "has no unit"),
+        ("block quickstart user=a user=b", "one value"),
+        ("unblock quickstart user=a", "no operator has blocked"),
+        ("budget quickstart user --trip", "no rule `user` has a budget"),
+        ("budget quickstart spend --raise-to 1,5", "no comma"),
+    ] {
+        let (code, output) = instance.operate(&words.split(' ').collect::<Vec<_>>());
+        assert!(code == 1 && output.contains(expected), "{words}: {output}");
+    }
+    assert_eq!(instance.ask("bans")["bans"], json!([]));
+}
+
+#[test]
+fn with_no_token_only_this_machines_own_callers_are_answered() {
+    let instance = Tidegate::on_memory(POLICY);
+    let own = format!("localhost:{}", instance.admin);
+    let status = || http::get(instance.admin, "/v1/status");
+    assert_eq!(status().host(&own).header("origin", format!("http://{own}")).status(), 200);
+    for call in [
+        status().host("127.0.0.1.shop.example"),
+        status().host(&own).header("origin", "http://shop.example"),
+        status().host(&own).header("origin", "http://localhost:1"),
+        status().host(&own).header("origin", "null"),
+        status().host(&own).header("sec-fetch-site", "cross-site"),
+        status().host(&own).header("x-forwarded-for", "198.51.100.7"),
+        http::get(instance.admin, "/"),
+    ] {
+        assert_eq!(call.status(), 403);
+    }
+}
+
+#[test]
+fn a_token_guards_all_but_metrics_and_probes() {
+    let instance = Tidegate::start(POLICY, |command| command.env("TIDEGATE_ADMIN_TOKEN", "s3cret"));
+    let get = |path| http::get(instance.admin, path);
+    assert_eq!(["/metrics", "/healthz", "/readyz", "/v1/bans"].map(|path| get(path).status()), [200, 200, 200, 401]);
+    assert_eq!(get("/v1/bans").host("localhost").header("authorization", "Bearer s3cre").status(), 401);
+    assert!(instance.operate(&["bans"]).1.contains("TIDEGATE_ADMIN_TOKEN"));
+    let mut bans = tidegate::command();
+    bans.arg("bans")
+        .env("TIDEGATE_ADMIN", format!("0.0.0.0:{}", instance.admin))
+        .env("TIDEGATE_ADMIN_TOKEN", "s3cret\n");
+    assert!(bans.output().unwrap().status.success());
+}

@@ -1,0 +1,57 @@
+//! The console, in a real browser.
+
+use serde_json::json;
+
+use crate::{
+    admin::POLICY,
+    rig::{browser::Browser, tidegate::Tidegate},
+    support::{process::eventually, redis::Redis},
+};
+
+const MARKUP: &str = "<img/src=x>";
+
+#[test]
+#[ignore = "needs Chromium; scripts/test --all installs it"]
+fn it_shows_an_attack_as_text_explains_it_and_lifts_the_ban() {
+    let mut redis = Redis::start();
+    let instance = Tidegate::on_redis(POLICY, &redis);
+    assert_eq!([(); 3].map(|()| instance.check_user(MARKUP).status()), [200, 200, 429]);
+    for _ in 0..3 {
+        instance
+            .post_check(&json!({ "domain": "quickstart", "attributes": { "phone": "13800138000", "path": "/pay" } }));
+    }
+
+    let page = Browser::open(&format!("http://127.0.0.1:{}/", instance.admin));
+    page.await_text("health", "Redis is up");
+    page.await_text("legend", "quickstart / user: ban");
+    page.await_text("budgets", "0.8 of 1");
+    page.await_text("policy", "sliding 2/hour, ban");
+    page.await_text("refused", "phone=+86138****8000");
+    page.await_text("refused", MARKUP);
+    page.await_text("bans", MARKUP);
+    eventually("a rate is plotted", || page.evaluate("document.querySelector('polyline').points.length") != 0);
+
+    page.type_in("#attributes", &format!("user={MARKUP}"));
+    page.click("#explain button");
+    page.await_text("explanation", "ban by user");
+    assert_eq!(page.evaluate("document.images.length"), 0);
+    page.click("#bans button");
+    page.await_text("bans", "None.");
+    eventually("the ban is lifted", || instance.check_user(MARKUP).status() == 200);
+
+    let foreign = "performance.getEntriesByType('resource').filter(({ name }) => !name.startsWith(location.origin))";
+    assert_eq!([page.evaluate(foreign), page.errors()], [json!([]), json!([])]);
+    redis.process.kill();
+    page.await_text("health", "Redis is down");
+}
+
+#[test]
+#[ignore = "needs Chromium; scripts/test --all installs it"]
+fn it_asks_for_the_token() {
+    let instance = Tidegate::start(POLICY, |command| command.env("TIDEGATE_ADMIN_TOKEN", "s3cret"));
+    let page = Browser::open(&format!("http://127.0.0.1:{}/", instance.admin));
+    page.await_text("problem", "TIDEGATE_ADMIN_TOKEN");
+    page.type_in("#token", "s3cret");
+    page.click("#login button");
+    page.await_text("health", "Counting in memory");
+}

@@ -1,0 +1,65 @@
+//! `tidegate explain`.
+
+use serde_json::{Value, json};
+
+use crate::{
+    rig::tidegate::{Tidegate, run},
+    support::redis::Redis,
+};
+
+const POLICY: &str = "
+domain: quickstart
+attributes: { user: { header: x-user-id }, phone: { body: phone, type: phone, region: CN } }
+allow: [{ ip: 192.0.2.10 }]
+rules:
+  - { name: api, when: { path: /api/* }, unless: { path: /api/health }, key: [user], limits: [{ fixed: 1/10y }] }
+  - { name: partner, when: { user: acme }, replaces: [api], limits: [{ fixed: 9/10y }] }
+  - { name: sms, when: { method: POST, path: /sms }, key: [phone], limits: [{ sliding: 1/hour }] }
+";
+
+#[test]
+fn it_says_why_each_rule_does_not_apply() {
+    let instance = Tidegate::on_memory(POLICY);
+    for (attributes, rule, reason) in [
+        ("path=/API/x/ user=ada", 0, Value::Null),
+        ("path=/other user=ada", 0, json!("`when` does not match path")),
+        ("path=/api/health user=ada", 0, json!("`unless` matches")),
+        ("path=/api/x", 0, json!("its key needs user")),
+        ("path=/api/x user=acme", 0, json!("`partner` replaces it")),
+        ("path=/api/x user=ada ip=192.0.2.10", 0, json!("the request is on the `allow` list")),
+        ("path=/sms", 2, json!("`when` does not match method (missing)")),
+        ("path=/sms method=post phone=12", 2, json!("The request's phone cannot be read.")),
+    ] {
+        assert_eq!(
+            instance.ask(&format!("explain quickstart {attributes}"))["rules"][rule]["reason"],
+            reason,
+            "{attributes}"
+        );
+    }
+}
+
+#[test]
+fn against_an_instance_it_shows_the_counters_and_charges_nothing() {
+    let redis = Redis::start();
+    let instance = Tidegate::on_redis(POLICY, &redis);
+    let explain = || instance.ask("explain quickstart path=/api/x -H X-User-Id:ada");
+    assert_eq!([&explain()["decision"], &explain()["decision"]], ["allow", "allow"]);
+    assert_eq!(redis.keys(), [""; 0]);
+    instance.post_check(&json!({ "domain": "quickstart", "attributes": { "user": "ada", "path": "/api/y" } }));
+    let answer = explain();
+    assert_eq!((&answer["rule"], &answer["rules"][0]["counters"][0]["used"]), (&json!("api"), &json!(1)));
+}
+
+#[test]
+fn from_files_it_shows_the_attributes_as_they_were_read() {
+    let folder = tempfile::TempDir::new().unwrap();
+    std::fs::write(folder.path().join("p.yaml"), POLICY).unwrap();
+    let request = ["method=post", "path=//a/../SMS/", "usr=ada", "--body", r#"{"phone": "138 0013 8000"}"#];
+    let (code, output) = run(folder.path(), &[&["explain", "--config", ".", "quickstart"], &request[..]].concat());
+    let words = output.split_whitespace().collect::<Vec<_>>().join(" ");
+    for expected in
+        ["method POST", "path /sms", "phone +8613800138000", "phone.country CN", "usr (not declared", "sms yes"]
+    {
+        assert!(code == 0 && words.contains(expected), "{expected}: {output}");
+    }
+}

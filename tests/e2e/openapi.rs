@@ -1,0 +1,111 @@
+//! `docs/openapi.yaml` against the running service.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::{
+    rig::{http, schema::Schemas, tidegate::Tidegate},
+    support::process::repository,
+};
+
+/// It gives the description's examples something to find.
+const POLICY: &str = "
+domain: shop
+attributes: { user: {} }
+rules:
+  - { name: api, key: [user], limits: [{ sliding: 1/hour, action: ban, for: 1h }] }
+  - { name: pair, key: [user, ip], limits: [{ fixed: 9/day, shadow: true }, { bandwidth: { download: 1k } }] }
+  - { name: spend, limits: [{ budget: 500/day, cost: 0.5, refund_on: 5xx }] }
+";
+
+/// In the order of use, each with the status that its example gets.
+const CALLS: &[(&str, &str, u16)] = &[
+    ("post", "/v1/check", 200),
+    ("post", "/v1/report", 204),
+    ("post", "/v1/report", 404),
+    ("post", "/v1/check", 429),
+    ("get", "/v1/auth-request/{domain}", 200),
+    ("post", "/v1/gate/{domain}", 200),
+    ("post", "/v1/explain", 200),
+    ("post", "/v1/inspect", 200),
+    ("get", "/v1/status", 200),
+    ("post", "/v1/block", 200),
+    ("get", "/v1/bans", 200),
+    ("post", "/v1/unblock", 200),
+    ("post", "/v1/unblock", 404),
+    ("post", "/v1/lift", 200),
+    ("post", "/v1/reset", 200),
+    ("post", "/v1/budget", 200),
+    ("get", "/v1/budgets", 200),
+    ("get", "/metrics", 200),
+    ("get", "/healthz", 200),
+    ("get", "/readyz", 200),
+];
+
+fn description() -> Value {
+    serde_saphyr::from_str(&fs::read_to_string(repository().join("docs/openapi.yaml")).unwrap()).unwrap()
+}
+
+/// Follows a `$ref`, and gives the pointer to the JSON body's description.
+fn body_at(description: &Value, pointer: &str) -> Option<String> {
+    let target = description.pointer(pointer)?["$ref"].as_str().map_or(pointer, |reference| &reference[1..]);
+    Some(format!("{target}/content/application~1json")).filter(|body| description.pointer(body).is_some())
+}
+
+#[test]
+fn each_example_gets_an_answer_of_the_described_shape() {
+    let (description, instance) = (description(), Tidegate::on_memory(POLICY));
+    let schemas = Schemas::of(description.clone());
+    // What an example stands for, as earlier answers have given it.
+    let mut given = json!({});
+    for &(method, path, status) in CALLS {
+        let operation = format!("/paths/{}/{method}", path.replace('/', "~1"));
+        let is_for_operators = description.pointer(&operation).unwrap()["tags"][0] != "Decisions";
+        let (port, target) =
+            (if is_for_operators { instance.admin } else { instance.http }, path.replace("{domain}", "shop"));
+        let call = match body_at(&description, &format!("{operation}/requestBody")) {
+            None => http::Call::new(port, &method.to_uppercase(), &target),
+            Some(body) => {
+                let mut example = description.pointer(&body).unwrap()["example"].clone();
+                for (name, value) in example.as_object_mut().unwrap().iter_mut().filter(|(_, value)| **value == "…") {
+                    *value = given[name].clone();
+                }
+                assert_eq!(schemas.check(&format!("{body}/schema"), &example), Ok(()), "{path}");
+                http::post(port, &target, example.to_string())
+            }
+        };
+        let response = call.host("localhost").send();
+        assert_eq!(response.status(), status, "{path}: {}", response.text());
+
+        let described = [status.to_string(), "default".into()].map(|status| format!("{operation}/responses/{status}"));
+        let described = described.iter().find(|pointer| description.pointer(pointer).is_some()).unwrap();
+        match body_at(&description, described) {
+            None => assert_ne!(response.header("content-type"), Some("application/json"), "{path}"),
+            Some(body) => {
+                let answer = response.json();
+                assert_eq!(schemas.check(&format!("{body}/schema"), &answer), Ok(()), "{path}: {answer}");
+                for (name, value) in [("ticket", &answer["ticket"]), ("id", &answer["bans"][1]["id"])] {
+                    given[name] = if value.is_null() { given[name].take() } else { value.clone() };
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_described_route_is_tried_and_every_admin_route_described() {
+    let description = description();
+    for (path, operations) in description["paths"].as_object().unwrap() {
+        for method in operations.as_object().unwrap().keys() {
+            assert!(CALLS.iter().any(|call| (call.0, call.1) == (method, path)), "{method} {path}");
+        }
+    }
+    let source = fs::read_to_string(repository().join("src/admin/routes.rs")).unwrap();
+    let routes: Vec<_> =
+        source.lines().filter_map(|line| line.trim().strip_prefix("(\"")?.split_once("\", Method::")).collect();
+    assert!(routes.len() >= 10);
+    for (route, _) in routes {
+        assert!(description["paths"][format!("/v1/{route}")].is_object(), "{route}");
+    }
+}

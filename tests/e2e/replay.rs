@@ -1,0 +1,137 @@
+//! `tidegate replay`.
+
+use std::{fs, io::Write, process::Stdio};
+
+use flate2::{Compression, write::GzEncoder};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    rig::{
+        app::App,
+        proxy::{ENVOY_AUTHZ, NGINX, Proxy},
+        tidegate::{self, Tidegate},
+    },
+    support::process::eventually,
+};
+
+const POLICY: &str = "domain: quickstart\nrules: [{ name: r, key: [ip], limits: [{ sliding: 2/minute }] }]\n";
+
+type Format = fn(&str, u32, &str, u16) -> String;
+
+fn combined(client: &str, second: u32, path: &str, status: u16) -> String {
+    let time = format!("01/Mar/2026:18:{:02}:{:02} +0800", second / 60, second % 60);
+    format!("{client} - - [{time}] \"GET {path} HTTP/1.1\" {status} 12 \"-\" \"curl/8 (a \\x22b\\x22)\"\n")
+}
+
+fn envoy(client: &str, second: u32, path: &str, status: u16) -> String {
+    let time = format!("2026-03-01T10:{:02}:{:02}.000Z", second / 60, second % 60);
+    format!(
+        "[{time}] \"GET {path} HTTP/2\" {status} - 0 12 3 2 \"{client}\" \"curl/8\" \"id\" \"shop\" \"10.0.0.1:80\"\n"
+    )
+}
+
+fn json_line(client: &str, second: u32, path: &str, status: u16) -> String {
+    let line = json!({ "msec": 1_772_359_200 + second, "remote_addr": client, "request_uri": path, "status": status });
+    format!("{line}\n")
+}
+
+/// One client is refused twice, and has room again a minute later. Nine others call once.
+fn burst(format: Format) -> Vec<String> {
+    let noisy = [0, 1, 2, 3, 100].map(|second| format("198.51.100.7", second, "/", 200));
+    noisy
+        .into_iter()
+        .chain((1..10).map(|client| format(&format!("203.0.113.{client}"), 100 + client, "/", 200)))
+        .collect()
+}
+
+fn replay_in(folder: &TempDir, policy: &str, arguments: &[&str], input: &[u8]) -> Value {
+    fs::write(folder.path().join("policy.yaml"), policy).unwrap();
+    let mut command = tidegate::command();
+    command.current_dir(folder).args(["replay", "--config", "policy.yaml", "--json"]).args(arguments);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success());
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn replay(policy: &str, log: impl AsRef<[u8]>) -> Value {
+    replay_in(&TempDir::new().unwrap(), policy, &[], log.as_ref())
+}
+
+#[test]
+fn every_format_gives_the_same_report_on_the_logs_clock() {
+    let report = replay(POLICY, burst(combined).concat());
+    assert_eq!([&report["requests"], &report["refused"], &report["unreadable"]], [14, 2, 0]);
+    let rule = &report["rules"][0];
+    assert_eq!(
+        (&rule["refused_clients"], &rule["top_refused"]),
+        (&json!(1), &json!([{ "key": "ip=198.51.100.7", "count": 2 }]))
+    );
+    assert_eq!(rule["limits"][0]["peak"], json!({ "p50": 1, "p90": 1, "p99": 4, "p99.9": 4, "max": 4 }));
+    for format in [envoy, json_line] {
+        assert_eq!(replay(POLICY, burst(format).concat()), report);
+    }
+}
+
+#[test]
+fn gzip_line_ends_disorder_and_several_files_change_nothing() {
+    let (mut lines, folder) = (burst(combined), TempDir::new().unwrap());
+    let report = replay(POLICY, lines.concat());
+    assert_eq!(replay(POLICY, format!("\u{feff}{}", lines.concat().replace('\n', " \r\n\r\n"))), report);
+    lines.swap(0, 3);
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+    gzip.write_all(lines[..4].concat().as_bytes()).unwrap();
+    fs::write(folder.path().join("access.log.1"), gzip.finish().unwrap()).unwrap();
+    fs::write(folder.path().join("access.log"), lines[4..].concat()).unwrap();
+    assert_eq!(replay_in(&folder, POLICY, &["access.log", "access.log.1"], b""), report);
+}
+
+#[test]
+fn logged_statuses_are_outcomes() {
+    let policy = POLICY.replace("2/minute", "2/minute, refund_on: 2xx");
+    for (status, refused) in [(200, 0), (401, 3)] {
+        let log: String = (0..5).map(|second| combined("198.51.100.7", second, "/", status)).collect();
+        assert_eq!(replay(&policy, log)["refused"], refused);
+    }
+}
+
+#[test]
+fn it_names_what_it_cannot_feed_or_read() {
+    let policy = "domain: d\nattributes: { phone: { body: phone, type: phone } }\n\
+                  rules: [{ name: sms, key: [phone], if_missing: refuse, limits: [{ fixed: 1/day }] }]";
+    let report = replay(policy, [combined("198.51.100.7", 0, "/", 200).as_bytes(), b"oops \xff\n{}\n"].concat());
+    assert_eq!([&report["requests"], &report["refused"], &report["unreadable"]], [1, 0, 2]);
+    assert_eq!(report["first_unreadable"], r"standard input:2: oops \xff");
+    assert_eq!(report["unfed"], json!([{ "rule": "sms", "reason": "the log has no phone" }]));
+}
+
+#[test]
+fn the_page_has_plots_loads_nothing_and_keeps_text_as_text() {
+    let (folder, log) = (TempDir::new().unwrap(), combined("198.51.100.7", 0, "/<script>", 200).repeat(3));
+    replay_in(&folder, &POLICY.replace("[ip]", "[path]"), &["--html", "report.html"], log.as_bytes());
+    let page = fs::read_to_string(folder.path().join("report.html")).unwrap();
+    assert!(page.contains("<svg") && page.contains("path=/&lt;script&gt;"));
+    assert!(["<script", "src=", "href="].iter().all(|markup| !page.contains(markup)));
+}
+
+#[test]
+fn it_reads_what_the_real_proxies_log() {
+    let (instance, app, folder) = (Tidegate::on_memory("domain: quickstart"), App::start(), TempDir::new().unwrap());
+    let envoys_log = folder.path().join("envoy.log");
+    let logger = format!(
+        "access_log:\n                  - {{ name: file, typed_config: {{ path: {envoys_log:?}, \
+         '@type': type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog }} }}"
+    );
+    let edits = [("access_log:", &*logger), ("skip_xff_append: true", "skip_xff_append: false")];
+    let (envoy, nginx) = (Proxy::edited(ENVOY_AUTHZ, &instance, &app, &edits), Proxy::start(NGINX, &instance, &app));
+    for (proxy, log) in [(&nginx, nginx.folder.path().join("access.log")), (&envoy, envoys_log)] {
+        for _ in 0..3 {
+            proxy.get("/a?b=%22").header("user-agent", "a \"quoted\" agent").send();
+        }
+        eventually("it is logged", || fs::read_to_string(&log).is_ok_and(|text| text.lines().count() == 3));
+        let report = replay(POLICY, fs::read(log).unwrap());
+        assert_eq!(report["rules"][0]["top_refused"], json!([{ "key": "ip=127.0.0.1", "count": 1 }]));
+    }
+}
