@@ -1,4 +1,4 @@
-//! Headless Chromium, driven over WebDriver.
+//! Headless Chromium, driven through `chromedriver`.
 
 use serde_json::{Value, json};
 

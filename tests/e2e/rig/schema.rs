@@ -13,9 +13,9 @@ impl Schemas {
 
     /// `pointer` leads to the schema.
     pub fn check(&self, pointer: &str, value: &Value) -> Result<(), String> {
-        let (mut compiler, mut compiled) = (boon::Compiler::new(), boon::Schemas::new());
+        let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
         compiler.add_resource(ADDRESS, self.0.clone()).unwrap();
-        let schema = compiler.compile(&format!("{ADDRESS}#{pointer}"), &mut compiled).unwrap();
-        compiled.validate(value, schema).map_err(|error| format!("{error:#}"))
+        let schema = compiler.compile(&format!("{ADDRESS}#{pointer}"), &mut schemas).unwrap();
+        schemas.validate(value, schema).map_err(|error| format!("{error:#}"))
     }
 }
