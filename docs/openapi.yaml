@@ -54,6 +54,68 @@ paths:
       responses:
         "204": { description: Settled or renewed }
         default: { $ref: "#/components/responses/Error" }
+  /v1/codes/send:
+    post:
+      tags: [Decisions]
+      summary: Queue a message with a one-time code
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, purpose: login, attributes: { phone: "+8613800138000" } }
+            schema:
+              type: object
+              required: [domain, purpose]
+              additionalProperties: false
+              properties:
+                domain: { type: string }
+                purpose: { type: string }
+                attributes: { $ref: "#/components/schemas/Attributes" }
+                captcha_token: { type: string }
+      responses:
+        "202": { $ref: "#/components/responses/Decision" }
+        default: { $ref: "#/components/responses/Refusal" }
+  /v1/codes/verify:
+    post:
+      tags: [Decisions]
+      summary: Spend a code. 400 is wrong, expired or unknown, and 429 locked
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, purpose: login, attributes: { phone: "+8613900139000" }, code: "123456" }
+            schema:
+              type: object
+              required: [domain, purpose, code]
+              additionalProperties: false
+              properties:
+                domain: { type: string }
+                purpose: { type: string }
+                attributes: { $ref: "#/components/schemas/Attributes" }
+                captcha_token: { type: string }
+                code: { type: string }
+      responses:
+        "200": { $ref: "#/components/responses/Decision" }
+        default: { $ref: "#/components/responses/Refusal" }
+  /v1/codes/{id}:
+    get:
+      tags: [Decisions]
+      summary: What has become of a message
+      parameters: [{ name: id, in: path, required: true, schema: { type: string } }]
+      responses:
+        "200":
+          description: Its state
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [state]
+                additionalProperties: false
+                properties:
+                  state: { enum: [queued, sent, failed, expired] }
+                  provider: { type: string }
+                  error: { type: string }
+        default: { $ref: "#/components/responses/Error" }
   /v1/auth-request/{domain}:
     get:
       tags: [Decisions]
@@ -224,6 +286,35 @@ paths:
       responses:
         "200": { description: Lifted, content: { application/json: { schema: *id } } }
         default: { $ref: "#/components/responses/Error" }
+  /v1/dead-letters:
+    get:
+      tags: [Admin]
+      summary: The one-time codes that were not sent, the newest of each domain first
+      security: *token
+      parameters: [{ name: domain, in: query, schema: { type: string } }]
+      responses:
+        "200":
+          description: The list
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  dead_letters:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        at: { type: string, format: date-time }
+                        id: { type: string }
+                        domain: { type: string }
+                        purpose: { type: string }
+                        to: { type: string, description: Masked }
+                        state: { enum: [failed, expired] }
+                        error: { type: string }
+        default: { $ref: "#/components/responses/Error" }
   /v1/budgets:
     get:
       tags: [Admin]
@@ -387,6 +478,8 @@ components:
         redirect: { type: string }
         tags: *texts
         delay_ms: { type: integer }
+        id: { type: string, description: "Of a queued code's message" }
+        expires_in: { type: integer, description: Seconds for which that code works }
         ticket: { type: string }
         bandwidth:
           type: object

@@ -26,6 +26,7 @@ mod outbound;
 mod doors;
 
 mod admin;
+mod codes;
 mod compat;
 mod replay;
 

@@ -33,7 +33,8 @@ impl Admin {
             ("status", Method::GET) => self.status(),
             ("bans", Method::GET) => self.bans(parameter("domain").as_deref(), parameter("cursor").as_deref()).await?,
             ("budgets", Method::GET) => self.budgets().await,
-            ("status" | "bans" | "budgets", _) => return Err(AdminError::WrongMethod("GET")),
+            ("dead-letters", Method::GET) => self.list_dead_letters(parameter("domain").as_deref()).await?,
+            ("status" | "bans" | "budgets" | "dead-letters", _) => return Err(AdminError::WrongMethod("GET")),
             ("explain", Method::POST) => {
                 let question: Question = read(body).await?;
                 explain(&self.engine, &*self.domain(&question.domain)?, &question, true).await?

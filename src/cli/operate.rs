@@ -36,6 +36,12 @@ pub enum Operation {
     Budgets(Remote),
     /// Raise or trip a budget for its present window
     Budget(Budget),
+    /// List the one-time codes that could not be sent
+    DeadLetters {
+        domain: Option<String>,
+        #[command(flatten)]
+        remote: Remote,
+    },
 }
 
 #[derive(clap::Args)]
@@ -108,6 +114,10 @@ impl Operation {
             }
             Self::Bans { domain, remote } => list_bans(domain.as_deref(), &remote).await,
             Self::Budgets(remote) => remote.get("budgets", &[]).await.map(|answer| remote.print(&answer, budgets)),
+            Self::DeadLetters { domain, remote } => {
+                let answer = remote.get("dead-letters", &[("domain", domain.as_deref())]).await;
+                answer.map(|answer| remote.print(&answer, dead_letters))
+            }
             Self::Budget(Budget { domain, rule, raise_to, trip, limit, remote, .. }) => {
                 let ceiling = raise_to.as_deref().unwrap_or(if trip { "0" } else { "policy" });
                 let body = json!({ "domain": domain, "rule": rule, "limit": limit, "ceiling": ceiling });
@@ -171,4 +181,10 @@ fn budgets(answer: &Value) -> String {
         ]
     };
     table(["DOMAIN", "RULE", "LIMIT", "SPENT", "CEILING", "WINDOW ENDS IN"], items(&answer["budgets"]).map(row))
+}
+
+fn dead_letters(answer: &Value) -> String {
+    let row =
+        |letter: &Value| ["at", "domain", "purpose", "to", "id", "state", "error"].map(|field| cell(&letter[field]));
+    table(["TIME", "DOMAIN", "PURPOSE", "TO", "ID", "STATE", "ERROR"], items(&answer["dead_letters"]).map(row))
 }

@@ -18,7 +18,10 @@ use super::{
             auth::v3::authorization_server::{self, AuthorizationServer},
             ratelimit::v3::rate_limit_service_server::{self, RateLimitServiceServer},
         },
-        tidegate::v1::tidegate_server::{self, TidegateServer},
+        tidegate::v1::{
+            codes_server,
+            tidegate_server::{self, TidegateServer},
+        },
     },
 };
 use crate::{engine::StoreDown, request::Request};
@@ -30,6 +33,7 @@ pub const SERVICE_NAMES: &[&str] = &[
     authorization_server::SERVICE_NAME,
     access_log_service_server::SERVICE_NAME,
     tidegate_server::SERVICE_NAME,
+    codes_server::SERVICE_NAME,
 ];
 
 /// The most time kept back from a caller's deadline for the answer to reach it.

@@ -1,16 +1,20 @@
 //! The HTTP port's routes, and what its doors share.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
 use percent_encoding::percent_decode_str;
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use serde_json::value::RawValue;
 
 use super::{Doors, UnknownDomain, nginx, outcomes::ReportError, reply};
-use crate::{engine::StoreDown, request::Request};
+use crate::{
+    engine::StoreDown,
+    request::{Request, scalar_text},
+};
 
 pub type HttpRequest = http::Request<Incoming>;
 pub type HttpResponse = http::Response<Full<Bytes>>;
@@ -25,18 +29,19 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// Why a call got no decision.
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
-    #[error("no such route; use /v1/check, /v1/report, /v1/auth-request/DOMAIN or /v1/gate/DOMAIN")]
+    #[error("no such route; use /v1/check, /v1/report, /v1/auth-request/DOMAIN, /v1/gate/DOMAIN or /v1/codes/send")]
     NoSuchRoute,
-    #[error("this route takes POST")]
-    NotPost,
+    #[error("this route takes {0}")]
+    WrongMethod(&'static str),
+    /// With its code, and its message.
+    #[error("{1}")]
+    NotFound(&'static str, String),
     #[error("{0}")]
     BadRequest(String),
     #[error("the body is larger than 4 MiB")]
     TooLarge,
     #[error("this route is not for requests that a proxy passes on")]
     Proxied,
-    #[error("the ticket is unknown, used or expired")]
-    UnknownTicket,
     /// Its status is one that no refusal has, so that NGINX can tell the two apart.
     #[error("the store is unavailable")]
     GateFailed,
@@ -49,7 +54,7 @@ pub enum HttpError {
 impl From<ReportError> for HttpError {
     fn from(error: ReportError) -> Self {
         match error {
-            ReportError::UnknownTicket => Self::UnknownTicket,
+            ReportError::UnknownTicket => Self::NotFound("unknown_ticket", error.to_string()),
             ReportError::BadStatus | ReportError::BadUsage | ReportError::AliveAndEnded => {
                 Self::BadRequest(error.to_string())
             }
@@ -59,24 +64,44 @@ impl From<ReportError> for HttpError {
 }
 
 /// Paths are matched as they are, so no `..` or escape in one leads to another route.
-pub async fn serve_http(doors: &Doors, request: HttpRequest) -> HttpResponse {
-    let domain_after =
-        |route| request.uri().path().strip_prefix(route).map(|name| percent_decode_str(name).collect::<Vec<_>>());
-    let result = if let Some(domain) = domain_after("/v1/auth-request/") {
+pub async fn serve_http(doors: &Doors, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+    let path = request.uri().path();
+    let domain_after = |route| path.strip_prefix(route).map(|name| percent_decode_str(name).collect::<Vec<_>>());
+    if let Some(domain) = domain_after("/v1/auth-request/") {
         doors.auth_request(&domain, request).await
     } else if let Some(domain) = domain_after("/v1/gate/") {
         doors.gate(&domain, request).await
+    } else if path == "/v1/check" {
+        admit_application(&request, "POST")?;
+        doors.check_over_http(request).await
+    } else if path == "/v1/report" {
+        admit_application(&request, "POST")?;
+        doors.report_over_http(request).await
     } else {
-        match (request.uri().path(), request.method()) {
-            // Even a config that let a client choose the path must not open these to it.
-            ("/v1/check" | "/v1/report", _) if request.headers().contains_key(nginx::PEER) => Err(HttpError::Proxied),
-            ("/v1/check", &Method::POST) => doors.check_over_http(request).await,
-            ("/v1/report", &Method::POST) => doors.report_over_http(request).await,
-            ("/v1/check" | "/v1/report", _) => Err(HttpError::NotPost),
-            _ => Err(HttpError::NoSuchRoute),
-        }
-    };
-    result.unwrap_or_else(|error| error_response(&error))
+        Err(HttpError::NoSuchRoute)
+    }
+}
+
+/// Even a proxy's config that let a client choose the path must not open an application's route to it.
+pub fn admit_application(request: &HttpRequest, method: &'static str) -> Result<(), HttpError> {
+    if request.headers().contains_key(nginx::PEER) {
+        return Err(HttpError::Proxied);
+    }
+    (request.method() == method).then_some(()).ok_or(HttpError::WrongMethod(method))
+}
+
+/// A JSON string, number, boolean or null, as text.
+pub struct Scalar<'b>(pub Cow<'b, [u8]>);
+
+impl<'de: 'b, 'b> Deserialize<'de> for Scalar<'b> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = scalar_text(<&RawValue>::deserialize(deserializer)?);
+        text.map(Self).ok_or_else(|| D::Error::custom("a value must be a string, number, boolean or null"))
+    }
+}
+
+pub fn parse_json<'b, T: Deserialize<'b>>(body: &'b [u8]) -> Result<T, HttpError> {
+    serde_json::from_slice(body).map_err(|error| HttpError::BadRequest(error.to_string()))
 }
 
 /// What any HTTP call tells of its request.
@@ -124,21 +149,23 @@ pub fn json_response(status: StatusCode, body: &impl Serialize) -> HttpResponse 
     response
 }
 
-fn error_response(error: &HttpError) -> HttpResponse {
-    let (status, code) = match error {
-        HttpError::NoSuchRoute => (StatusCode::NOT_FOUND, "no_such_route"),
-        HttpError::NotPost => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
-        HttpError::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request"),
-        HttpError::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
-        HttpError::Proxied => (StatusCode::FORBIDDEN, "proxied"),
-        HttpError::UnknownTicket => (StatusCode::NOT_FOUND, "unknown_ticket"),
-        HttpError::GateFailed => (StatusCode::BAD_GATEWAY, "store_unavailable"),
-        HttpError::UnknownDomain(_) => (StatusCode::NOT_FOUND, "unknown_domain"),
-        HttpError::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
-    };
-    let mut response = json_response(status, &serde_json::json!({ "error": code, "message": error.to_string() }));
-    if status == StatusCode::METHOD_NOT_ALLOWED {
-        response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("POST"));
+impl From<HttpError> for HttpResponse {
+    fn from(error: HttpError) -> Self {
+        let (status, code) = match error {
+            HttpError::NoSuchRoute => (StatusCode::NOT_FOUND, "no_such_route"),
+            HttpError::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
+            HttpError::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request"),
+            HttpError::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            HttpError::Proxied => (StatusCode::FORBIDDEN, "proxied"),
+            HttpError::NotFound(code, _) => (StatusCode::NOT_FOUND, code),
+            HttpError::GateFailed => (StatusCode::BAD_GATEWAY, "store_unavailable"),
+            HttpError::UnknownDomain(_) => (StatusCode::NOT_FOUND, "unknown_domain"),
+            HttpError::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
+        };
+        let mut response = json_response(status, &serde_json::json!({ "error": code, "message": error.to_string() }));
+        if let HttpError::WrongMethod(right) = error {
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(right));
+        }
+        response
     }
-    response
 }

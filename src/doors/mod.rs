@@ -3,7 +3,7 @@
 mod access_log;
 mod authz;
 mod bandwidth;
-mod check;
+pub mod check;
 mod codec;
 mod grpc;
 mod held;
@@ -22,9 +22,12 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use self::{
-    grpc::{Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, deadline, grpc_routes},
+    grpc::{Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, deadline, grpc_routes, request_of as request_of_call},
     held::take_hold,
-    http::{HttpRequest, HttpResponse, json_response, read_body, serve_http, text_response},
+    http::{
+        HttpError, HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body,
+        request_of as request_of_headers, serve_http, text_response,
+    },
     rls::{Answering, OtherDomains},
 };
 use crate::{
@@ -48,16 +51,20 @@ pub struct Doors {
 pub struct UnknownDomain(String);
 
 impl Doors {
-    /// An unknown domain is a mistake in the caller's configuration, so it is counted and logged.
     fn domain(&self, name: &[u8], door: &'static str) -> Result<Arc<Domain>, UnknownDomain> {
-        static LOG: Throttle = Throttle::occasional();
-        self.engine.domains.get(name).ok_or_else(|| {
-            let domain = Datum::Text(name.into()).to_string();
-            metrics::counter!("tidegate_unknown_domain_total", "door" => door).increment(1);
-            if let Some(suppressed) = LOG.admit() {
-                tracing::warn!(domain, door, suppressed, "unknown domain: no policy limits these requests");
-            }
-            UnknownDomain(domain)
-        })
+        find_domain(&self.engine, name, door)
     }
+}
+
+/// An unknown domain is a mistake in the caller's configuration, so it is counted and logged.
+pub fn find_domain(engine: &Engine, name: &[u8], door: &'static str) -> Result<Arc<Domain>, UnknownDomain> {
+    static LOG: Throttle = Throttle::occasional();
+    engine.domains.get(name).ok_or_else(|| {
+        let domain = Datum::Text(name.into()).to_string();
+        metrics::counter!("tidegate_unknown_domain_total", "door" => door).increment(1);
+        if let Some(suppressed) = LOG.admit() {
+            tracing::warn!(domain, door, suppressed, "unknown domain: no policy limits these requests");
+        }
+        UnknownDomain(domain)
+    })
 }

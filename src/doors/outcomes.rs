@@ -3,7 +3,7 @@
 use super::Doors;
 use crate::{
     engine::{StoreDown, Usage},
-    policy::Statuses,
+    policy::Outcome,
     throttle::Throttle,
 };
 
@@ -51,7 +51,7 @@ impl Doors {
             Report::Alive => (self.engine.renew(ticket).await, "renewed"),
             Report::Ended { status, usage } => {
                 let status = match status.map(u16::try_from) {
-                    Some(Ok(0)) => Statuses::CLIENT_ABORT,
+                    Some(Ok(0)) => Outcome::CLIENT_ABORT,
                     Some(Ok(status @ 100..=599)) => status,
                     _ => {
                         note_unreadable(door);

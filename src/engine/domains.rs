@@ -18,7 +18,7 @@ use super::{
     Alert, Decision, Orders, Refusal, Standing, Verification, Verifier, budgets::Alerts, outcomes::OutcomeWatch,
 };
 use crate::{
-    policy::{Limit, Policy, Rule},
+    policy::{Limit, Policy, Rule, Settlement},
     request::{AttributeId, Request},
     store::Charge,
     top_keys::TopKeys,
@@ -168,7 +168,8 @@ impl Domain {
         if let Some(refusal) = &decision.refusal {
             self.note_refusal(decision, refusal, request);
         }
-        if decision.ticket.is_some() {
+        let mut settlements = decision.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref());
+        if decision.ticket.is_some() && !settlements.all(Settlement::is_only_for_names) {
             self.outcomes.ticket_issued();
         }
         for (charge, standing) in decision.plan.charges.iter().zip(&decision.standings) {

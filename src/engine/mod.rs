@@ -139,7 +139,7 @@ impl Engine {
         self.store.undo(plan, readings, self.patient_deadline()).await.ok();
     }
 
-    fn store_deadline(&self, now: Instant, callers: Option<Instant>) -> Instant {
+    pub fn store_deadline(&self, now: Instant, callers: Option<Instant>) -> Instant {
         let timeout = now + self.store_timeout;
         callers.map_or(timeout, |callers| callers.min(timeout))
     }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::{Domain, Engine, StoreDown, Usage};
 use crate::{
     limit::Algorithm,
-    policy::{CostSource, Limit},
+    policy::{CostSource, Limit, Outcome},
     store::{
         Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, Renewal, SETTLING_PATIENCE,
         escape_name, ticket,
@@ -42,18 +42,19 @@ impl OutcomeWatch {
 impl Engine {
     /// Tells whether the ticket was good. It is spent before its refunds are made, so a failure
     /// can lose them but never double them.
-    pub async fn settle(&self, ticket: &[u8], status: u16, usage: &Usage) -> Result<bool, StoreDown> {
+    pub async fn settle(&self, ticket: &[u8], outcome: impl Into<Outcome>, usage: &Usage) -> Result<bool, StoreDown> {
+        let outcome = outcome.into();
         let Some(ticket) = ticket::key(ticket) else {
             return Ok(false);
         };
         let parts = self.store.redeem(ticket, self.patient_deadline()).await.map_err(|_| StoreDown)?;
-        let settled = join_all(parts.iter().map(|part| self.settle_part(part, status, usage))).await;
+        let settled = join_all(parts.iter().map(|part| self.settle_part(part, outcome, usage))).await;
         settled.into_iter().collect::<Result<(), _>>().map(|()| !parts.is_empty())
     }
 
-    async fn settle_part(&self, part: &Redeemed<'_>, status: u16, usage: &Usage) -> Result<(), StoreDown> {
+    async fn settle_part(&self, part: &Redeemed<'_>, outcome: Outcome, usage: &Usage) -> Result<(), StoreDown> {
         let domain = self.hear_of(&part.receipts);
-        let charges = domain.map(|domain| settling(&domain, &part.receipts, status, usage)).unwrap_or_default();
+        let charges = domain.map(|domain| settling(&domain, &part.receipts, outcome, usage)).unwrap_or_default();
         if !charges.is_empty() {
             part.store.apply(&Plan::of(charges, Mode::Decide), self.patient_deadline()).await.map_err(|_| StoreDown)?;
         }
@@ -108,18 +109,18 @@ impl Engine {
 }
 
 /// Today's policy says what an outcome means. A limit that it no longer has is left alone.
-fn settling(domain: &Domain, receipts: &Receipts, status: u16, usage: &Usage) -> Vec<Charge> {
+fn settling(domain: &Domain, receipts: &Receipts, outcome: Outcome, usage: &Usage) -> Vec<Charge> {
     let charges = receipts.counters.iter().filter_map(|&(ref key, counted)| {
         let limit = domain.settled_limit(key.stem())?;
         let settlement = limit.settlement.as_ref()?;
         let (effect, amount) = if limit.algorithm.has_slots() {
             (Effect::Refund(receipts.renewed), counted)
-        } else if settlement.reset_on.contain(status) {
+        } else if settlement.reset_on.contain(outcome) {
             (Effect::Clear, 0)
-        } else if settlement.refund_on.contain(status) {
+        } else if settlement.refund_on.contain(outcome) {
             (Effect::Refund(receipts.charged), counted)
         } else {
-            match reported(domain, limit, status, usage)? {
+            match reported(domain, limit, outcome.status, usage)? {
                 // An attempt counts whether or not it fits.
                 used if used > counted => (Effect::Attempt, used - counted),
                 used => (Effect::Refund(receipts.charged), counted - used),

@@ -1,7 +1,7 @@
 //! Turns the rules that apply to a request into charges.
 
 use super::{
-    Domain, Engine, Orders, Refusal, Standing,
+    Domain, Engine, Orders, Refusal, Standing, Verdict,
     challenge::Token,
     costs,
     decision::Draft,
@@ -54,7 +54,7 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
             _ => policy.select(&attributes),
         };
         match selection {
-            Selection::Blocked => planner.draft.refuse(Refusal::blocked()),
+            Selection::Blocked => planner.draft.refuse(Refusal::of(Verdict::Block)),
             Selection::Doubtful(unusable) => planner.invalid(None, unusable.into()),
             Selection::Rules { matches, exempt } => {
                 planner.exempt = exempt;

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::{Engine, StoreDown, Usage};
-use crate::{policy::Statuses, store::Key};
+use crate::{policy::Outcome, store::Key};
 
 /// The two come within milliseconds of each other, or a second where Envoy buffers its log.
 const LIFETIME: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ impl Filing {
         let Self { engine, key, ticket } = self;
         let earlier = engine.store.swap(&key, ticket.as_bytes(), LIFETIME, engine.patient_deadline()).await;
         if earlier.is_ok_and(|earlier| earlier.as_deref() == Some(ABANDONED)) {
-            engine.settle(ticket.as_bytes(), Statuses::CLIENT_ABORT, &Usage::default()).await.ok();
+            engine.settle(ticket.as_bytes(), Outcome::CLIENT_ABORT, &Usage::default()).await.ok();
         }
     }
 }
@@ -43,7 +43,7 @@ impl Engine {
         let key = self.reference_key(reference);
         let ticket =
             self.store.swap(&key, ABANDONED, LIFETIME, self.patient_deadline()).await.map_err(|_| StoreDown)?;
-        self.settle(&ticket.unwrap_or_default(), Statuses::CLIENT_ABORT, &Usage::default()).await.map(drop)
+        self.settle(&ticket.unwrap_or_default(), Outcome::CLIENT_ABORT, &Usage::default()).await.map(drop)
     }
 
     fn reference_key(&self, reference: &[u8]) -> Key {

@@ -29,11 +29,12 @@ impl<'p> Refusal<'p> {
         Self { verdict, rule, by_limit: false, status, message, retry_after: None, redirect: None }
     }
 
-    pub(super) fn blocked() -> Self {
-        Self::plain(Verdict::Block, None)
+    /// One that no rule has made.
+    pub fn of(verdict: Verdict) -> Self {
+        Self::plain(verdict, None)
     }
 
-    pub(super) fn invalid(policy: &'p Policy, rule: Option<usize>, flaw: Flaw) -> Self {
+    pub fn invalid(policy: &'p Policy, rule: Option<usize>, flaw: Flaw) -> Self {
         let message = flaw.describe(&policy.schema);
         Self { message, ..Self::plain(Verdict::Invalid, rule.map(|index| (index, &policy.rules[index]))) }
     }

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Instant};
 use tokio::sync::oneshot;
 
 use super::{StoreDown, references::Filing};
-use crate::store::{Plan, Readings, SETTLING_PATIENCE, Store};
+use crate::store::{Plan, Readings, Store, patience};
 
 pub struct Revocable {
     readings: oneshot::Receiver<Readings>,
@@ -27,7 +27,7 @@ impl Revocable {
             answer.send(readings.clone()).ok();
             if kept.await.is_err() {
                 // If this fails, the slots still expire.
-                store.undo(&plan, &readings, Instant::now() + SETTLING_PATIENCE).await.ok();
+                store.undo(&plan, &readings, patience()).await.ok();
             }
         });
         Self { readings, keep, filing: None }

@@ -12,8 +12,6 @@ use crate::{
     throttle::Throttle,
 };
 
-const MAX_ANSWER_BYTES: usize = 64 << 10;
-
 pub struct Captcha {
     challenge: Challenge,
     secret: String,
@@ -48,16 +46,8 @@ impl Captcha {
             ("remoteip", client.as_deref()),
             ("sitekey", self.challenge.site_key.as_deref()),
         ];
-        let mut response =
-            self.client.post(&self.challenge.verify_url).form(&form).send().await.map_err(web::describe)?;
-        let mut body = Vec::new();
-        while body.len() < MAX_ANSWER_BYTES
-            && let Some(chunk) = response.chunk().await.map_err(web::describe)?
-        {
-            body.extend_from_slice(&chunk);
-        }
+        let (status, body) = web::exchange(self.client.post(&self.challenge.verify_url).form(&form)).await?;
         // A refused token may come with any status, but a solved one only with success.
-        let status = response.status();
         let answer =
             serde_json::from_slice(&body).ok().filter(|answer: &Answer| status.is_success() || !answer.success);
         answer.filter(|_| !status.is_server_error()).ok_or_else(|| format!("it answered {status} with no verdict"))

@@ -12,7 +12,7 @@ mod webhook;
 use std::sync::Arc;
 
 pub use prometheus::{MetricsError, install_metrics};
-pub use web::{Web, describe};
+pub use web::{Web, describe, exchange};
 
 use self::{captcha::Captcha, reporter::Reporter, webhook::Webhook};
 use crate::{

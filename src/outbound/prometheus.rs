@@ -8,7 +8,7 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
 const SECONDS: &[f64] =
     &[0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0];
-const HOLDS: &[f64] = &[0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
+const LONG_SECONDS: &[f64] = &[0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 const BATCH_SIZES: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
 
 /// Often enough that the samples waiting to be summed stay small.
@@ -19,7 +19,8 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     let handle = PrometheusBuilder::new()
         .set_buckets(SECONDS)?
         .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), BATCH_SIZES)?
-        .set_buckets_for_metric(Matcher::Suffix("hold_seconds".into()), HOLDS)?
+        .set_buckets_for_metric(Matcher::Suffix("hold_seconds".into()), LONG_SECONDS)?
+        .set_buckets_for_metric(Matcher::Suffix("provider_duration_seconds".into()), LONG_SECONDS)?
         .install_recorder()?;
     let kept = handle.clone();
     tokio::spawn(async move {
@@ -59,5 +60,17 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_counter!("tidegate_webhooks_total", "Alerts delivered to a webhook, or lost.");
     describe_counter!("tidegate_reloads_total", "Policy reloads by result.");
     describe_gauge!("tidegate_last_reload_successful", "Whether every policy file is in force as it stands.");
+    describe_codes();
     Ok(handle)
+}
+
+fn describe_codes() {
+    describe_counter!("tidegate_code_calls_total", "Calls to send or verify a code, by result.");
+    describe_counter!("tidegate_code_sends_total", "Calls to providers, by result.");
+    describe_histogram!("tidegate_code_provider_duration_seconds", "Time for one call to a provider.");
+    describe_gauge!("tidegate_code_queue_depth", "Messages queued or under way, over all instances.");
+    describe_gauge!("tidegate_code_queue_age_seconds", "The age of the oldest of them.");
+    describe_counter!("tidegate_codes_sent_total", "Messages that a provider has taken.");
+    describe_counter!("tidegate_codes_undelivered_total", "Messages that failed for good, or expired.");
+    describe_counter!("tidegate_codes_verified_total", "Codes that were entered rightly.");
 }

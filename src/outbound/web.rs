@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use reqwest::{Client, redirect};
+use reqwest::{Client, RequestBuilder, StatusCode, redirect};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::traces::Tracer;
@@ -14,6 +14,8 @@ use crate::policy::{Position, Problem};
 
 /// Bounds the memory that a dead webhook can hold.
 const MAX_DELIVERIES: u32 = 1024;
+
+const MAX_ANSWER_BYTES: usize = 64 << 10;
 
 pub struct Web {
     /// Made when a policy first needs it, since loading the root certificates costs time and memory.
@@ -36,7 +38,7 @@ impl Web {
         Ok(web)
     }
 
-    pub(super) fn client(&self) -> Result<Client, Problem> {
+    pub fn client(&self) -> Result<Client, Problem> {
         let client = self.client.get_or_init(|| {
             // A redirect would send a secret to an address that no policy names.
             let builder = Client::builder().redirect(redirect::Policy::none());
@@ -57,6 +59,17 @@ impl Web {
             tracing::error!("stopping with alerts that the webhook has not taken; they are in this log");
         }
     }
+}
+
+/// The answer's status, and its body or the start of a long one.
+pub async fn exchange(request: RequestBuilder) -> Result<(StatusCode, Vec<u8>), String> {
+    let (mut response, mut body) = (request.send().await.map_err(describe)?, Vec::new());
+    while body.len() < MAX_ANSWER_BYTES
+        && let Some(chunk) = response.chunk().await.map_err(describe)?
+    {
+        body.extend_from_slice(&chunk);
+    }
+    Ok((response.status(), body))
 }
 
 /// An error and its causes, without the address, which may hold a secret.

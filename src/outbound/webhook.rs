@@ -12,7 +12,7 @@ use super::{Web, web};
 use crate::{
     engine::{Alert, Level},
     limit::{Money, Time},
-    policy::{self, Problem, is_web_address},
+    policy::{self, Problem},
 };
 
 /// With pauses that double from the first, these span about a quarter of an hour.
@@ -47,19 +47,7 @@ struct Payload<'a> {
 
 impl Webhook {
     pub fn new(webhook: &policy::Webhook, web: &Arc<Web>) -> Result<Self, Problem> {
-        let url = match webhook {
-            policy::Webhook::Url(url) => url.clone(),
-            policy::Webhook::Variable(variable) => {
-                Some(variable.read()?).filter(|url| is_web_address(url)).ok_or_else(|| {
-                    Problem::error(
-                        variable.at,
-                        format!("{} holds no web address", variable.name),
-                        "start it with `https://`",
-                    )
-                })?
-            }
-        };
-        Ok(Self { url: url.into(), client: web.client()?, web: web.clone() })
+        Ok(Self { url: webhook.url()?.into(), client: web.client()?, web: web.clone() })
     }
 
     /// Returns at once.

@@ -1,10 +1,10 @@
 //! A limit: what it counts, and what happens when there is no room.
 
-use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 
-use super::Patterns;
+use super::{Outcomes, Patterns};
 use crate::{
     limit::{Algorithm, BanTerms, Money, Period},
     request::{AttributeId, Datum},
@@ -128,23 +128,22 @@ impl Prices {
     }
 }
 
-/// What a request's status does to its charge. Slots and reported costs are settled at any status.
+/// What a request's outcome does to its charge. Slots and reported costs are settled by any outcome.
 #[derive(Debug)]
 pub struct Settlement {
-    pub refund_on: Statuses,
-    pub reset_on: Statuses,
+    pub refund_on: Outcomes,
+    pub reset_on: Outcomes,
     pub expire_after: Duration,
 }
 
-#[derive(Debug, Default)]
-pub struct Statuses(pub Vec<RangeInclusive<u16>>);
+impl Settlement {
+    pub fn names(&self, name: &str) -> bool {
+        self.refund_on.names.contains(&name) || self.reset_on.names.contains(&name)
+    }
 
-impl Statuses {
-    /// NGINX's status for a client that hung up. It belongs to no class, or hanging up would earn
-    /// a refund for work that was done.
-    pub const CLIENT_ABORT: u16 = 499;
-
-    pub fn contain(&self, status: u16) -> bool {
-        self.0.iter().any(|range| range.contains(&status))
+    /// Whether it waits only for outcomes that have names, which may rightly never come.
+    pub fn is_only_for_names(&self) -> bool {
+        let both = [&self.refund_on, &self.reset_on];
+        both.iter().all(|outcomes| outcomes.statuses.is_empty()) && both.iter().any(|outcomes| !outcomes.is_empty())
     }
 }

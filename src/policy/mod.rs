@@ -1,20 +1,26 @@
 //! A policy: checked when it is loaded, immutable afterwards. Only `yaml` knows the file format.
 
 mod bandwidth;
+mod codes;
 mod condition;
 mod files;
 mod limit;
 mod matching;
+mod outcome;
 mod problem;
 mod rule;
 mod services;
 mod yaml;
 
 pub use bandwidth::Bandwidth;
+pub use codes::{
+    Account, AliyunAccount, Codes, Credentials, Purpose, SmsProvider, Step, TencentAccount, TwilioAccount,
+};
 pub use condition::{Condition, Patterns};
 pub use files::{DomainClaims, Loaded, list_files, read_file};
-pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement, Statuses};
+pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement};
 pub use matching::{Flaw, KeyPart, Match, Selection};
+pub use outcome::{Outcome, Outcomes};
 pub use problem::{FileProblem, Position, Problem, Severity};
 pub use rule::{IfMissing, Rule};
 pub use services::{Challenge, Provider, Variable, Webhook, is_web_address};
@@ -34,6 +40,7 @@ pub struct Policy {
     pub sets_bandwidth: bool,
     pub challenge: Option<Challenge>,
     pub webhook: Option<Webhook>,
+    pub codes: Option<Codes>,
 }
 
 /// Which headers tell clients of their quota.

@@ -36,6 +36,18 @@ pub enum Webhook {
     Variable(Variable),
 }
 
+impl Webhook {
+    pub fn url(&self) -> Result<String, Problem> {
+        match self {
+            Self::Url(url) => Ok(url.clone()),
+            Self::Variable(variable) => Some(variable.read()?).filter(|url| is_web_address(url)).ok_or_else(|| {
+                let cause = format!("{} holds no web address", variable.name);
+                Problem::error(variable.at, cause, "start it with `https://`")
+            }),
+        }
+    }
+}
+
 /// An environment variable. It is read when a policy is put in service, not when it is validated.
 #[derive(Clone, Debug)]
 pub struct Variable {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::{
     engine::Usage,
     limit::Time,
-    policy::Statuses,
+    policy::Outcome,
     request::{Field, Request, Schema, Source},
 };
 
@@ -125,7 +125,7 @@ impl Entry {
 
     /// Envoy logs 0 where the client hung up first.
     pub fn set_status(&mut self, digits: &[u8]) {
-        self.status = number(digits).map(|status| if status == 0 { Statuses::CLIENT_ABORT } else { status });
+        self.status = number(digits).map(|status| if status == 0 { Outcome::CLIENT_ABORT } else { status });
     }
 
     pub fn request<'a>(&'a self, vocabulary: &'a Vocabulary) -> Request<'a> {

@@ -59,8 +59,8 @@ impl Peaks {
         counter.charge(cost);
         let used = counter.used();
         match limit.settlement.as_ref().zip(entry.status) {
-            Some((settlement, status)) if settlement.reset_on.contain(status) => counter.clear(),
-            Some((settlement, status)) if settlement.refund_on.contain(status) => counter.refund(cost, now),
+            Some((settlement, status)) if settlement.reset_on.contain(status.into()) => counter.clear(),
+            Some((settlement, status)) if settlement.refund_on.contain(status.into()) => counter.refund(cost, now),
             _ => {}
         }
         if let Some(Record { state, expires }) = counter.record() {

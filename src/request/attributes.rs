@@ -239,7 +239,7 @@ fn part_of_phone(number: &Datum<'_>, part: Kind) -> Option<Cow<'static, [u8]>> {
         return None;
     };
     Some(match part {
-        Kind::Country => phone::parse(e164, None)?.country.as_bytes().into(),
+        Kind::Country => phone::country_of(e164)?.as_bytes().into(),
         _ => e164[..e164.len().saturating_sub(4)].to_vec().into(),
     })
 }

@@ -26,7 +26,7 @@ pub use digest::Digester;
 pub use forwarded::ClientIp;
 pub use kind::Kind;
 pub use pairs::{query_pairs, split_joined};
-pub use phone::{Region, digits_of};
+pub use phone::{Region, country_of, digits_of};
 pub use schema::{Attribute, AttributeId, Routes, Schema, Source};
 pub use wildcard::Wildcards;
 

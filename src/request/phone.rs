@@ -52,6 +52,10 @@ pub fn parse(spelling: &[u8], home: Option<&'static Region>) -> Option<Number> {
     without_plus(&digits, home).or_else(|| spelling.starts_with(b" ").then(|| international(&digits))?)
 }
 
+pub fn country_of(e164: &[u8]) -> Option<&'static str> {
+    parse(e164, None).map(|number| number.country)
+}
+
 fn without_plus(digits: &[u8], home: Option<&'static Region>) -> Option<Number> {
     let abroad = || international(digits.strip_prefix(b"00")?);
     let Some(home) = home else {

@@ -49,6 +49,8 @@ pub struct Schema {
     attributes: Vec<Attribute>,
     pub client_ip: ClientIp,
     pub routes: Routes,
+    /// For some attributes, the values that the policy itself gives them.
+    pub known_values: Vec<(AttributeId, Vec<String>)>,
 }
 
 /// Only the built-in attributes.
@@ -67,7 +69,7 @@ impl Default for Schema {
             built_in("path", None, Kind::Path, Source::Target),
             built_in("route", None, Kind::Text, Source::Routes),
         ];
-        Self { attributes, client_ip: ClientIp::default(), routes: Routes::new() }
+        Self { attributes, client_ip: ClientIp::default(), routes: Routes::new(), known_values: Vec::new() }
     }
 }
 

@@ -6,14 +6,16 @@ use std::{
 };
 
 use super::{
-    Catalogue, Document,
+    Catalogue, Document, Settings,
     file_watch::{Listing, Stamp},
+    store_settings::StoreSettings,
 };
 use crate::{
+    codes::{Office, Offices},
     compat::{Tree, Trees},
     engine::{Domain, Domains},
     outbound::{self, Web},
-    policy::{FileProblem, Loaded, Position, Severity},
+    policy::{FileProblem, Loaded, Position, Problem, Severity},
     store::Place,
 };
 
@@ -26,26 +28,29 @@ struct InForce {
 
 #[derive(Clone)]
 enum Content {
-    /// With where its file names the domain.
-    Policy(Arc<Domain>, Position),
+    Policy { domain: Arc<Domain>, office: Option<Arc<Office>>, domain_at: Position },
     Tree(Arc<Tree>),
 }
 
 impl InForce {
     fn name(&self) -> &str {
         match &self.content {
-            Content::Policy(domain, _) => &domain.policy.domain,
+            Content::Policy { domain, .. } => &domain.policy.domain,
             Content::Tree(tree) => &tree.domain,
         }
     }
 
     fn domain(&self) -> Option<Arc<Domain>> {
-        if let Content::Policy(domain, _) = &self.content { Some(domain.clone()) } else { None }
+        if let Content::Policy { domain, .. } = &self.content { Some(domain.clone()) } else { None }
+    }
+
+    fn office(&self) -> Option<Arc<Office>> {
+        if let Content::Policy { office, .. } = &self.content { office.clone() } else { None }
     }
 
     fn enter(&self, catalogue: &mut Catalogue) -> Result<(), FileProblem> {
         match &self.content {
-            Content::Policy(_, at) => catalogue.admit_policy(&self.file, self.name(), *at),
+            Content::Policy { domain_at, .. } => catalogue.admit_policy(&self.file, self.name(), *domain_at),
             Content::Tree(tree) => catalogue.admit_tree(tree),
         }
     }
@@ -55,6 +60,7 @@ pub struct Policies {
     web: Arc<Web>,
     has_region_store: bool,
     pub domains: Arc<Domains>,
+    pub offices: Arc<Offices>,
     trees: Arc<Trees>,
     in_force: Vec<InForce>,
 }
@@ -64,9 +70,12 @@ impl Policies {
         files: &Listing,
         web: Arc<Web>,
         trees: Arc<Trees>,
-        has_region_store: bool,
+        stores: &StoreSettings,
     ) -> Result<Self, Vec<FileProblem>> {
-        let mut policies = Self { web, has_region_store, domains: Arc::default(), trees, in_force: Vec::new() };
+        let has_region_store = stores.region_store.is_some();
+        let offices = Arc::new(Offices::new(stores.home_access().is_some() && Settings::secret().is_empty()));
+        let mut policies =
+            Self { web, has_region_store, domains: Arc::default(), offices, trees, in_force: Vec::new() };
         let errors = policies.apply(files, false);
         if !errors.is_empty() {
             return Err(errors);
@@ -99,7 +108,7 @@ impl Policies {
         let versions = listing.iter().map(|(file, stamp)| {
             let old = self.in_force.iter().find(|old| old.file == *file);
             let changed = reread_all || old.is_none_or(|old| old.stamp != *stamp);
-            (changed.then(|| load(file, *stamp, &self.web, &mut errors)).flatten(), old.cloned())
+            (changed.then(|| self.load_file(file, *stamp, &mut errors)).flatten(), old.cloned())
         });
         let mut versions: Vec<_> = versions.collect();
 
@@ -116,6 +125,7 @@ impl Policies {
             next.extend(new.or_else(|| old.filter(&mut admit)));
         }
         self.domains.replace(next.iter().filter_map(InForce::domain));
+        self.offices.replace(next.iter().filter_map(InForce::office));
         self.trees.replace(catalogue.forest);
         for entry in &loaded {
             self.announce(entry);
@@ -128,7 +138,7 @@ impl Policies {
         let (domain, file) = (entry.name(), entry.file.display());
         match &entry.content {
             Content::Tree(tree) => tracing::info!(domain, rules = tree.count_rules(), %file, "descriptor tree loaded"),
-            Content::Policy(loaded, _) => {
+            Content::Policy { domain: loaded, .. } => {
                 let rules = &loaded.policy.rules;
                 tracing::info!(domain, rules = rules.len(), %file, "policy loaded");
                 if !self.has_region_store
@@ -142,24 +152,27 @@ impl Policies {
             }
         }
     }
-}
 
-fn load(file: &Path, stamp: Option<Stamp>, web: &Arc<Web>, errors: &mut Vec<FileProblem>) -> Option<InForce> {
-    let (document, problems) = Document::load(file);
-    for problem in problems {
-        match problem.problem.severity {
-            Severity::Error => errors.push(problem),
-            Severity::Warning => tracing::warn!("{problem}"),
+    fn load_file(&self, file: &Path, stamp: Option<Stamp>, errors: &mut Vec<FileProblem>) -> Option<InForce> {
+        let (document, problems) = Document::load(file);
+        for problem in problems {
+            match problem.problem.severity {
+                Severity::Error => errors.push(problem),
+                Severity::Warning => tracing::warn!("{problem}"),
+            }
         }
+        let content = match document? {
+            Document::Tree(tree) => Content::Tree(tree.into()),
+            Document::Policy(loaded) => self
+                .put_in_service(*loaded)
+                .map_err(|problem| errors.push(FileProblem { file: file.into(), problem }))
+                .ok()?,
+        };
+        Some(InForce { file: file.into(), stamp, content })
     }
-    let content = match document? {
-        Document::Tree(tree) => Content::Tree(tree.into()),
-        Document::Policy(loaded) => {
-            let Loaded { policy, domain_at } = *loaded;
-            let domain = outbound::put_in_service(policy, web)
-                .map_err(|problem| errors.push(FileProblem { file: file.into(), problem }));
-            Content::Policy(domain.ok()?.into(), domain_at)
-        }
-    };
-    Some(InForce { file: file.into(), stamp, content })
+
+    fn put_in_service(&self, Loaded { policy, domain_at }: Loaded) -> Result<Content, Problem> {
+        let domain = Arc::new(outbound::put_in_service(policy, &self.web)?);
+        Ok(Content::Policy { office: self.offices.prepare(&domain, &self.web)?, domain, domain_at })
+    }
 }

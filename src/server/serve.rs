@@ -1,6 +1,6 @@
 //! `tidegate serve`.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use tokio::sync::watch;
 
@@ -22,9 +22,13 @@ use super::{
     worker::{Port, Services, Workers},
 };
 use crate::{
-    admin::{Admin, Guard, OrderBook},
+    admin::{Admin, DeadLetters, Guard, OrderBook},
+    codes::{Couriers, Desk, Seal},
     compat::{Behaviour, Naming, TreeDoor, Trees},
-    doors::{Doors, SERVICE_NAMES, grpc_routes, serve_http},
+    doors::{
+        Doors, HttpRequest, HttpResponse, SERVICE_NAMES, grpc_routes, proto::tidegate::v1::codes_server::CodesServer,
+        serve_http,
+    },
     engine::{Engine, Holds},
     outbound::{Web, install_metrics},
     policy,
@@ -44,8 +48,7 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     let paths = settings.config.clone();
     let files = FileWatch::new(move || policy::list_files(&paths));
     let mut policies =
-        Policies::load(&files.attempted, web.clone(), trees.clone(), settings.stores.region_store.is_some())
-            .map_err(ServeError::Policy)?;
+        Policies::load(&files.attempted, web.clone(), trees.clone(), &settings.stores).map_err(ServeError::Policy)?;
     if let Some(name) = &settings.default_domain
         && policies.domains.get(name.as_bytes()).is_none()
     {
@@ -60,24 +63,27 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
 
     let (health, holds) =
         (Health::new(SERVICE_NAMES, true).await, Arc::new(Holds::new(settings.max_hold, settings.max_held)));
-    let engine = || Engine {
-        domains: policies.domains.clone(),
-        store: stores.for_worker(),
-        store_timeout: settings.stores.store_timeout,
-        holds: holds.clone(),
-        digester: digester.clone(),
+    let seal = Arc::new(Seal::new(&Settings::secret()).map_err(io::Error::other)?);
+    let desk = || {
+        let ((store, vault), domains) = (stores.for_worker(), policies.domains.clone());
+        let store_timeout = settings.stores.store_timeout;
+        let engine = Engine { domains, store, store_timeout, holds: holds.clone(), digester: digester.clone() };
+        Desk { engine, vault, offices: policies.offices.clone(), seal: seal.clone() }
     };
-    let api = start_admin(engine(), &stores).await;
+    let couriers = Couriers::start(desk());
+    let api = start_admin(&couriers, &stores).await;
     let mut chores = Some((syslog, web));
     let workers = Workers::start(settings.workers, || {
-        let engine = engine();
+        let desk = Arc::new(desk());
+        let engine = desk.engine.clone();
         let other_domains =
             Box::new(TreeDoor { engine: engine.clone(), trees: trees.clone(), per_second: Place::Home });
         let (default_domain, closing) = (settings.default_domain.clone(), watch::Sender::new(false));
         let doors = Arc::new(Doors { engine, default_domain, other_domains, closing: closing.clone() });
         Ok(Services {
-            grpc: health.add_grpc_introspection(grpc_routes(&doors))?,
-            http: pages(doors.clone(), |doors, request| async move { serve_http(&doors, request).await }),
+            grpc: health
+                .add_grpc_introspection(grpc_routes(&doors).add_service(CodesServer::from_arc(desk.clone())))?,
+            http: pages(Arc::new((doors.clone(), desk)), answer_http),
             closing,
             holds: holds.clone(),
             chores: chores.take().map(|(syslog, web)| Chores { syslog, web, doors }),
@@ -109,14 +115,31 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
         () = leave => {}
     }
     workers.finish().await;
+    couriers.finish().await;
     stores.leases.return_all().await;
     Ok(())
 }
 
+async fn answer_http(both: Arc<(Arc<Doors>, Arc<Desk>)>, request: HttpRequest) -> HttpResponse {
+    let (doors, desk) = &*both;
+    // In a box, so that the doors' calls do not carry its size.
+    let answer = if Desk::serves(&request) {
+        Box::pin(desk.serve_http(request)).await
+    } else {
+        serve_http(doors, request).await
+    };
+    answer.unwrap_or_else(Into::into)
+}
+
 /// The operators' orders are in force before the first request, unless the store is away.
-async fn start_admin(engine: Engine, stores: &Stores) -> Admin {
+async fn start_admin(couriers: &Arc<Couriers>, stores: &Stores) -> Admin {
+    let (engine, couriers) = (couriers.desk().engine.clone(), couriers.clone());
+    let dead_letters: DeadLetters = Box::new(move |domain| {
+        let couriers = couriers.clone();
+        Box::pin(async move { couriers.desk().dead_letters(&domain).await })
+    });
     let (is_shared, stores) = (stores.is_shared(), stores.for_upkeep());
     let orders = OrderBook::new(stores[0].clone(), engine.domains.clone());
     orders.follow(Duration::from_secs(1)).await;
-    Admin { engine, stores, is_shared, orders, guard: Guard::new(Guard::token().as_deref()) }
+    Admin { engine, stores, is_shared, orders, dead_letters, guard: Guard::new(Guard::token().as_deref()) }
 }

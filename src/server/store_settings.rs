@@ -67,6 +67,10 @@ pub struct StoreSettings {
     #[arg(long, env = "TIDEGATE_MAX_KEYS", value_name = "N", default_value = "1000000")]
     pub max_keys: NonZeroUsize,
 
+    /// The most one-time codes of a domain that may wait to be sent
+    #[arg(long, env = "TIDEGATE_MAX_QUEUED_CODES", value_name = "N", default_value = "250000")]
+    pub max_queued_codes: NonZeroUsize,
+
     /// How many instances share the store. While it is down, each allows its share of a limit
     #[arg(long, env = "TIDEGATE_REPLICAS", value_name = "N", default_value = "1")]
     pub replicas: NonZeroU64,

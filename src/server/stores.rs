@@ -1,12 +1,14 @@
 //! Stacks the store's layers for each worker.
 
 use std::{
+    num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{ServeError, Settings, store_settings::StoreSettings};
 use crate::{
+    codes::{MemoryVault, RedisVault, Vault},
     limit::SystemClock,
     request::Digester,
     store::{
@@ -52,6 +54,8 @@ pub struct Stores {
     home: Shared,
     region: Option<Shared>,
     pub leases: Arc<Leases>,
+    memory_vault: Arc<MemoryVault>,
+    max_queued_codes: NonZeroUsize,
 }
 
 impl Stores {
@@ -79,7 +83,8 @@ impl Stores {
         }
         let leases = Leases::new(watch_home(&home, settings));
         tokio::spawn(return_idle_leases(leases.clone()));
-        Ok(Self { home, region, leases })
+        let memory_vault = Arc::new(MemoryVault::new(settings.max_keys, settings.max_queued_codes));
+        Ok(Self { home, region, leases, memory_vault, max_queued_codes: settings.max_queued_codes })
     }
 
     /// The home store, and then any region's, on the current runtime.
@@ -91,9 +96,17 @@ impl Stores {
         self.home.redis.is_some()
     }
 
-    /// Its tasks run on the current runtime.
-    pub fn for_worker(&self) -> Arc<dyn Store> {
-        let home = self.home.connect();
+    /// The counters and the codes, which share connections. Their tasks run on the current runtime.
+    pub fn for_worker(&self) -> (Arc<dyn Store>, Arc<dyn Vault>) {
+        match self.home.redis.as_ref().map(RedisStore::start) {
+            Some(redis) => {
+                (self.layered(Arc::new(redis.clone())), Arc::new(RedisVault::new(redis, self.max_queued_codes)))
+            }
+            None => (self.layered(self.home.memory.clone()), self.memory_vault.clone()),
+        }
+    }
+
+    fn layered(&self, home: Arc<dyn Store>) -> Arc<dyn Store> {
         if self.home.redis.is_none() && self.region.is_none() {
             return home;
         }

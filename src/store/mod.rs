@@ -23,21 +23,33 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::redis::{Access, AccessError, BadUrl, Deployment, Password, RedisStore, RedisUrl, TlsFiles};
+pub(crate) use self::redis::join_lua;
+pub use self::redis::{Access, AccessError, BadUrl, Deployment, Password, RedisStore, RedisUrl, Script, TlsFiles};
 pub use fallback::Fallback;
 pub use key::{Key, KeyBuilder, escape_name};
 pub use lease::{Leases, Leasing};
-pub use memory::MemoryStore;
+pub use memory::{MemoryStore, report_eviction};
 pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Place, Plan, Reading, Readings, Receipts, Renewal};
 pub use refusals::RecentRefusals;
 pub use split::{Site, Split};
 pub use stand_in::StandIn;
+pub use table::Table;
 pub use upkeep::{BanPage, Cursor, Listed, Upkeep};
 
 /// No request waits for a refund, so a slow store is worth waiting for.
 pub const SETTLING_PATIENCE: Duration = Duration::from_secs(2);
 
+/// The deadline for a call that no request waits for.
+pub fn patience() -> Instant {
+    Instant::now() + SETTLING_PATIENCE
+}
+
 pub type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>> + Send + 'a>>;
+/// A call that has its answer at once.
+pub fn ready<'a, T: Send + 'a>(answer: T) -> Call<'a, T> {
+    Box::pin(std::future::ready(Ok(answer)))
+}
+
 pub type Renewing<'a> = &'a (dyn Fn(&Receipts) -> Renewal + Sync);
 
 /// A ticket that has been spent, or one store's part of it.

@@ -12,7 +12,7 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    Call, Charge, Effect, Key, Mode, Plan, Reading, Readings, Redeemed, Renewing, SETTLING_PATIENCE, Store, StoreError,
+    Call, Charge, Effect, Key, Mode, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError, patience,
     ticket::{self, Keeper, Whereabouts},
 };
 use crate::limit::{Algorithm, Wait};
@@ -125,7 +125,7 @@ impl Split {
         parts.retain(|part| refused && part.plan.passed(&part.readings_in(&readings)));
         if !parts.is_empty() {
             // In a task, so that it outlasts a caller who cannot wait for it.
-            let undoing = tokio::spawn(undo_all(parts, readings.clone(), Instant::now() + SETTLING_PATIENCE));
+            let undoing = tokio::spawn(undo_all(parts, readings.clone(), patience()));
             tokio::time::timeout_at(deadline.into(), undoing).await.ok();
             for (charge, reading) in plan.charges.iter().zip(&mut readings) {
                 *reading = reading.map(|reading| as_if_undone(charge, reading));

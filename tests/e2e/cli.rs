@@ -29,7 +29,8 @@ fn the_examples_and_the_manuals_policies_are_valid_without_warnings() {
     assert!(files.len() > 2);
     for file in files {
         let (code, output) = run(folder.path(), &["validate", file.to_str().unwrap()]);
-        assert!(code == 0 && output.lines().all(|line| line.contains(": ok: ")), "{output}");
+        let is_expected = |line: &str| line.contains(": ok: ") || line.contains("only for local trials");
+        assert!(code == 0 && output.lines().all(is_expected), "{output}");
     }
 }
 

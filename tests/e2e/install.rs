@@ -69,6 +69,8 @@ fn the_schema_has_the_parsers_keys() {
         ("/properties/attributes/additionalProperties", "attributes: { a: { STRANGE } }"),
         ("/properties/challenge", "challenge: { STRANGE }"),
         ("/properties/alerts", "alerts: { STRANGE }"),
+        ("/properties/providers/additionalProperties", "codes: { a: {} }\nproviders: { a: { STRANGE } }"),
+        ("/properties/codes/additionalProperties", "codes: { a: { STRANGE } }"),
         ("/definitions/rule", "rules: [{ STRANGE }]"),
         ("/definitions/limit", "rules: [{ name: r, limits: [{ STRANGE }] }]"),
     ] {

@@ -10,6 +10,7 @@ mod admin;
 mod check_api;
 mod cli;
 mod cluster;
+mod codes;
 mod concurrency;
 mod console;
 mod datacenters;

@@ -12,7 +12,9 @@ use crate::{
 /// It gives the description's examples something to find.
 const POLICY: &str = "
 domain: shop
-attributes: { user: {} }
+attributes: { user: {}, phone: { type: phone } }
+providers: { trial: { type: log } }
+codes: { login: { to: phone, text: '{code}', providers: trial } }
 rules:
   - { name: api, key: [user], limits: [{ sliding: 1/hour, action: ban, for: 1h }] }
   - { name: pair, key: [user, ip], limits: [{ fixed: 9/day, shadow: true }, { bandwidth: { download: 1k } }] }
@@ -27,6 +29,10 @@ const CALLS: &[(&str, &str, u16)] = &[
     ("post", "/v1/check", 429),
     ("get", "/v1/auth-request/{domain}", 200),
     ("post", "/v1/gate/{domain}", 200),
+    ("post", "/v1/codes/send", 202),
+    ("get", "/v1/codes/{id}", 200),
+    ("post", "/v1/codes/verify", 400),
+    ("get", "/v1/dead-letters", 200),
     ("post", "/v1/explain", 200),
     ("post", "/v1/inspect", 200),
     ("get", "/v1/status", 200),
@@ -62,8 +68,10 @@ fn each_example_gets_an_answer_of_the_described_shape() {
     for &(method, path, status) in CALLS {
         let operation = format!("/paths/{}/{method}", path.replace('/', "~1"));
         let is_for_operators = description.pointer(&operation).unwrap()["tags"][0] != "Decisions";
-        let (port, target) =
-            (if is_for_operators { instance.admin } else { instance.http }, path.replace("{domain}", "shop"));
+        let (port, target) = (
+            if is_for_operators { instance.admin } else { instance.http },
+            path.replace("{domain}", "shop").replace("{id}", given["id"].as_str().unwrap_or("")),
+        );
         let call = match body_at(&description, &format!("{operation}/requestBody")) {
             None => http::Call::new(port, &method.to_uppercase(), &target),
             Some(body) => {
@@ -85,7 +93,9 @@ fn each_example_gets_an_answer_of_the_described_shape() {
             Some(body) => {
                 let answer = response.json();
                 assert_eq!(schemas.check(&format!("{body}/schema"), &answer), Ok(()), "{path}: {answer}");
-                for (name, value) in [("ticket", &answer["ticket"]), ("id", &answer["bans"][1]["id"])] {
+                for (name, value) in
+                    [("ticket", &answer["ticket"]), ("id", &answer["id"]), ("id", &answer["bans"][1]["id"])]
+                {
                     given[name] = if value.is_null() { given[name].take() } else { value.clone() };
                 }
             }

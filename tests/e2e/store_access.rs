@@ -18,7 +18,7 @@ const PASSWORD: &str = "hunter/2@";
 const ACL: &str = "ACL SETUSER tidegate on >hunter/2@ ~tg:* +eval +evalsha +time +mget +get +getdel +set +del +hget +hgetall +hset +hdel +scan +incr +incrby \
                    +info +wait +role +ping +select +asking +readonly +cluster|slots";
 
-fn require_login(redis: &Redis) {
+pub fn require_login(redis: &Redis) {
     let mut connection = redis.connect();
     for line in [ACL, "ACL SETUSER default resetpass >other"] {
         redis::Cmd::new().arg(line.split(' ').collect::<Vec<_>>()).exec(&mut connection).unwrap();

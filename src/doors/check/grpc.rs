@@ -34,7 +34,7 @@ impl Tidegate for Doors {
             dry_run: message.dry_run,
             ..grpc::request_of(&call)
         };
-        Ok(Response::new(response_of(&self.engine.decide(&domain, &request).await?)))
+        Ok(Response::new(grpc_response(&self.engine.decide(&domain, &request).await?)))
     }
 
     async fn report(&self, call: tonic::Request<ReportRequest>) -> Result<Response<ReportResponse>, Status> {
@@ -51,7 +51,7 @@ impl Tidegate for Doors {
     }
 }
 
-fn response_of(decision: &Decision<'_>) -> CheckResponse {
+pub fn grpc_response(decision: &Decision<'_>) -> CheckResponse {
     let answer = Answer::of(decision);
     let limits = answer.limits.iter().map(|status| {
         let (remaining, remaining_money) = match status.remaining {

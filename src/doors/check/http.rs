@@ -3,19 +3,18 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use http::StatusCode;
-use serde::{Deserialize, Deserializer, de::Error};
-use serde_json::value::RawValue;
+use serde::{Deserialize, Serialize};
 
 use super::{Answer, token_field};
 use crate::{
     doors::{
         Doors,
-        http::{HttpError, HttpRequest, HttpResponse, json_response, read_body, request_of},
+        http::{HttpError, HttpRequest, HttpResponse, Scalar, json_response, parse_json, read_body, request_of},
         outcomes::{self, Report},
         reply,
     },
-    engine::Usage,
-    request::{Cost, Field, Request, scalar_text},
+    engine::{Decision, Usage},
+    request::{Cost, Field, Request},
 };
 
 #[derive(Deserialize)]
@@ -42,24 +41,20 @@ struct Outcome<'b> {
     alive: Option<bool>,
 }
 
-struct Scalar<'b>(Cow<'b, [u8]>);
-
-impl<'de: 'b, 'b> Deserialize<'de> for Scalar<'b> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = scalar_text(<&RawValue>::deserialize(deserializer)?);
-        text.map(Self).ok_or_else(|| D::Error::custom("a value must be a string, number, boolean or null"))
+/// With the headers that the client should get.
+pub fn http_response(decision: &Decision<'_>, status: u16, body: &impl Serialize) -> HttpResponse {
+    let mut response = json_response(StatusCode::from_u16(status).unwrap_or(StatusCode::TOO_MANY_REQUESTS), body);
+    for (name, value) in reply::headers(decision) {
+        response.headers_mut().insert(name, value);
     }
-}
-
-fn parse<'b, T: Deserialize<'b>>(body: &'b [u8]) -> Result<T, HttpError> {
-    serde_json::from_slice(body).map_err(|error| HttpError::BadRequest(error.to_string()))
+    response
 }
 
 impl Doors {
     pub(in crate::doors) async fn check_over_http(&self, call: HttpRequest) -> Result<HttpResponse, HttpError> {
         let (head, body) = call.into_parts();
         let body = read_body(body).await?;
-        let question: Question<'_> = parse(&body)?;
+        let question: Question<'_> = parse_json(&body)?;
         let domain = self.domain(question.domain.as_bytes(), "check")?;
 
         let attributes = question.attributes.iter().flatten();
@@ -72,17 +67,12 @@ impl Doors {
         };
         let decision = self.engine.decide(&domain, &request).await?;
 
-        let status = StatusCode::from_u16(decision.status()).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
-        let mut response = json_response(status, &Answer::of(&decision));
-        for (name, value) in reply::headers(&decision) {
-            response.headers_mut().insert(name, value);
-        }
-        Ok(response)
+        Ok(http_response(&decision, decision.status(), &Answer::of(&decision)))
     }
 
     pub(in crate::doors) async fn report_over_http(&self, call: HttpRequest) -> Result<HttpResponse, HttpError> {
         let body = read_body(call.into_body()).await?;
-        let outcome: Outcome<'_> = parse(&body)?;
+        let outcome: Outcome<'_> = parse_json(&body)?;
         let mut usage = Usage::default();
         for (name, number) in outcome.usage.into_iter().flatten().filter_map(|(name, number)| Some((name, number?))) {
             usage.add(&*name, number.0);

@@ -6,6 +6,7 @@ mod http;
 use serde::{Serialize, Serializer, ser::Error};
 use serde_json::value::RawValue;
 
+pub use self::{grpc::grpc_response, http::http_response};
 use crate::{
     engine::Decision,
     limit::{Money, micros, seconds_up},
@@ -14,12 +15,12 @@ use crate::{
 };
 
 /// A `captcha_token` supplies the attribute of that name.
-fn token_field(token: &[u8]) -> Field<'_> {
+pub fn token_field(token: &[u8]) -> Field<'_> {
     Field::new(b"captcha_token", token)
 }
 
 #[derive(Serialize)]
-struct Answer<'d> {
+pub struct Answer<'d> {
     decision: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     rule: Option<&'d str>,
@@ -77,7 +78,7 @@ impl Serialize for Remaining {
 }
 
 impl<'d> Answer<'d> {
-    fn of(decision: &'d Decision<'_>) -> Self {
+    pub fn of(decision: &'d Decision<'_>) -> Self {
         let refusal = decision.refusal.as_ref();
         let limits = decision.standings.iter().filter_map(|standing| {
             let remaining = standing.reading?.remaining;

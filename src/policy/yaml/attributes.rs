@@ -37,6 +37,9 @@ pub fn read_schema(policy: &Fields<'_>, report: &mut Report) -> Schema {
     schema.client_ip = report.keep(client_ip).flatten().unwrap_or_default();
     schema.routes = report.keep(policy.read("routes", read_routes)).flatten().unwrap_or_default();
 
+    if !schema.routes.is_empty() {
+        schema.known_values.push((AttributeId::ROUTE, schema.routes.iter().map(|(name, _)| name.clone()).collect()));
+    }
     if let Some((key, _)) = policy.entry("routes")
         && !schema[AttributeId::ROUTE].sources.contains(&Source::Routes)
     {

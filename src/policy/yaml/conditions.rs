@@ -60,8 +60,9 @@ fn read_test(
     schema: &Schema,
     report: &mut Report,
 ) -> Result<(AttributeId, Patterns), Problem> {
-    if id == AttributeId::ROUTE && !schema.routes.is_empty() {
-        patterns.iter().filter_map(|pattern| unknown_route(pattern, schema)).for_each(|warning| report.add(warning));
+    if let Some((_, known)) = schema.known_values.iter().find(|(attribute, _)| *attribute == id) {
+        let warnings = patterns.iter().filter_map(|pattern| unknown_value(pattern, &schema[id].name, known));
+        warnings.for_each(|warning| report.add(warning));
     }
     Ok((id, self::patterns(patterns, schema[id].kind)?))
 }
@@ -73,15 +74,15 @@ pub fn patterns<'n>(nodes: impl IntoIterator<Item = &'n Node>, kind: Kind) -> Re
     })
 }
 
-/// Only a warning, since a caller may supply routes of its own.
-fn unknown_route(pattern: &Node, schema: &Schema) -> Option<Problem> {
-    let name = pattern.text("a route").ok().filter(|name| !name.contains('*'))?;
-    let routes = schema.routes.iter().map(|(route, _)| route.as_str());
-    if routes.clone().any(|route| route == name) {
+/// Only a warning, since a caller may supply values of its own.
+fn unknown_value(pattern: &Node, attribute: &str, known: &[String]) -> Option<Problem> {
+    let value = pattern.text("a value").ok().filter(|value| !value.contains('*'))?;
+    if known.iter().any(|known| known == value) {
         return None;
     }
-    let mend = node::suggest(name, routes).unwrap_or_else(|| "add it there, unless callers supply it".into());
-    Some(pattern.problem(format!("`routes` has no `{name}`"), mend).into_warning())
+    let mend = node::suggest(value, known.iter().map(String::as_str));
+    let mend = mend.unwrap_or_else(|| "correct it, unless callers supply it".into());
+    Some(pattern.problem(format!("the policy has no {attribute} `{value}`"), mend).into_warning())
 }
 
 pub fn wildcards<'n>(patterns: impl IntoIterator<Item = &'n Node>, kind: Kind) -> Result<Wildcards, Problem> {

@@ -5,7 +5,7 @@ use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 use super::{Context, node::Node, options::Options, quantities};
 use crate::{
     limit::{Algorithm, BanTerms, Wait},
-    policy::{Action, CostSource, Problem, Settlement, Statuses},
+    policy::{Action, CostSource, Outcome, Outcomes, Problem, Settlement},
 };
 
 const FORGET_AFTER: Duration = Duration::from_hours(7 * 24);
@@ -92,30 +92,45 @@ pub fn read_settlement(
     algorithm: &Algorithm,
     cost: &CostSource,
     is_budget: bool,
+    context: &Context<'_>,
 ) -> Result<Option<Settlement>, Problem> {
     if let Algorithm::Concurrent(slots) = algorithm {
         let (refund_on, reset_on) = Default::default();
         return Ok(Some(Settlement { refund_on, reset_on, expire_after: slots.expire_after }));
     }
-    let statuses = |node: &Node| node.items().iter().map(read_statuses).collect::<Result<_, _>>().map(Statuses);
-    let refund_on = options.read("refund_on", statuses)?.unwrap_or_default();
-    let reset_on = if is_budget { None } else { options.read("reset_on", statuses)? }.unwrap_or_default();
-    if refund_on.0.is_empty() && reset_on.0.is_empty() && !matches!(cost, CostSource::Reported { .. }) {
+    let outcomes = |node: &Node| read_outcomes(node, context);
+    let refund_on = options.read("refund_on", outcomes)?.unwrap_or_default();
+    let reset_on = if is_budget { None } else { options.read("reset_on", outcomes)? }.unwrap_or_default();
+    if refund_on.is_empty() && reset_on.is_empty() && !matches!(cost, CostSource::Reported { .. }) {
         return Ok(None);
     }
-    let expire_after = options.read("expire_after", quantities::positive_duration)?.unwrap_or(EXPIRE_AFTER);
+    // A ticket must outlive its code.
+    let default = EXPIRE_AFTER.max(2 * context.longest_code_life.unwrap_or_default());
+    let expire_after = options.read("expire_after", quantities::positive_duration)?.unwrap_or(default);
     Ok(Some(Settlement { refund_on, reset_on, expire_after }))
+}
+
+fn read_outcomes(node: &Node, context: &Context<'_>) -> Result<Outcomes, Problem> {
+    let mut outcomes = Outcomes::default();
+    for item in node.items() {
+        match item.choice(&[Outcome::VERIFIED, Outcome::UNDELIVERED].map(|name| (name, name))) {
+            Ok(name) if context.longest_code_life.is_some() => outcomes.names.push(name),
+            Ok(name) => return Err(item.problem(format!("only a one-time code can be `{name}`"), "add `codes`")),
+            Err(_) => outcomes.statuses.push(read_statuses(item)?),
+        }
+    }
+    Ok(outcomes)
 }
 
 fn read_statuses(node: &Node) -> Result<RangeInclusive<u16>, Problem> {
     let text = node.word("a status")?.to_ascii_lowercase();
     match (text.parse::<u16>(), text.strip_suffix("xx").map(str::parse::<u16>)) {
         (Ok(status @ 100..=599), _) => Ok(status..=status),
-        (_, Some(Ok(4))) => Ok(400..=Statuses::CLIENT_ABORT - 1),
+        (_, Some(Ok(4))) => Ok(400..=Outcome::CLIENT_ABORT - 1),
         (_, Some(Ok(class @ 1..=5))) => Ok(class * 100..=class * 100 + 99),
-        _ => {
-            Err(node
-                .problem(format!("`{text}` is not a status"), "write one like `401`, a class like `5xx`, or a list"))
-        }
+        _ => Err(node.problem(
+            format!("`{text}` is not a status"),
+            "write one like `401`, a class like `5xx`, `undelivered`, `verified`, or a list",
+        )),
     }
 }

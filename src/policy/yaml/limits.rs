@@ -130,7 +130,7 @@ fn read_limit(
         key_stem: String::new(),
         amount: numbers.amount,
         period: numbers.period,
-        settlement: consequences::read_settlement(options, &numbers.algorithm, &cost, is_budget)?,
+        settlement: consequences::read_settlement(options, &numbers.algorithm, &cost, is_budget, context)?,
         algorithm: numbers.algorithm,
         budget: is_budget.then(|| read_budget(options)).transpose()?,
         counts_attempts: !is_budget && !has_slots && read_counting(options, &action)?,

@@ -3,12 +3,14 @@
 mod algorithms;
 mod attributes;
 mod bandwidth;
+mod codes;
 mod conditions;
 mod consequences;
 mod costs;
 mod limits;
 mod node;
 mod options;
+mod providers;
 mod quantities;
 mod rules;
 mod services;
@@ -43,6 +45,8 @@ const KEYS: &[&str] = &[
     "rules",
     "challenge",
     "alerts",
+    "providers",
+    "codes",
 ];
 
 /// The policy unless it has errors, and its errors and warnings in the order of the file.
@@ -100,6 +104,8 @@ struct Context<'a> {
     zone: &'a TimeZone,
     schema: &'a Schema,
     challenge: Option<&'a Challenge>,
+    /// `None` where the policy has no codes.
+    longest_code_life: Option<Duration>,
 }
 
 fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
@@ -113,13 +119,16 @@ fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
     let mut schema = attributes::read_schema(&fields, report);
     let challenge = report.keep(fields.read("challenge", |node| services::read_challenge(node, &mut schema))).flatten();
     let webhook = report.keep(fields.read("alerts", services::read_alerts)).flatten();
+    let codes = codes::read(&fields, &mut schema, report);
     let mut list = |key| -> Condition {
         let condition = fields.read(key, |node| conditions::read_list(node, &schema, report));
         report.keep(condition).flatten().unwrap_or_default()
     };
     let (block, allow) = (list("block"), list("allow"));
 
-    let context = Context { domain, zone: &zone, schema: &schema, challenge: challenge.as_ref() };
+    let longest_code_life =
+        codes.as_ref().map(|codes| codes.purposes.iter().map(|purpose| purpose.ttl).max().unwrap_or_default());
+    let context = Context { domain, zone: &zone, schema: &schema, challenge: challenge.as_ref(), longest_code_life };
     let rule_nodes = fields.list("rules");
     if rule_nodes.is_empty() && block.alternatives.is_empty() {
         let problem = domain_node.problem("this policy lets every request pass", "add `rules` or a `block` list");
@@ -138,8 +147,18 @@ fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
     }
 
     let sets_bandwidth = rules.iter().any(|rule| rule.bandwidth.is_some());
-    let policy =
-        Policy { domain: domain.into(), headers, schema, block, allow, rules, sets_bandwidth, challenge, webhook };
+    let policy = Policy {
+        domain: domain.into(),
+        headers,
+        schema,
+        block,
+        allow,
+        rules,
+        sets_bandwidth,
+        challenge,
+        webhook,
+        codes,
+    };
     Ok(Loaded { policy, domain_at: domain_node.at })
 }
 

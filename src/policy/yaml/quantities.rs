@@ -1,6 +1,6 @@
 //! Counts, money, sizes, periods and quotas, in the spellings that people use.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use super::node::{Node, suggest};
 use crate::{
@@ -51,6 +51,11 @@ pub fn quota(node: &Node, unit: Unit) -> Result<(Quota, String), Problem> {
 
 pub fn count(node: &Node) -> Result<u64, Problem> {
     amount(node, Unit::Count)
+}
+
+pub fn count_within(node: &Node, range: RangeInclusive<u64>) -> Result<u64, Problem> {
+    let mend = || format!("choose one from {} to {}", range.start(), range.end());
+    Some(count(node)?).filter(|count| range.contains(count)).ok_or_else(|| node.problem("this is out of range", mend()))
 }
 
 pub fn amount(node: &Node, unit: Unit) -> Result<u64, Problem> {

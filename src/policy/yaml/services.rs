@@ -70,11 +70,17 @@ pub fn read_challenge(node: &Node, schema: &mut Schema) -> Result<Challenge, Pro
 
 pub fn read_alerts(node: &Node) -> Result<Webhook, Problem> {
     let fields = node.fields("`alerts`", &["webhook", "webhook_env"])?;
-    match (fields.get("webhook"), fields.get("webhook_env")) {
-        (Some(url), None) => web_address(url).map(Webhook::Url),
-        (None, Some(name)) => variable(name).map(Webhook::Variable),
+    read_webhook(node, &fields, ["webhook", "webhook_env"])
+}
+
+/// `keys` are those for the address itself, and for the variable that holds it.
+pub fn read_webhook(node: &Node, fields: &Fields<'_>, keys: [&str; 2]) -> Result<Webhook, Problem> {
+    match keys.map(|key| fields.get(key)) {
+        [Some(url), None] => web_address(url).map(Webhook::Url),
+        [None, Some(name)] => variable(name).map(Webhook::Variable),
         _ => {
-            Err(node.problem("`alerts` takes one of `webhook` and `webhook_env`", "give the address, or its variable"))
+            let cause = format!("this takes one of `{}` and `{}`", keys[0], keys[1]);
+            Err(node.problem(cause, "give the address, or its variable"))
         }
     }
 }
@@ -89,7 +95,7 @@ fn declare_token(fields: &Fields<'_>, schema: &mut Schema) -> Result<AttributeId
 }
 
 /// The text is not repeated, since it may be the secret itself.
-fn variable(node: &Node) -> Result<Variable, Problem> {
+pub fn variable(node: &Node) -> Result<Variable, Problem> {
     let name = node.word("a variable's name")?;
     if name.starts_with(|first: char| first.is_ascii_digit())
         || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
@@ -99,7 +105,7 @@ fn variable(node: &Node) -> Result<Variable, Problem> {
     Ok(Variable { name: name.into(), at: node.at })
 }
 
-fn web_address(node: &Node) -> Result<String, Problem> {
+pub fn web_address(node: &Node) -> Result<String, Problem> {
     let text = node.word("an address")?;
     is_web_address(text)
         .then(|| text.into())

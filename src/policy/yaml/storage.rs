@@ -23,7 +23,7 @@ pub fn read_place(options: &Options<'_, '_, '_>, limit: &Limit, unit: Unit) -> R
     let can_be_leased = matches!(limit.algorithm, Algorithm::Fixed { .. })
         && matches!(limit.action, Action::Reject | Action::Tag)
         && !limit.counts_attempts
-        && limit.settlement.as_ref().is_none_or(|settlement| settlement.reset_on.0.is_empty())
+        && limit.settlement.as_ref().is_none_or(|settlement| settlement.reset_on.is_empty())
         && scope != Some(Place::Region);
     let block = |node: &Node| match quantities::amount(node, unit)? {
         0 => Err(node.problem("a lease cannot be empty", "make it what an instance spends in a second or two")),

@@ -224,7 +224,7 @@ impl<'a> Locked<'a> {
     }
 }
 
-fn report_eviction() {
+pub fn report_eviction() {
     static LOG: Throttle = Throttle::occasional();
     metrics::counter!("tidegate_memory_evictions_total").increment(1);
     if let Some(suppressed) = LOG.admit() {

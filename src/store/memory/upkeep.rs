@@ -1,16 +1,10 @@
 //! The operators' list and the bans of one process.
 
-use std::future;
-
 use super::MemoryStore;
 use crate::{
     limit::Time,
-    store::{BanPage, Call, Cursor, Key, Listed, Upkeep, upkeep::FULL_PAGE},
+    store::{BanPage, Call, Cursor, Key, Listed, Upkeep, ready, upkeep::FULL_PAGE},
 };
-
-fn ready<'a, T: Send + 'a>(answer: T) -> Call<'a, T> {
-    Box::pin(future::ready(Ok(answer)))
-}
 
 impl Upkeep for MemoryStore {
     fn time(&self) -> Call<'_, Time> {

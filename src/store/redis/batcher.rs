@@ -46,7 +46,7 @@ pub struct Batcher {
     queue: mpsc::Receiver<Job>,
     /// Jobs taken from the queue and still to be sent, in order.
     waiting: Vec<Job>,
-    connected: Option<(Connection, StoreClock)>,
+    connected: Option<Connection>,
     link: watch::Sender<Link>,
     health: Health,
     /// In microseconds.
@@ -104,17 +104,14 @@ impl Batcher {
     /// Fails where the node is down. The connection is then given up, since its name may lead to
     /// another primary by now.
     async fn send_round(&mut self) -> Result<(), StoreError> {
-        let (connection, mut clock, is_new) = match self.connected.take() {
-            Some((connection, clock)) if !connection.is_closed() => (connection, clock, false),
-            _ => {
-                let (connection, clock) = Connection::open(self.deployment.access.client(&self.node)?).await?;
-                (connection, clock, true)
-            }
+        let (connection, is_new) = match self.connected.take() {
+            Some(connection) if !connection.is_closed() => (connection, false),
+            _ => (Connection::open(self.deployment.access.client(&self.node)?).await?, true),
         };
         self.take_from_queue();
 
         // A script for each slot. The calls go out together, as a pipeline.
-        let sent = Instant::now();
+        let (sent, clock) = (Instant::now(), connection.clock());
         let now = self.deployment.given_time().unwrap_or_else(|| clock.at_arrival(sent));
         for job in &mut self.waiting {
             job.slot = self.deployment.slot_of_plan(&job.plan, || now);
@@ -124,9 +121,7 @@ impl Batcher {
         let calls = join_all(groups.map(|jobs| self.call(&connection, clock, now, jobs))).await;
         let mut outcomes = Vec::with_capacity(self.waiting.len());
         for call in calls {
-            let (of_group, seen) = call?;
-            outcomes.extend(of_group);
-            clock = seen.unwrap_or(clock);
+            outcomes.extend(call?);
         }
         self.await_replicas(&connection).await?;
         let took = sent.elapsed();
@@ -138,7 +133,7 @@ impl Batcher {
         if is_new {
             self.link.send_replace(Some(Ok(connection.clone())));
         }
-        self.connected = Some((connection, clock));
+        self.connected = Some(connection);
         self.answer(outcomes);
         Ok(())
     }
@@ -154,15 +149,14 @@ impl Batcher {
         }
     }
 
-    /// Sends as many of the jobs as make one batch. Returns an outcome for each of them, and what
-    /// the call showed of the clock.
+    /// Sends as many of the jobs as make one batch. Returns an outcome for each of them.
     async fn call(
         &self,
         connection: &Connection,
         clock: StoreClock,
         now: Time,
         jobs: &[Job],
-    ) -> Result<(Vec<Outcome>, Option<StoreClock>), StoreError> {
+    ) -> Result<Vec<Outcome>, StoreError> {
         let Deployment { keyspace, timeout, .. } = &*self.deployment;
         let (sent, given_time) = (Instant::now(), self.deployment.given_time());
         let clock = given_time.map_or(clock, |time| StoreClock { time, sent, answered: sent });
@@ -170,23 +164,24 @@ impl Batcher {
         let give_up = jobs.iter().map(|job| job.deadline).fold(sent + MIN_PATIENCE.max(*timeout), Ord::max);
 
         let arguments = |command: &mut redis::Cmd| arguments::write(command, &batch, keyspace, &clock, given_time);
-        let connection = connection.asking(jobs.first().is_some_and(|job| job.detour == Detour::Asking));
-        let answer = connection.run(&script::BATCH, arguments, give_up).await.and_then(|packed: Vec<u8>| {
+        let caller = connection.asking(jobs.first().is_some_and(|job| job.detour == Detour::Asking));
+        let answer = caller.run(&script::BATCH, arguments, give_up).await.and_then(|packed: Vec<u8>| {
             let reply = Reply::read(&packed).ok_or(StoreError::Protocol)?;
-            Ok((reply.outcomes(&batch)?, Some(StoreClock { time: reply.now, sent, answered: Instant::now() })))
+            connection.set_clock(StoreClock { time: reply.now, sent, answered: Instant::now() });
+            Ok(reply.outcomes(&batch)?)
         });
-        let (mut outcomes, seen) = match answer {
+        let mut outcomes = match answer {
             Ok(answer) => answer,
             Err(CallError::Unfit(error) | CallError::Failed(error @ StoreError::TimedOut)) => return Err(error),
             Err(error) if jobs.is_empty() => return Err(error.into()),
             // A dropped connection fails only these. Whether the node is down, the next round tells.
-            Err(error) => (vec![Some(Err(error)); batch.size()], None),
+            Err(error) => vec![Some(Err(error)); batch.size()],
         };
         if batch.size() > 0 {
             self.batch_size.record(u32::try_from(batch.size()).unwrap_or(u32::MAX));
         }
         outcomes.resize(jobs.len(), None);
-        Ok((outcomes, seen))
+        Ok(outcomes)
     }
 
     /// Probes wait too, so the breaker stays open, and nothing more is charged, while replicas are missing.

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use redis::{
     AsyncConnectionConfig, Client, Cmd, FromRedisValue, PushInfo, PushKind, RedisError, Value,
     aio::{ConnectionLike, MultiplexedConnection},
@@ -39,12 +40,13 @@ pub enum CallError {
 pub struct Connection {
     redis: MultiplexedConnection,
     closed: Arc<AtomicBool>,
+    clock: Arc<Mutex<StoreClock>>,
     /// Each call is one that another node has sent here with `ASK`.
     asking: bool,
 }
 
 impl Connection {
-    pub async fn open(client: Client) -> Result<(Self, StoreClock), StoreError> {
+    pub async fn open(client: Client) -> Result<Self, StoreError> {
         let closed = Arc::new(AtomicBool::new(false));
         let flag = closed.clone();
         let config = AsyncConnectionConfig::new()
@@ -54,13 +56,20 @@ impl Connection {
                 flag.fetch_or(push.kind == PushKind::Disconnection, Ordering::Relaxed);
                 Ok::<_, ()>(())
             });
-        let connection =
-            Self { redis: client.get_multiplexed_async_connection_with_config(&config).await?, closed, asking: false };
+        let mut redis = client.get_multiplexed_async_connection_with_config(&config).await?;
+        let (sent, ask) = (Instant::now(), redis::cmd("TIME"));
+        let answer = tokio::time::timeout(CONNECT_TIMEOUT, ask.query_async(&mut redis)).await;
+        let (seconds, micros) = answer.map_err(|_| StoreError::TimedOut)??;
+        let clock = StoreClock { time: Time(micros) + Duration::from_secs(seconds), sent, answered: Instant::now() };
+        Ok(Self { redis, closed, clock: Arc::new(clock.into()), asking: false })
+    }
 
-        let sent = Instant::now();
-        let (seconds, micros) = connection.clone().query(&redis::cmd("TIME"), sent + CONNECT_TIMEOUT).await?;
-        let time = Time(micros) + Duration::from_secs(seconds);
-        Ok((connection, StoreClock { time, sent, answered: Instant::now() }))
+    pub fn clock(&self) -> StoreClock {
+        *self.clock.lock()
+    }
+
+    pub fn set_clock(&self, seen: StoreClock) {
+        *self.clock.lock() = seen;
     }
 
     pub fn is_closed(&self) -> bool {

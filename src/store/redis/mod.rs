@@ -28,8 +28,10 @@ use std::{
 
 use redis::{Cmd, FromRedisValue};
 
+pub(crate) use self::script::join_lua;
 pub use self::{
     access::{Access, AccessError, Password, TlsFiles},
+    script::Script,
     url::{BadUrl, RedisUrl},
 };
 use self::{directory::Directory, keyspace::Keyspace, router::Router, url::Layout};
@@ -79,6 +81,7 @@ impl Deployment {
 }
 
 /// On a sharded deployment, each plan's keys must be of one shard.
+#[derive(Clone)]
 pub struct RedisStore {
     deployment: Arc<Deployment>,
     router: Arc<Router>,
@@ -88,6 +91,44 @@ impl RedisStore {
     /// Its tasks run on the current runtime. It connects, and reconnects, by itself.
     pub fn start(deployment: &Arc<Deployment>) -> Self {
         Self { deployment: deployment.clone(), router: Router::start(deployment.clone()) }
+    }
+
+    /// Runs another module's script, at most once. Its keys must be of one shard. `ARGV[1]` is the
+    /// deadline in Redis's microseconds, and `arguments` adds the others.
+    pub async fn run<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        keys: &[Key],
+        arguments: impl Fn(&mut Cmd) + Sync,
+        deadline: Instant,
+    ) -> Result<T, StoreError> {
+        let (slot, arguments) = (keys.first().map_or(0, |key| self.deployment.slot(key)), &arguments);
+        let running = self.router.call(slot, 0, deadline, |lane, detour| async move {
+            let connection = lane.connection(detour).await?;
+            let latest = connection.clock().deadline(deadline);
+            let write = |command: &mut Cmd| {
+                command.arg(keys.len());
+                for key in keys {
+                    command.arg(self.deployment.keyspace.name(key));
+                }
+                arguments(command.arg(latest.0));
+            };
+            connection.run(script, write, deadline).await
+        });
+        running.await
+    }
+
+    /// `VERB KEY MORE…`
+    pub async fn on_key<T: FromRedisValue>(
+        &self,
+        verb: &str,
+        key: &Key,
+        more: &[&str],
+        deadline: Instant,
+    ) -> Result<T, StoreError> {
+        let mut command = redis::cmd(verb);
+        command.arg(self.deployment.keyspace.name(key)).arg(more);
+        self.query(self.deployment.slot(key), &command, deadline).await
     }
 
     async fn query<T: FromRedisValue>(&self, slot: u16, command: &Cmd, deadline: Instant) -> Result<T, StoreError> {
@@ -100,11 +141,9 @@ impl RedisStore {
 
     /// `verb` is `GET`, or `GETDEL` to spend it.
     async fn read_ticket(&self, verb: &str, ticket: &Key, deadline: Instant) -> Result<Option<Receipts>, StoreError> {
-        let (keyspace, mut command) = (&self.deployment.keyspace, redis::cmd(verb));
-        let value: Option<Vec<u8>> =
-            self.query(self.deployment.slot(ticket), command.arg(keyspace.name(ticket)), deadline).await?;
+        let value: Option<Vec<u8>> = self.on_key(verb, ticket, &[], deadline).await?;
         let malformed = || StoreError::Malformed(ticket.name().into());
-        value.map(|value| values::receipts(&value, keyspace).ok_or_else(malformed)).transpose()
+        value.map(|value| values::receipts(&value, &self.deployment.keyspace).ok_or_else(malformed)).transpose()
     }
 }
 

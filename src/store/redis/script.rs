@@ -7,15 +7,20 @@ pub struct Script {
     pub hash: String,
 }
 
-/// The first line makes Redis refuse the whole script while it is full or read-only.
-macro_rules! script {
-    ($($file:ident)*) => {
-        LazyLock::new(|| {
-            let source = concat!("#!lua\n", $(include_str!(concat!("lua/", stringify!($file), ".lua"))),*);
-            Script { source, hash: redis::Script::new(source).get_hash().into() }
-        })
-    };
+impl Script {
+    pub fn new(source: &'static str) -> Self {
+        Self { source, hash: redis::Script::new(source).get_hash().into() }
+    }
 }
 
-pub static BATCH: LazyLock<Script> = script!(numbers fixed sliding concurrent rate distinct mark batch);
-pub static RENEW: LazyLock<Script> = script!(numbers sliding concurrent renew);
+/// Joins files of the `lua` folder beside the caller. The first line makes Redis refuse the whole
+/// script while it is full or read-only.
+macro_rules! join_lua {
+    ($($file:ident)*) => {
+        std::sync::LazyLock::new(|| $crate::store::Script::new(concat!("#!lua\n", $(include_str!(concat!("lua/", stringify!($file), ".lua"))),*)))
+    };
+}
+pub(crate) use join_lua;
+
+pub static BATCH: LazyLock<Script> = join_lua!(numbers fixed sliding concurrent rate distinct mark batch);
+pub static RENEW: LazyLock<Script> = join_lua!(numbers sliding concurrent renew);

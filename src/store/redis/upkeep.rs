@@ -1,17 +1,15 @@
 //! The operators' list is one hash, and bans are found with `SCAN`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use redis::{Cmd, FromRedisValue};
 
 use super::{RedisStore, values};
 use crate::{
     limit::Time,
-    store::{BanPage, Call, Cursor, Key, Listed, StoreError, Upkeep, upkeep::FULL_PAGE},
+    store::{BanPage, Call, Cursor, Key, Listed, StoreError, Upkeep, patience, upkeep::FULL_PAGE},
 };
 
-const PATIENCE: Duration = Duration::from_secs(2);
 /// The field that no entry's id is.
 const VERSION: &str = "version";
 /// Each scan takes Redis about a millisecond.
@@ -19,17 +17,6 @@ const KEYS_IN_A_SCAN: usize = 1000;
 const SCANS_IN_A_PAGE: usize = 100;
 
 impl RedisStore {
-    async fn on_key<T: FromRedisValue>(
-        &self,
-        verb: &str,
-        key: &Key,
-        more: impl FnOnce(&mut Cmd) -> &mut Cmd,
-    ) -> Result<T, StoreError> {
-        let mut command = redis::cmd(verb);
-        more(command.arg(self.deployment.keyspace.name(key)));
-        self.query(self.deployment.slot(key), &command, Instant::now() + PATIENCE).await
-    }
-
     async fn scan_for_bans(&self, (node, mut cursor): Cursor) -> Result<(Vec<Key>, Option<Cursor>), StoreError> {
         let slots = self.router.slot_of_each_primary()?;
         let (Some(&slot), mut keys) = (slots.get(node), Vec::new()) else {
@@ -39,7 +26,7 @@ impl RedisStore {
             let mut scan = redis::cmd("SCAN");
             scan.arg(cursor).arg("MATCH").arg("*:ban*").arg("COUNT").arg(KEYS_IN_A_SCAN);
             let names: Vec<Vec<u8>>;
-            (cursor, names) = self.query(slot, &scan, Instant::now() + PATIENCE).await?;
+            (cursor, names) = self.query(slot, &scan, patience()).await?;
             keys.extend(names.iter().filter_map(|name| self.deployment.keyspace.read(name)).filter(Key::is_ban));
             if cursor == 0 {
                 return Ok((keys, (node + 1 < slots.len()).then_some((node + 1, 0))));
@@ -60,18 +47,18 @@ impl Upkeep for RedisStore {
     fn time(&self) -> Call<'_, Time> {
         Box::pin(async move {
             let (seconds, micros) =
-                self.query(self.deployment.slot(&list_key()), &redis::cmd("TIME"), Instant::now() + PATIENCE).await?;
+                self.query(self.deployment.slot(&list_key()), &redis::cmd("TIME"), patience()).await?;
             Ok(Time(micros) + Duration::from_secs(seconds))
         })
     }
 
     fn list_version(&self) -> Call<'_, Option<String>> {
-        Box::pin(async move { self.on_key("HGET", &list_key(), |command| command.arg(VERSION)).await })
+        Box::pin(async move { self.on_key("HGET", &list_key(), &[VERSION], patience()).await })
     }
 
     fn list(&self) -> Call<'_, Vec<Listed>> {
         Box::pin(async move {
-            let fields: Vec<Listed> = self.on_key("HGETALL", &list_key(), |command| command).await?;
+            let fields: Vec<Listed> = self.on_key("HGETALL", &list_key(), &[], patience()).await?;
             Ok(fields.into_iter().filter(|(id, _)| id != VERSION).collect())
         })
     }
@@ -79,13 +66,19 @@ impl Upkeep for RedisStore {
     fn change_list<'a>(&'a self, add: Option<&'a Listed>, remove: &'a [String], version: &'a str) -> Call<'a, ()> {
         Box::pin(async move {
             // What is replaced goes only once its successor stands, and the version changes last.
-            if let Some(entry) = add {
-                self.on_key::<()>("HSET", &list_key(), |command| command.arg(entry)).await?;
+            if let Some((id, text)) = add {
+                self.on_key::<()>("HSET", &list_key(), &[id, text], patience()).await?;
             }
             if !remove.is_empty() {
-                self.on_key::<()>("HDEL", &list_key(), |command| command.arg(remove)).await?;
+                self.on_key::<()>(
+                    "HDEL",
+                    &list_key(),
+                    &remove.iter().map(String::as_str).collect::<Vec<_>>(),
+                    patience(),
+                )
+                .await?;
             }
-            self.on_key("HSET", &list_key(), |command| command.arg(VERSION).arg(version)).await
+            self.on_key("HSET", &list_key(), &[VERSION, version], patience()).await
         })
     }
 
@@ -93,7 +86,7 @@ impl Upkeep for RedisStore {
         Box::pin(async move {
             let (keys, next) = self.scan_for_bans(from).await?;
             let found: Vec<Option<Vec<u8>>> =
-                try_join_all(keys.iter().map(|key| self.on_key("GET", key, |command| command))).await?;
+                try_join_all(keys.iter().map(|key| self.on_key("GET", key, &[], patience()))).await?;
             let marks = keys
                 .into_iter()
                 .zip(found)
@@ -103,6 +96,6 @@ impl Upkeep for RedisStore {
     }
 
     fn remove_mark<'a>(&'a self, key: &'a Key) -> Call<'a, bool> {
-        Box::pin(self.on_key("DEL", key, |command| command))
+        Box::pin(self.on_key("DEL", key, &[], patience()))
     }
 }

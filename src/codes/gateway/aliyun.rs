@@ -1,0 +1,94 @@
+//! Aliyun's `SendSms`, version 2017-05-25, signed with ACS3-HMAC-SHA256.
+
+use jiff::Timestamp;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::{Client, RequestBuilder, StatusCode};
+use serde_json::Value;
+
+use super::{
+    Api, Failure, Sms,
+    signing::{AccessKey, hmac_sha256, host_of, sha256_hex},
+};
+use crate::{
+    codes::seal,
+    policy::{AliyunAccount, Problem},
+};
+
+const ALGORITHM: &str = "ACS3-HMAC-SHA256";
+/// All but RFC 3986's unreserved characters.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+const BAD_NUMBER: &[&str] = &["isv.MOBILE_NUMBER_ILLEGAL", "isv.PHONE_NUMBER_ILLEGAL"];
+const DECLINED: &[&str] = &[
+    "isv.BUSINESS_LIMIT_CONTROL",
+    "isv.BLACK_KEY_CONTROL_LIMIT",
+    "isv.NOT_SUPPORTED_COUNTRY",
+    "isv.COUNTRY_RESTRICTED",
+    "isv.DOMESTIC_NUMBER_NOT_SUPPORTED",
+    "isv.CUSTOMER_REFUSED",
+    "isv.SMS_TEST_NUMBER_LIMIT",
+];
+
+pub struct Aliyun {
+    pub account: AliyunAccount,
+    pub key: AccessKey,
+}
+
+impl Aliyun {
+    pub fn new(account: &AliyunAccount) -> Result<Self, Problem> {
+        Ok(Self { account: account.clone(), key: AccessKey::read(&account.credentials)? })
+    }
+
+    pub fn signed(&self, client: &Client, sms: &Sms<'_>, now: Timestamp, nonce: &str) -> RequestBuilder {
+        let AliyunAccount { url, sign_name, parameters, .. } = &self.account;
+        let parameters: Value = parameters.iter().map(|(name, value)| (name, sms.fill(value))).collect();
+        // The signature needs these, and the headers, in the order of their names.
+        let query = [
+            ("OutId", sms.id),
+            ("PhoneNumbers", sms.to.trim_start_matches('+')),
+            ("SignName", sign_name),
+            ("TemplateCode", sms.wording),
+            ("TemplateParam", &parameters.to_string()),
+        ];
+        let query = query.map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, ESCAPED))).join("&");
+        let (date, body_hash) = (format!("{now:.0}"), sha256_hex(""));
+        let headers = [
+            ("host", host_of(url)),
+            ("x-acs-action", "SendSms"),
+            ("x-acs-content-sha256", &body_hash),
+            ("x-acs-date", &date),
+            ("x-acs-signature-nonce", nonce),
+            ("x-acs-version", "2017-05-25"),
+        ];
+
+        let names = headers.map(|(name, _)| name).join(";");
+        let lines = headers.map(|(name, value)| format!("{name}:{value}\n")).concat();
+        let request_hash = sha256_hex(&format!("POST\n/\n{query}\n{lines}\n{names}\n{body_hash}"));
+        let signature = hex::encode(hmac_sha256(self.key.secret.as_bytes(), &format!("{ALGORITHM}\n{request_hash}")));
+        let authorization =
+            format!("{ALGORITHM} Credential={},SignedHeaders={names},Signature={signature}", self.key.id);
+
+        let unsigned = [("authorization", &*authorization), ("accept", "application/json"), ("content-length", "0")];
+        let request = client.post(format!("{url}/?{query}"));
+        headers.into_iter().chain(unsigned).fold(request, |request, (name, value)| request.header(name, value))
+    }
+}
+
+impl Api for Aliyun {
+    fn request(&self, client: &Client, sms: &Sms<'_>) -> RequestBuilder {
+        let nonce = seal::random::<16>().map_or_else(|_| sms.id.into(), hex::encode);
+        self.signed(client, sms, Timestamp::now(), &nonce)
+    }
+
+    fn judge(&self, sms: &Sms<'_>, status: StatusCode, body: &Value) -> Result<(), Failure> {
+        match body["Code"].as_str() {
+            Some("OK") => Ok(()),
+            // An account for the mainland may say the same of a good number abroad.
+            Some(code) if BAD_NUMBER.contains(&code) && !sms.to.starts_with("+86") => {
+                Err(Failure::Declined(code.into()))
+            }
+            Some(code) => Err(Failure::of_code(code, BAD_NUMBER, DECLINED)),
+            None => Err(Failure::of_status(status)),
+        }
+    }
+}

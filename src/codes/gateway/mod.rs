@@ -1,0 +1,189 @@
+//! A provider in service: its pace, its rests, and its API. Each API has a file of its own.
+
+mod aliyun;
+mod breaker;
+mod signing;
+mod tencent;
+mod twilio;
+mod webhook;
+
+use std::time::{Duration, Instant};
+
+use reqwest::{Client, RequestBuilder, StatusCode};
+use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use self::{aliyun::Aliyun, breaker::Breaker, tencent::Tencent, twilio::Twilio, webhook::Webhook};
+use crate::{
+    engine::Engine,
+    limit::Algorithm,
+    outbound::{self, Web},
+    policy::{Account, Codes, Problem, SmsProvider},
+    request::{Datum, Kind},
+    store::{Charge, KeyBuilder, Plan, escape_name},
+    throttle::Throttle,
+};
+
+/// How far ahead turns are booked. An instance that dies wastes no more of the rate than this.
+const BOOKING_HORIZON: Duration = Duration::from_secs(2);
+/// More turns than fit within the horizon.
+const BOOKINGS: u64 = 1_000_000;
+
+pub struct Sms<'m> {
+    pub id: &'m str,
+    /// In E.164.
+    pub to: &'m str,
+    pub code: &'m str,
+    /// A text or a template's id, whichever the provider takes.
+    pub wording: &'m str,
+}
+
+impl Sms<'_> {
+    fn fill(&self, text: &str) -> String {
+        text.replace(Codes::PLACEHOLDER, self.code)
+    }
+}
+
+/// Each holds a status or an error's code, and never a provider's message, which may repeat the number.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("bad number ({0})")]
+    BadNumber(String),
+    /// The provider works, but will not send this message. Another may.
+    #[error("declined ({0})")]
+    Declined(String),
+    #[error("{0}")]
+    Provider(String),
+}
+
+impl Failure {
+    /// By a provider's lists of the codes that mean each of the first two.
+    fn of_code(code: &str, bad_number: &[&str], declined: &[&str]) -> Self {
+        let shown = Datum::Text(code.as_bytes().into()).to_string();
+        if bad_number.contains(&code) {
+            Self::BadNumber(shown)
+        } else if declined.contains(&code) {
+            Self::Declined(shown)
+        } else {
+            Self::Provider(format!("error {shown}"))
+        }
+    }
+
+    fn of_status(status: StatusCode) -> Self {
+        Self::Provider(format!("it answered {status}"))
+    }
+}
+
+trait Api: Send + Sync {
+    fn request(&self, client: &Client, sms: &Sms<'_>) -> RequestBuilder;
+
+    /// `body` is null where it is not JSON.
+    fn judge(&self, sms: &Sms<'_>, status: StatusCode, body: &Value) -> Result<(), Failure>;
+}
+
+pub struct Gateway {
+    pub name: String,
+    domain: String,
+    /// `None` writes to the log.
+    api: Option<(Box<dyn Api>, Client)>,
+    timeout: Duration,
+    calls: Semaphore,
+    /// What books a turn, on all instances alike.
+    pace: Option<Charge>,
+    breaker: Breaker,
+    log: Throttle,
+}
+
+impl Gateway {
+    /// Fails where a variable is not set.
+    pub fn new(domain: &str, provider: &SmsProvider, web: &Web) -> Result<Self, Problem> {
+        let api: Option<Box<dyn Api>> = match &provider.account {
+            Account::Log => None,
+            Account::Webhook { address, token } => Some(Box::new(Webhook::new(address, token.as_ref())?)),
+            Account::Twilio(account) => Some(Box::new(Twilio::new(account)?)),
+            Account::Aliyun(account) => Some(Box::new(Aliyun::new(account)?)),
+            Account::Tencent(account) => Some(Box::new(Tencent::new(account)?)),
+        };
+        let pace = provider.rate.map(|rate| {
+            let key =
+                KeyBuilder::new(&format!("{}:#provider:rate.{}", escape_name(domain), escape_name(&provider.name)));
+            let (limit, period) = (rate.amount, rate.period.length());
+            Charge::new(key.finish(), Algorithm::Rate { limit, period, burst: BOOKINGS, delay_beyond: Some(0) }, 1)
+        });
+        Ok(Self {
+            name: provider.name.clone(),
+            domain: domain.into(),
+            api: api.map(|api| web.client().map(|client| (api, client))).transpose()?,
+            timeout: provider.timeout,
+            calls: Semaphore::new(provider.concurrency),
+            pace,
+            breaker: Breaker::new(provider.rest),
+            log: Throttle::occasional(),
+        })
+    }
+
+    pub fn is_resting(&self) -> bool {
+        self.breaker.is_open(Instant::now())
+    }
+
+    /// `None` if the provider rests, or has no turn by `give_up`.
+    pub async fn await_turn(&self, engine: &Engine, give_up: Instant) -> Option<SemaphorePermit<'_>> {
+        if self.is_resting() {
+            return None;
+        }
+        let turn = tokio::time::timeout_at(give_up.into(), self.calls.acquire()).await.ok()?.ok()?;
+        while let Some(pace) = &self.pace {
+            let patience = give_up.checked_duration_since(Instant::now()).filter(|_| !self.is_resting())?;
+            let plan =
+                Plan { charges: vec![pace.clone()], max_delay: Some(patience.min(BOOKING_HORIZON)), ..Plan::default() };
+            let booking = engine.apply(&plan.into(), Instant::now(), None).await.ok()?.pop()??;
+            tokio::time::sleep(if booking.fit { booking.delay } else { patience.min(BOOKING_HORIZON / 2) }).await;
+            if booking.fit {
+                break;
+            }
+        }
+        self.breaker.admit(Instant::now()).then_some(turn)
+    }
+
+    pub async fn send(&self, sms: &Sms<'_>) -> Result<(), Failure> {
+        let started = Instant::now();
+        let sent = self.call(sms).await;
+        let result = match &sent {
+            Ok(()) => "sent",
+            Err(Failure::BadNumber(_)) => "bad_number",
+            Err(Failure::Declined(_)) => "declined",
+            Err(Failure::Provider(_)) => "failed",
+        };
+        let labels = [("domain", self.domain.clone()), ("provider", self.name.clone()), ("result", result.into())];
+        metrics::counter!("tidegate_code_sends_total", &labels).increment(1);
+        metrics::histogram!("tidegate_code_provider_duration_seconds", &labels[..2]).record(started.elapsed());
+
+        let (domain, provider) = (&self.domain, &self.name);
+        match &sent {
+            Err(Failure::Provider(error)) if self.breaker.note_failure(Instant::now()) => {
+                tracing::error!(domain, provider, error, "a provider keeps failing, and now rests");
+            }
+            Err(Failure::Provider(error)) => {
+                if let Some(suppressed) = self.log.admit() {
+                    tracing::warn!(domain, provider, error, suppressed, "a provider has failed");
+                }
+            }
+            _ => self.breaker.note_success(),
+        }
+        sent
+    }
+
+    async fn call(&self, sms: &Sms<'_>) -> Result<(), Failure> {
+        let Some((api, client)) = &self.api else {
+            let (to, text) = (Kind::Phone(None).mask(&Datum::Text(sms.to.as_bytes().into())), sms.fill(sms.wording));
+            tracing::warn!(to, text, "the `log` provider prints codes, so use it only for local trials");
+            return Ok(());
+        };
+        let exchange = outbound::exchange(api.request(client, sms).timeout(self.timeout));
+        let (status, body) = exchange.await.map_err(Failure::Provider)?;
+        api.judge(sms, status, &serde_json::from_slice(&body).unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,185 @@
+//! Keeps codes, wrong guesses and queued messages. Each call is one atomic step.
+//!
+//! A domain has several queues. A number's code, guesses and messages lie in the shard of one of
+//! them, so that one script reaches them all on Redis Cluster too.
+
+mod memory;
+mod redis;
+
+use std::{
+    fmt,
+    str::FromStr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{memory::MemoryVault, redis::RedisVault};
+use super::call::Objection;
+use crate::{policy::Purpose, store::Call};
+
+/// Part of the stored format.
+pub const SHARDS: usize = 16;
+
+/// Sends this close together are one, even if the first has been delivered by then.
+const DOUBLE_CLICK: Duration = Duration::from_secs(1);
+/// How long a message's state outlives its code.
+const STATE_KEPT: Duration = Duration::from_hours(1);
+/// How many of a code's messages its verification can refund.
+const MAX_TICKETS: usize = 16;
+/// For each queue.
+const MAX_DEAD_LETTERS: usize = 64;
+
+/// 128 bits, of which the first four give a shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Id(pub [u8; 16]);
+
+impl Id {
+    pub fn shard(self) -> usize {
+        (self.0[0] >> 4).into()
+    }
+
+    pub fn beside(mut self, other: Self) -> Self {
+        self.0[0] = other.0[0] & 0xf0 | self.0[0] & 0x0f;
+        self
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+impl FromStr for Id {
+    type Err = hex::FromHexError;
+
+    fn from_str(digits: &str) -> Result<Self, Self::Err> {
+        hex::FromHex::from_hex(digits).map(Self)
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Queue {
+    pub domain: Arc<str>,
+    pub shard: usize,
+}
+
+impl Queue {
+    pub fn all_of(domain: &str) -> impl Iterator<Item = Self> {
+        (0..SHARDS).map(|shard| Self { domain: domain.into(), shard })
+    }
+}
+
+/// A message to queue. Its code is used only where the holder has no live one.
+pub struct Posting {
+    pub queue: Queue,
+    pub holder: Id,
+    pub id: Id,
+    pub proof: Id,
+    pub sealed_code: Vec<u8>,
+    pub sealed_envelope: Vec<u8>,
+    /// To be settled when the code is verified.
+    pub ticket: Option<String>,
+}
+
+pub struct Posted {
+    pub id: Id,
+    /// What is left to the code.
+    pub life: Duration,
+    /// Nothing was queued: `id` is an earlier message, which is on its way.
+    pub joined: bool,
+}
+
+/// A queued message that a courier has claimed.
+pub struct Parcel {
+    /// Its place in the queue.
+    pub entry: String,
+    pub id: Id,
+    pub holder: Id,
+    pub sealed_code: Vec<u8>,
+    pub sealed_envelope: Vec<u8>,
+    pub queued: Instant,
+    pub expires: Instant,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Backlog {
+    pub depth: u32,
+    pub age: Duration,
+}
+
+/// As it is stored, and as the API shows it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DeliveryState {
+    pub state: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+impl DeliveryState {
+    fn queued() -> Self {
+        Self { state: "queued".into(), provider: None, error: None }
+    }
+}
+
+/// As it is stored, and as the API shows it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DeadLetter {
+    pub at: String,
+    pub id: String,
+    pub domain: String,
+    pub purpose: String,
+    /// Masked.
+    pub to: String,
+    #[serde(flatten)]
+    pub state: DeliveryState,
+}
+
+pub trait Vault: Send + Sync {
+    /// It changes nothing after `deadline`.
+    fn post<'a>(
+        &'a self,
+        posting: Posting,
+        purpose: &'a Purpose,
+        deadline: Instant,
+    ) -> Call<'a, Result<Posted, Objection>>;
+
+    /// A right guess spends the code, and gives its tickets. A wrong one counts only against a live
+    /// code, and the last that is allowed ends it.
+    fn guess<'a>(
+        &'a self,
+        holder: Id,
+        proof: Id,
+        purpose: &'a Purpose,
+        deadline: Instant,
+    ) -> Call<'a, Result<Vec<String>, Objection>>;
+
+    fn state(&self, id: Id, deadline: Instant) -> Call<'_, Option<DeliveryState>>;
+
+    /// Claims messages that no courier has had yet, oldest first.
+    fn take<'a>(&'a self, queue: &'a Queue, most: usize) -> Call<'a, Vec<Parcel>>;
+
+    /// Renews the claims on the entries that are `held`, and takes over messages whose claims have lapsed.
+    fn review<'a>(&'a self, queue: &'a Queue, held: &'a [&'a str], most: usize) -> Call<'a, (Vec<Parcel>, Backlog)>;
+
+    /// Whether the message's code is still live.
+    fn is_wanted<'a>(&'a self, parcel: &'a Parcel) -> Call<'a, bool>;
+
+    /// Takes the message off its queue. It may be repeated, and tells whether `state` is the one that stands.
+    fn finish<'a>(
+        &'a self,
+        queue: &'a Queue,
+        parcel: &'a Parcel,
+        state: &'a DeliveryState,
+        dead_letter: Option<&'a DeadLetter>,
+    ) -> Call<'a, bool>;
+
+    fn dead_letters<'a>(&'a self, queue: &'a Queue) -> Call<'a, Vec<DeadLetter>>;
+
+    /// If the process ended now.
+    fn would_lose_messages(&self) -> bool;
+}

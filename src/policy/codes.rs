@@ -1,0 +1,117 @@
+//! One-time codes: their purposes, and the providers that deliver them.
+
+use std::time::Duration;
+
+use super::{Position, Quota, Variable, Webhook};
+use crate::request::AttributeId;
+
+#[derive(Debug)]
+pub struct Codes {
+    pub purposes: Vec<Purpose>,
+    pub providers: Vec<SmsProvider>,
+    pub at: Position,
+}
+
+impl Codes {
+    /// The attributes that a policy with codes has built in.
+    pub const OPERATION: &str = "operation";
+    pub const PURPOSE: &str = "purpose";
+
+    pub const SEND: &str = "send";
+    pub const VERIFY: &str = "verify";
+
+    /// Where the code goes in a text or a template's parameter.
+    pub const PLACEHOLDER: &str = "{code}";
+}
+
+#[derive(Debug)]
+pub struct Purpose {
+    pub name: String,
+    /// A phone number.
+    pub to: AttributeId,
+    /// By country; `None` is every other.
+    pub routes: Vec<(Option<&'static str>, Vec<Step>)>,
+    pub length: u32,
+    pub ttl: Duration,
+    pub attempts: u64,
+    pub lock: Duration,
+}
+
+impl Purpose {
+    /// The providers to try, in order. With none, the country is not served.
+    pub fn route(&self, country: &str) -> &[Step] {
+        let of = |wanted| self.routes.iter().find(|(country, _)| *country == wanted);
+        of(Some(country)).or_else(|| of(None)).map_or(&[], |(_, steps)| steps)
+    }
+}
+
+#[derive(Debug)]
+pub struct Step {
+    /// An index into the providers.
+    pub provider: usize,
+    /// A text or a template's id, whichever the provider takes.
+    pub wording: String,
+}
+
+#[derive(Debug)]
+pub struct SmsProvider {
+    pub name: String,
+    pub account: Account,
+    /// For the purposes that name none.
+    pub template: Option<String>,
+    pub rate: Option<Quota>,
+    /// The most calls in flight from one instance.
+    pub concurrency: usize,
+    pub timeout: Duration,
+    pub rest: Duration,
+}
+
+#[derive(Debug)]
+pub enum Account {
+    Log,
+    Webhook { address: Webhook, token: Option<Variable> },
+    Twilio(TwilioAccount),
+    Aliyun(AliyunAccount),
+    Tencent(TencentAccount),
+}
+
+impl Account {
+    /// These send only texts that they have approved beforehand.
+    pub fn takes_templates(&self) -> bool {
+        matches!(self, Self::Aliyun(_) | Self::Tencent(_))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct TwilioAccount {
+    pub url: String,
+    pub account_sid: String,
+    /// Logs in, in place of the account.
+    pub key_sid: Option<String>,
+    pub token: Variable,
+    pub from: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct AliyunAccount {
+    pub url: String,
+    pub credentials: Credentials,
+    pub sign_name: String,
+    pub parameters: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TencentAccount {
+    pub url: String,
+    pub credentials: Credentials,
+    pub app_id: String,
+    pub region: String,
+    pub sign_name: Option<String>,
+    pub parameters: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Credentials {
+    pub key_id: Variable,
+    pub secret: Variable,
+}

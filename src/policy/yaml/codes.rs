@@ -1,0 +1,192 @@
+//! `codes`: each purpose, with its providers and wording for each country.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{
+    Report, attributes,
+    node::{Fields, Node, mend},
+    providers, quantities,
+};
+use crate::{
+    policy::{Codes, Problem, Purpose, SmsProvider, Step},
+    request::{Attribute, AttributeId, Kind, Schema},
+};
+
+const KEYS: &[&str] = &["to", "text", "templates", "providers", "length", "ttl", "attempts", "lock"];
+
+const LENGTH: u32 = 6;
+const TTL: Duration = Duration::from_mins(5);
+const MAX_TTL: Duration = Duration::from_hours(24);
+const ATTEMPTS: u64 = 5;
+const LOCK: Duration = Duration::from_mins(30);
+
+/// `None` is every country that is not named.
+type Country = Option<&'static str>;
+
+/// `None` where the policy has no codes, or their errors are reported. It declares their attributes.
+pub fn read(policy: &Fields<'_>, schema: &mut Schema, report: &mut Report) -> Option<Codes> {
+    let mut entries =
+        |key, what| report.keep(policy.read(key, |node| node.entries(what))).flatten().unwrap_or_default();
+    let (provider_nodes, purpose_nodes) =
+        (entries("providers", "a map of providers"), entries("codes", "a map of purposes"));
+    let Some((key, _)) = policy.entry("codes").filter(|_| !purpose_nodes.is_empty()) else {
+        for (key, _) in ["providers", "codes"].into_iter().filter_map(|key| policy.entry(key)) {
+            report.add(key.problem("this has no effect", "add a purpose under `codes`").into_warning());
+        }
+        return None;
+    };
+    let names = purpose_nodes.iter().filter_map(|(name, _)| name.word("").ok());
+    declare(schema, Codes::OPERATION, [Codes::SEND, Codes::VERIFY]);
+    declare(schema, Codes::PURPOSE, names);
+
+    let mut codes = Codes { purposes: Vec::new(), providers: Vec::new(), at: key.at };
+    for (name, node) in provider_nodes {
+        let provider = providers::read(name, node, report);
+        codes.providers.extend(report.keep(provider));
+    }
+    // A provider that could not be read may be the one that a purpose names.
+    for (name, node) in purpose_nodes.iter().filter(|_| codes.providers.len() == provider_nodes.len()) {
+        codes.purposes.extend(report.keep(read_purpose(name, node, &codes.providers, schema)));
+    }
+    let steps = codes.purposes.iter().flat_map(|purpose| &purpose.routes).flat_map(|(_, steps)| steps);
+    let used: BTreeSet<_> = steps.map(|step| step.provider).collect();
+    for (_, (name, _)) in provider_nodes.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
+        report
+            .add(name.problem("no purpose uses this provider", "list it under a purpose's `providers`").into_warning());
+    }
+    Some(codes)
+}
+
+/// The policy's own attribute of that name stays, for its other doors.
+fn declare<'v>(schema: &mut Schema, name: &str, values: impl IntoIterator<Item = &'v str>) {
+    if schema.find(name).is_none() {
+        let id = schema.declare(Attribute { name: name.into(), alias: None, kind: Kind::Text, sources: Vec::new() });
+        schema.known_values.push((id, values.into_iter().map(String::from).collect()));
+    }
+}
+
+fn read_purpose(name: &Node, node: &Node, providers: &[SmsProvider], schema: &Schema) -> Result<Purpose, Problem> {
+    let fields = node.fields("a purpose", KEYS)?;
+    let ttl = |node: &Node| match quantities::positive_duration(node)? {
+        ttl if ttl <= MAX_TTL => Ok(ttl),
+        _ => Err(node.problem("a code lives for at most a day", "five or ten minutes are usual")),
+    };
+    let length = fields.read("length", |node| quantities::count_within(node, 4..=10))?;
+    Ok(Purpose {
+        name: name.name("a purpose's name")?.into(),
+        to: phone_attribute(
+            fields.require("to", "name the attribute that holds the number, as in `to: phone`")?,
+            schema,
+        )?,
+        routes: read_routes(&fields, providers)?,
+        length: length.and_then(|digits| digits.try_into().ok()).unwrap_or(LENGTH),
+        ttl: fields.read("ttl", ttl)?.unwrap_or(TTL),
+        attempts: fields.read("attempts", |node| quantities::count_within(node, 1..=100))?.unwrap_or(ATTEMPTS),
+        lock: fields.read("lock", quantities::positive_duration)?.unwrap_or(LOCK),
+    })
+}
+
+fn phone_attribute(node: &Node, schema: &Schema) -> Result<AttributeId, Problem> {
+    let id = attributes::reference(node, schema)?;
+    let is_phone = matches!(schema[id].kind, Kind::Phone(_));
+    is_phone.then_some(id).ok_or_else(|| node.problem("codes go to phone numbers", "declare it with `type: phone`"))
+}
+
+/// Settles what each provider is given in each country, so that a gap shows now and not at a send.
+fn read_routes(fields: &Fields<'_>, providers: &[SmsProvider]) -> Result<Vec<(Country, Vec<Step>)>, Problem> {
+    let listed = fields.require("providers", "list them in order, as in `[main, backup]`")?;
+    let lists = ByCountry::read(listed)?;
+    let texts = fields.read("text", ByCountry::read)?.unwrap_or_default();
+    let mut templates: Vec<_> = providers.iter().map(|_| ByCountry::default()).collect();
+    for (name, ids) in fields.read("templates", |node| node.entries("a map of providers"))?.unwrap_or_default() {
+        let index = provider_index(name, providers)?;
+        if !providers[index].account.takes_templates() {
+            return Err(name.problem("this provider takes a text, not a template", "give it in `text`"));
+        }
+        templates[index] = ByCountry::read(ids)?;
+    }
+
+    let tables = templates.iter().chain([&lists, &texts]);
+    let countries: BTreeSet<_> = tables.flat_map(|table| &table.0).map(|&(country, _)| country).collect();
+    let mut routes = Vec::new();
+    for country in countries {
+        let mut steps: Vec<Step> = Vec::new();
+        for name in lists.of(country).map_or(&[][..], Node::items) {
+            let provider = provider_index(name, providers)?;
+            if steps.iter().any(|step| step.provider == provider) {
+                return Err(name.problem("this provider is listed twice", "remove one: retries are automatic"));
+            }
+            let given = (texts.of(country), templates[provider].of(country));
+            steps.push(Step { provider, wording: wording(name, &providers[provider], given, country)? });
+        }
+        routes.push((country, steps));
+    }
+    let serves_any = routes.iter().any(|(_, steps)| !steps.is_empty());
+    serves_any.then_some(routes).ok_or_else(|| listed.problem("this purpose has no provider", "name one"))
+}
+
+/// `listed` is where the purpose names the provider.
+fn wording(
+    listed: &Node,
+    provider: &SmsProvider,
+    (text, template): (Option<&Node>, Option<&Node>),
+    country: Country,
+) -> Result<String, Problem> {
+    let (name, place) = (&provider.name, country.unwrap_or("the default route"));
+    let has_code =
+        text.map(|text| text.word("a text")).transpose()?.is_some_and(|text| text.contains(Codes::PLACEHOLDER));
+    if provider.account.takes_templates() {
+        let own = template.or(text.filter(|_| !has_code)).map(providers::template_id).transpose()?;
+        return own.or_else(|| provider.template.clone()).ok_or_else(|| {
+            let cause = format!("`{name}` sends only approved templates, and has none for {place}");
+            listed.problem(cause, format!("add `templates: {{ {name}: ID }}`"))
+        });
+    }
+    match text {
+        Some(text) if has_code => text.word("a text").map(String::from),
+        Some(text) => Err(text.problem(
+            format!("`{name}` needs a text with `{{code}}` in it"),
+            "add that; a template's id can go in `templates`",
+        )),
+        None => Err(listed.problem(format!("`{name}` has no `text` for {place}"), "add one with `{code}` in it")),
+    }
+}
+
+fn provider_index(node: &Node, providers: &[SmsProvider]) -> Result<usize, Problem> {
+    let (name, names) = (node.word("a provider's name")?, providers.iter().map(|provider| provider.name.as_str()));
+    names.clone().position(|known| known == name).ok_or_else(|| {
+        let mend =
+            if providers.is_empty() { "add it under the policy's `providers`".into() } else { mend(name, names) };
+        node.problem(format!("there is no provider `{name}`"), mend)
+    })
+}
+
+/// One value for all countries, or a table of them with perhaps a `default`.
+#[derive(Default)]
+struct ByCountry<'n>(Vec<(Country, &'n Node)>);
+
+impl<'n> ByCountry<'n> {
+    fn read(node: &'n Node) -> Result<Self, Problem> {
+        if !node.is_map() {
+            return Ok(Self(vec![(None, node)]));
+        }
+        let mut table = Self::default();
+        for (key, value) in node.entries("a table by country")? {
+            let country = match &*key.word("a country's code")?.to_ascii_lowercase() {
+                "default" | "*" => None,
+                "code" => return Err(key.problem("YAML reads this as a map", "put the text in quotes")),
+                _ => Some(attributes::region(key)?.id()),
+            };
+            if table.0.iter().any(|&(known, _)| known == country) {
+                return Err(key.problem("this country stands twice, in two spellings", "remove one"));
+            }
+            table.0.push((country, value));
+        }
+        Ok(table)
+    }
+
+    fn of(&self, country: Country) -> Option<&'n Node> {
+        let of = |wanted| self.0.iter().find(|&&(country, _)| country == wanted);
+        of(country).or_else(|| of(None)).map(|&(_, node)| node)
+    }
+}

@@ -1,0 +1,215 @@
+//! The queue, failover, and what happens when instances and stores fail.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
+};
+
+use super::*;
+use crate::{rig::in_parallel, store_access::require_login};
+
+/// It answers nothing until the flag is set.
+fn stalled_provider() -> (App, Arc<AtomicBool>) {
+    let released = Arc::new(AtomicBool::new(false));
+    let flag = released.clone();
+    let provider = App::answering(move |_| {
+        while !flag.load(Ordering::Relaxed) {
+            thread::sleep(Duration::from_millis(20));
+        }
+        (200, String::new())
+    });
+    (provider, released)
+}
+
+fn failing(status: u16) -> App {
+    App::answering(move |_| (status, String::new()))
+}
+
+#[test]
+fn parallel_sends_make_one_message_and_one_charge() {
+    on_every_store(|start| {
+        let (provider, released) = stalled_provider();
+        let gates = start(&policy(&[&provider], ["", ""], "{ name: r, limits: [{ fixed: 100/year }] }"), &[]);
+        let sends = in_parallel(20, 20, |turn| gates[turn].send(&number(1)));
+        assert!(sends.iter().all(|sent| sent.status() == 202 && sent.json()["id"] == sends[0].json()["id"]));
+        released.store(true, Ordering::Relaxed);
+        gates[0].await_end(&sends[0]);
+        assert_eq!(provider.received().len(), 1);
+        assert_eq!(gates[1].send(&number(2)).json()["limits"][0]["remaining"], 98);
+    });
+}
+
+#[test]
+fn every_accepted_code_arrives_though_its_instance_is_killed_mid_delivery() {
+    let survive = |store: &str| {
+        let (provider, released) = stalled_provider();
+        let policy = policy(&[&provider], ["concurrency: 10", ""], "");
+        let mut doomed = start(&policy, store, &[]);
+        let sends: Vec<_> = (0..40).map(|index| doomed.send(&number(index))).collect();
+        eventually("calls are under way", || provider.received().len() == 10);
+        let survivor = start(&policy, store, &[]);
+        survivor.await_metric("tidegate_code_queue_depth{domain=\"shop\"}", 40);
+        doomed.process.kill();
+        released.store(true, Ordering::Relaxed);
+
+        for (index, sent) in sends.iter().enumerate() {
+            assert_eq!(survivor.await_end(sent)["state"], "sent");
+            for (turn, code) in codes_for(&provider, &number(index)).iter().enumerate() {
+                assert_eq!(survivor.verify(&number(index), code).status(), if turn == 0 { 200 } else { 400 });
+            }
+        }
+        assert_eq!(provider.received().len(), 50);
+        survivor.await_metric("tidegate_code_queue_depth{domain=\"shop\"}", 0);
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| survive(&Redis::start().url()));
+        scope.spawn(|| survive(&Cluster::start(3, false).url()));
+    });
+}
+
+#[test]
+fn neither_a_slow_provider_nor_a_shutdown_makes_a_duplicate() {
+    let (redis, (provider, released)) = (Redis::start(), stalled_provider());
+    let policy = policy(&[&provider], ["", ""], "");
+    let mut leaving = start(&policy, &redis.url(), &[]);
+    let sent = leaving.send(&number(1));
+    eventually("the call is under way", || provider.received().len() == 1);
+    let staying = start(&policy, &redis.url(), &[]);
+    leaving.process.signal("INT");
+    // Longer than a claim lives without renewal.
+    thread::sleep(Duration::from_secs(8));
+    released.store(true, Ordering::Relaxed);
+    assert!(leaving.process.wait());
+    assert_eq!((&staying.state_of(&sent)["state"], provider.received().len()), (&json!("sent"), 1));
+}
+
+#[test]
+fn the_second_provider_delivers_and_the_first_rests_after_five_failures() {
+    on_every_store(|start| {
+        let (first, second) = (failing(503), App::start());
+        let gates = start(&policy(&[&first, &second], ["rest: 1h", ""], ""), &[]);
+        for index in 0..20 {
+            assert_eq!(gates[0].await_end(&gates[0].send(&number(index)))["provider"], "b");
+        }
+        // Each instance finds out for itself.
+        assert!((5..=5 * gates.0.len()).contains(&first.received().len()));
+        assert_eq!(second.received().len(), 20);
+        assert_eq!(gates.total("tidegate_code_sends_total{domain=\"shop\",provider=\"b\",result=\"sent\"}"), 20);
+        let lines: Vec<_> = gates.0.iter().flat_map(|gate| gate.log_lines("code sent")).collect();
+        assert!(lines.len() == 20 && lines.iter().all(|line| line.contains("+86138****00")), "{lines:?}");
+    });
+}
+
+#[test]
+fn a_bad_number_is_not_retried_and_the_dead_letters_are_bounded() {
+    on_every_store(|start| {
+        let (first, second) = (failing(422), App::start());
+        let gates = start(&policy(&[&first, &second], ["", ""], ""), &[]);
+        let sent = gates[0].send(&number(7));
+        assert_eq!(gates[0].await_end(&sent)["state"], "failed");
+        let letter = &gates[1].ask("dead-letters")["dead_letters"][0];
+        assert_eq!([&letter["id"], &letter["to"]], [&sent.json()["id"], &json!("+86138****0007")]);
+        assert!(gates[1].operate(&["dead-letters", "shop"]).1.contains("a: bad number (422"));
+
+        if gates.0.len() == 1 {
+            in_parallel(1500, 4, |index| gates[0].send(&number(100 + index)));
+            gates[0].await_metric(
+                "tidegate_codes_undelivered_total{domain=\"shop\",purpose=\"login\",country=\"CN\"}",
+                1501,
+            );
+            assert!(gates[0].ask("dead-letters")["dead_letters"].as_array().unwrap().len() <= 1024);
+        }
+        assert_eq!((codes_for(&first, &number(7)).len(), second.received().len()), (1, 0));
+    });
+}
+
+#[test]
+fn retries_back_off_and_end_with_the_code() {
+    on_every_store(|start| {
+        let provider = failing(500);
+        let gates = start(&policy(&[&provider], ["", "ttl: 6s"], ""), &[]);
+        let [expiring, spent] = [1, 2].map(|index| gates[0].send(&number(index)));
+        eventually("the provider is tried", || !codes_for(&provider, &number(2)).is_empty());
+        assert_eq!(gates[1].verify(&number(2), &codes_for(&provider, &number(2))[0]).status(), 200);
+
+        let state = gates[0].await_end(&expiring);
+        assert_eq!(state, json!({ "state": "expired", "error": "a: it answered 500 Internal Server Error" }));
+        // At 0, 1 and 3 seconds, unless the machine is slow.
+        assert!((2..=3).contains(&codes_for(&provider, &number(1)).len()));
+        gates[0].await_end(&spent);
+        assert_eq!(gates[0].ask("dead-letters")["dead_letters"].as_array().unwrap().len(), 1);
+    });
+}
+
+#[test]
+fn a_providers_rate_holds_across_instances() {
+    on_every_store(|start| {
+        let provider = App::start();
+        let gates = start(&policy(&[&provider], ["rate: 10/s", ""], ""), &[]);
+        let began = Instant::now();
+        let sends = in_parallel(35, 4, |index| gates[index].send(&number(index)));
+        eventually("all are sent", || {
+            let calls = provider.received().len();
+            assert!(calls as u128 <= began.elapsed().as_millis() / 100 + 2);
+            calls == sends.len()
+        });
+    });
+}
+
+#[test]
+fn a_full_queue_refuses_and_charges_nothing() {
+    on_every_store(|start| {
+        let (provider, _stalled) = stalled_provider();
+        let rules = "{ name: r, limits: [{ budget: 100/year }, { fixed: 100/year, count: attempts }] }";
+        let gates = start(&policy(&[&provider], ["", ""], rules), &["--max-queued-codes", "16"]);
+        let sends: Vec<_> = (0..40).map(|index| gates[index].send(&number(index))).collect();
+        let (queued, refused): (Vec<_>, Vec<_>) = sends.iter().partition(|sent| sent.status() == 202);
+        assert!((1..=16).contains(&queued.len()));
+        assert!(refused.iter().all(|sent| sent.status() == 503 && sent.json()["decision"] == "unavailable"));
+        let limits = &gates[0].post_check(&json!({ "domain": "shop", "dry_run": true })).json()["limits"];
+        assert_eq!([&limits[0]["remaining"], &limits[1]["remaining"]], [100 - queued.len(); 2]);
+    });
+}
+
+#[test]
+fn a_send_that_a_frozen_redis_kept_waiting_is_never_delivered() {
+    let (redis, provider) = (Redis::start(), App::start());
+    let tidegate = Tidegate::start(&policy(&[&provider], ["", ""], ""), |command| {
+        command.args(["--store", &redis.url()]).env("TIDEGATE_SECRET", "s")
+    });
+    eventually("it sends", || tidegate.send(&number(1)).status() == 202);
+    redis.process.signal("STOP");
+    assert_eq!([tidegate.send(&number(2)).status(), tidegate.verify(&number(1), "1").status()], [503, 503]);
+    redis.process.signal("CONT");
+    eventually("it sends again", || tidegate.send(&number(3)).status() == 202);
+    eventually("that arrives", || !codes_for(&provider, &number(3)).is_empty());
+    assert_eq!(redis.keys().iter().filter(|key| key.contains("#code:") || key.contains("#guesses:")).count(), 2);
+}
+
+#[test]
+fn the_manuals_permissions_are_enough() {
+    let (redis, provider) = (Redis::start(), failing(400));
+    let manual = std::fs::read_to_string(crate::support::process::repository().join("docs/stores.md")).unwrap();
+    let more = manual.split("it also needs `").nth(1).unwrap().split('`').next().unwrap();
+    redis.query::<()>(&["ACL", "SETUSER", "tidegate"].into_iter().chain(more.split(' ')).collect::<Vec<_>>());
+    require_login(&redis);
+    let tidegate =
+        start(&policy(&[&provider], ["", ""], ""), &redis.url().replace("//", "//tidegate:hunter%2F2%40@"), &[]);
+    assert_eq!(tidegate.await_end(&tidegate.send(&number(1)))["state"], "failed");
+    assert_eq!(tidegate.verify(&number(1), "1").status(), 400);
+    assert_eq!(tidegate.ask("dead-letters")["dead_letters"][0]["purpose"], "login");
+}
+
+#[test]
+#[ignore = "needs Redis 8 and Valkey: scripts/test --all"]
+fn codes_work_on_redis_8_and_valkey() {
+    for program in Redis::OTHER_PROGRAMS {
+        let (redis, provider) = (Redis::launch(program, &[]), App::start());
+        let tidegate = start(&policy(&[&provider], ["", ""], ""), &redis.url(), &[]);
+        let code = tidegate.deliver(&number(1), &provider);
+        assert_eq!(["1", &code].map(|code| tidegate.verify(&number(1), code).status()), [400, 200]);
+    }
+}

@@ -1,0 +1,108 @@
+//! What a code is good for, and what wrong guesses lead to.
+
+use super::*;
+use crate::rig::{count, in_parallel};
+
+#[test]
+fn a_code_survives_a_typo_and_works_once_for_its_purpose_and_number() {
+    on_every_store(|start| {
+        let provider = App::start();
+        let gates = start(&policy(&[&provider], ["", ""], ""), &[]);
+        let sent = gates[0].send("138 0000-0001");
+        assert_eq!(sent.json()["expires_in"], 300);
+        assert_eq!(gates[1].await_end(&sent), json!({ "state": "sent", "provider": "a" }));
+        let code = codes_for(&provider, &number(1)).remove(0);
+        assert!(code.len() == 6 && code.bytes().all(|digit| digit.is_ascii_digit()));
+        assert_eq!(
+            provider.received()[0].json(),
+            json!({ "id": sent.json()["id"], "to": number(1), "text": format!("码 {code}") })
+        );
+
+        let for_paying =
+            json!({ "domain": "shop", "purpose": "pay", "attributes": { "phone": number(1) }, "code": code });
+        let wrong = [
+            gates[0].verify(&number(1), "x"),
+            gates[1].verify(&number(2), &code),
+            gates[0].call_codes("verify", &for_paying),
+        ];
+        assert!(wrong.iter().all(|answer| answer.status() == 400 && answer.body == wrong[0].body));
+
+        let typed = format!(" {} {}\n", &code[..3], &code[3..]);
+        let statuses = in_parallel(20, 20, |turn| gates[turn].verify(&number(1), &typed).status());
+        assert_eq!((count(&statuses, &200), count(&statuses, &400)), (1, 19));
+        assert_eq!(gates.total("tidegate_codes_verified_total{domain=\"shop\",purpose=\"login\",country=\"CN\"}"), 1);
+    });
+}
+
+#[test]
+fn five_wrong_guesses_lock_the_number_however_parallel_and_a_resend_restores_none() {
+    on_every_store(|start| {
+        let provider = App::start();
+        let gates = start(&policy(&[&provider], ["", ""], ""), &[]);
+        let code = gates[0].deliver(&number(1), &provider);
+        assert_eq!([0, 1].map(|turn| gates[turn].verify(&number(1), "1").status()), [400, 400]);
+        thread::sleep(BETWEEN_SENDS);
+        gates[1].deliver(&number(1), &provider);
+        assert_eq!(codes_for(&provider, &number(1)), [&*code, &code]);
+
+        let statuses = in_parallel(30, 30, |turn| gates[turn].verify(&number(1), "1").status());
+        assert_eq!((count(&statuses, &400), count(&statuses, &429)), (3, 27));
+        for locked in [gates[0].verify(&number(1), &code), gates[1].send(&number(1))] {
+            assert_eq!(locked.status(), 429);
+            assert!((1700..=1801).contains(&locked.header("retry-after").unwrap().parse::<u32>().unwrap()));
+        }
+        let for_paying = json!({ "domain": "shop", "purpose": "pay", "attributes": { "phone": number(1) } });
+        assert_eq!(gates[0].call_codes("send", &for_paying).status(), 202);
+    });
+}
+
+#[test]
+fn waiting_earns_no_more_guesses_at_a_code_and_a_lock_ends_when_it_says() {
+    on_every_store(|start| {
+        let provider = App::start();
+        let gates = start(&policy(&[&provider], ["", "attempts: 2, lock: 1500ms, length: 10"], ""), &[]);
+        let code = gates[0].deliver(&number(1), &provider);
+        assert_eq!(gates[0].verify(&number(1), "1").status(), 400);
+        thread::sleep(Duration::from_millis(1600));
+        assert_eq!(gates[1].verify(&number(1), "1").status(), 400);
+        let wait = gates[0].verify(&number(1), &code).json()["retry_after"].as_u64();
+        thread::sleep(Duration::from_secs(wait.unwrap_or(0)));
+        assert_eq!(gates[0].verify(&number(1), &code).status(), 400);
+        let next = gates[0].deliver(&number(1), &provider);
+        assert!(next.len() == 10 && next != code);
+        assert_eq!(gates[1].verify(&number(1), &next).status(), 200);
+    });
+}
+
+#[test]
+fn an_expired_code_is_as_wrong_as_any() {
+    on_every_store(|start| {
+        let provider = App::start();
+        let gates = start(&policy(&[&provider], ["", "ttl: 3s"], ""), &[]);
+        let code = gates[0].deliver(&number(1), &provider);
+        thread::sleep(Duration::from_millis(3100));
+        let [expired, unknown] = [1, 2].map(|index| gates[1].verify(&number(index), &code));
+        assert_eq!((expired.status(), expired.body), (400, unknown.body));
+    });
+}
+
+#[test]
+fn neither_redis_nor_the_log_shows_a_code_or_a_number() {
+    let (redis, provider) = (Redis::start_with(&["--rdbcompression", "no"]), App::answering(|_| (500, String::new())));
+    let rules = "{ name: r, key: [phone], limits: [{ fixed: 9/day, refund_on: verified }] }";
+    let tidegate = start(&policy(&[&provider], ["", "length: 10"], rules), &redis.url(), &["--log-level", "debug"]);
+    tidegate.send("13800138000");
+    eventually("the provider is tried", || !provider.received().is_empty());
+    tidegate.verify("13800138000", "1");
+
+    let keys = redis.keys();
+    assert!(
+        ["#code:", "#guesses:", "#message:", "#queue:"].iter().all(|kind| keys.iter().any(|key| key.contains(kind)))
+    );
+    let mut stored = tidegate.process.output();
+    for key in keys {
+        assert!(redis.query::<i64>(&["PTTL", &key]) > 0, "{key}");
+        stored += &(String::from_utf8_lossy(&redis.query::<Vec<u8>>(&["DUMP", &key])) + &*key);
+    }
+    assert!(!stored.contains("13800138000") && !stored.contains(&codes_for(&provider, "+8613800138000")[0]));
+}

@@ -1,0 +1,116 @@
+//! One-time codes, with mock providers.
+
+mod delivery;
+mod feedback;
+mod guessing;
+mod policies;
+mod providers;
+
+use std::{thread, time::Duration};
+
+use serde_json::{Value, json};
+
+use crate::{
+    rig::{
+        app::App,
+        http::{self, Message},
+        tidegate::Tidegate,
+    },
+    support::{cluster::Cluster, process::eventually, redis::Redis},
+};
+
+/// A little longer than the time in which two sends are one.
+const BETWEEN_SENDS: Duration = Duration::from_millis(1100);
+
+/// `providers` are named `a`, `b` and so on. `more` is added to each, and to the purpose `login`.
+fn policy(providers: &[&App], [to_providers, to_login]: [&str; 2], rules: &str) -> String {
+    let names = &["a", "b"][..providers.len()];
+    let provider = |(name, app): (&&str, &&App)| {
+        format!("{name}: {{ type: webhook, url: 'http://127.0.0.1:{}', {to_providers} }}", app.port)
+    };
+    let (providers, names) =
+        (names.iter().zip(providers).map(provider).collect::<Vec<_>>().join(", "), names.join(", "));
+    format!(
+        "domain: shop\nattributes: {{ phone: {{ type: phone, region: CN }} }}\nproviders: {{ {providers} }}\ncodes:\n  \
+         login: {{ to: phone, text: '码 {{code}}', providers: [{names}], {to_login} }}\n  \
+         pay: {{ to: phone, text: '码 {{code}}', providers: [{names}] }}\nrules: [{rules}]\n"
+    )
+}
+
+fn start(policy: &str, store: &str, flags: &[&str]) -> Tidegate {
+    Tidegate::start(policy, |command| {
+        command.args(["--store", store, "--store-timeout", "30s"]).args(flags).env("TIDEGATE_SECRET", "long and random")
+    })
+}
+
+/// Runs `test` on each store at once. It gets a way to start instances: two, or on memory one twice.
+fn on_every_store(test: impl Fn(&dyn Fn(&str, &[&str]) -> Instances) + Sync) {
+    let on = |store: &str| {
+        test(&|policy, flags| {
+            Instances((0..if store == "memory" { 1 } else { 2 }).map(|_| start(policy, store, flags)).collect())
+        });
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| on("memory"));
+        scope.spawn(|| on(&Redis::start().url()));
+        scope.spawn(|| on(&Cluster::start(3, false).url()));
+    });
+}
+
+struct Instances(Vec<Tidegate>);
+
+impl std::ops::Index<usize> for Instances {
+    type Output = Tidegate;
+
+    fn index(&self, turn: usize) -> &Tidegate {
+        &self.0[turn % self.0.len()]
+    }
+}
+
+impl Instances {
+    fn total(&self, series: &str) -> u64 {
+        self.0.iter().filter_map(|instance| instance.metric(series)).sum()
+    }
+}
+
+fn number(index: usize) -> String {
+    format!("+86138{index:08}")
+}
+
+impl Tidegate {
+    fn call_codes(&self, operation: &str, question: &Value) -> Message {
+        http::post(self.http, &format!("/v1/codes/{operation}"), question.to_string()).send()
+    }
+
+    fn send(&self, phone: &str) -> Message {
+        self.call_codes("send", &json!({ "domain": "shop", "purpose": "login", "attributes": { "phone": phone } }))
+    }
+
+    fn verify(&self, phone: &str, code: &str) -> Message {
+        let question = json!({ "domain": "shop", "purpose": "login", "attributes": { "phone": phone }, "code": code });
+        self.call_codes("verify", &question)
+    }
+
+    fn state_of(&self, sent: &Message) -> Value {
+        http::get(self.http, &format!("/v1/codes/{}", sent.json()["id"].as_str().unwrap())).send().json()
+    }
+
+    /// What finally becomes of the message.
+    fn await_end(&self, sent: &Message) -> Value {
+        assert_eq!(sent.status(), 202, "{}", sent.text());
+        eventually("the message has left the queue", || self.state_of(sent)["state"] != "queued");
+        self.state_of(sent)
+    }
+
+    /// Sends a code, and reads it at the provider.
+    fn deliver(&self, phone: &str, provider: &App) -> String {
+        assert_eq!(self.await_end(&self.send(phone))["state"], "sent");
+        codes_for(provider, phone).pop().unwrap()
+    }
+}
+
+fn codes_for(provider: &App, phone: &str) -> Vec<String> {
+    let messages =
+        provider.received().into_iter().map(|request| request.json()).filter(|message| message["to"] == phone);
+    messages.map(|message| message["text"].as_str().unwrap().strip_prefix("码 ").unwrap().into()).collect()
+}
