@@ -31,6 +31,7 @@ fn every_service_is_listed_and_answers() {
         "grpc.health.v1.Health",
         "grpc.reflection.v1.ServerReflection",
         "grpc.reflection.v1alpha.ServerReflection",
+        "tidegate.v1.Codes",
         "tidegate.v1.Tidegate",
     ];
     assert_eq!(grpcurl(&tidegate, None, "list").lines().collect::<Vec<_>>(), services);
