@@ -1,26 +1,53 @@
-//! The yardstick: a tonic server that decodes each request and answers OK.
+//! The yardstick: a tonic server that decodes each request and answers OK. It has every trick that
+//! Tidegate's transport has, and no router.
 
-use std::net::Ipv4Addr;
-
-use envoy_types::pb::envoy::service::ratelimit::v3::{
-    RateLimitRequest, RateLimitResponse,
-    rate_limit_response::Code,
-    rate_limit_service_server::{RateLimitService, RateLimitServiceServer},
+use std::{
+    convert::Infallible,
+    future::{self, Ready},
+    net::{Ipv4Addr, TcpListener},
+    thread,
 };
-use tonic::{Request, Response, Status, transport::Server};
+
+use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse, rate_limit_response::Code};
+use hyper::{server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::{net::TcpStream, runtime};
+use tonic::{
+    Request, Response, Status,
+    server::{Grpc, UnaryService},
+};
+
+#[path = "../../src/doors/codec.rs"]
+mod codec;
 
 struct AlwaysOk;
 
-#[tonic::async_trait]
-impl RateLimitService for AlwaysOk {
-    async fn should_rate_limit(&self, _: Request<RateLimitRequest>) -> Result<Response<RateLimitResponse>, Status> {
-        Ok(Response::new(RateLimitResponse { overall_code: Code::Ok.into(), ..Default::default() }))
+impl UnaryService<RateLimitRequest> for AlwaysOk {
+    type Response = RateLimitResponse;
+    type Future = Ready<Result<Response<RateLimitResponse>, Status>>;
+
+    fn call(&mut self, _: Request<RateLimitRequest>) -> Self::Future {
+        future::ready(Ok(Response::new(RateLimitResponse { overall_code: Code::Ok.into(), ..Default::default() })))
     }
 }
 
-/// On one thread, so that on two cores the load generator has the other.
-pub fn serve(port: u16) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let server = Server::builder().serve((Ipv4Addr::LOCALHOST, port).into(), RateLimitServiceServer::new(AlwaysOk));
-    runtime.block_on(server).unwrap();
+pub fn serve(port: u16, threads: usize) {
+    let start = |_| {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let handle = runtime.handle().clone();
+        thread::spawn(move || runtime.block_on(future::pending::<()>()));
+        handle
+    };
+    let (listener, workers) = (TcpListener::bind((Ipv4Addr::LOCALHOST, port)).unwrap(), (0..threads).map(start));
+    for (stream, worker) in listener.incoming().flatten().zip(workers.collect::<Vec<_>>().iter().cycle()) {
+        stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true)).unwrap();
+        worker.spawn(async move {
+            let service = service_fn(|call| async {
+                Ok::<_, Infallible>(Grpc::new(codec::SmallMessageCodec::default()).unary(AlwaysOk, call).await)
+            });
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            builder.auto_date_header(false).max_concurrent_streams(4096).initial_connection_window_size(4 << 20);
+            builder.serve_connection(TokioIo::new(TcpStream::from_std(stream).unwrap()), service).await.ok();
+        });
+    }
 }

@@ -1,26 +1,42 @@
-//! A gRPC load on one thread. It sends encoded messages over bare HTTP/2, to leave as
-//! much of the machine as it can to the server.
+//! A load on one thread, in a closed or an open loop.
 
 use std::{
     net::SocketAddr,
-    sync::Arc,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
     time::{Duration, Instant},
 };
 
-use bytes::{BufMut, Bytes};
-use h2::client::SendRequest;
-use prost::Message;
-use tokio::{net::TcpStream, task::JoinSet};
+use bytes::Bytes;
+use tokio::task::JoinSet;
 
-/// After the five bytes of gRPC's frame: field 1, `overall_code`, is OK.
-const OVERALL_OK: &[u8] = &[0x08, 0x01];
+use crate::caller::{Caller, Door};
+
+pub const UNTIL_DONE: Duration = Duration::from_hours(1);
+const CLIENTS: u32 = 100_000;
 
 /// Gives the next message, until there is none.
 pub type Source = Arc<dyn Fn() -> Option<Bytes> + Send + Sync>;
 
+/// The messages of clients chosen at random.
+pub fn at_random(message: impl Fn(u32) -> Bytes) -> Source {
+    let messages: Vec<_> = (0..CLIENTS).map(message).collect();
+    Arc::new(move || fastrand::choice(&messages).cloned())
+}
+
+/// One message for each number.
+pub fn in_turn(numbers: Range<u32>, message: impl Fn(u32) -> Bytes + Send + Sync + 'static) -> Source {
+    let next = AtomicU32::new(numbers.start);
+    Arc::new(move || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| numbers.contains(number)).map(&message))
+}
+
 #[derive(Clone, Copy)]
 pub struct Load {
     pub address: SocketAddr,
+    pub door: Door,
     pub connections: usize,
     pub in_flight: usize,
     /// Calls a second in all. With none, each caller calls again at once.
@@ -45,61 +61,43 @@ impl Outcome {
     }
 }
 
-pub fn percentile(calls: &[Call], percent: usize) -> Duration {
+/// In milliseconds.
+pub fn percentile(calls: &[Call], percent: usize) -> f64 {
     let mut latencies: Vec<_> = calls.iter().map(|call| call.latency).collect();
-    *latencies.select_nth_unstable(calls.len() * percent / 100).1
+    latencies.select_nth_unstable(calls.len() * percent / 100).1.as_secs_f64() * 1e3
 }
 
 impl Load {
     pub fn closed(address: SocketAddr) -> Self {
-        Self { address, connections: 4, in_flight: 32, pace: None }
+        Self { address, door: Door::RATE_LIMIT, connections: 4, in_flight: 32, pace: None }
     }
 
     pub fn run(self, source: &Source, longest: Duration) -> Outcome {
-        let uri = format!("http://{}/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit", self.address);
-        let head = http::Request::post(uri).header("content-type", "application/grpc").header("te", "trailers");
-        let head = head.body(()).unwrap();
         let count = u32::try_from(self.connections * self.in_flight).unwrap();
         let step = self.pace.map(|pace| Duration::from_secs(1) / pace);
 
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-            let mut clients = Vec::new();
+            let mut callers = Vec::new();
             for _ in 0..self.connections {
-                clients.push(connect(self.address).await);
+                callers.extend(self.door.callers(self.address, self.in_flight).await.into_iter().enumerate());
             }
-            let (start, mut callers) = (Instant::now(), JoinSet::new());
-            for (client, number) in clients.iter().cycle().zip(0..count) {
+            // So that the connections take turns.
+            callers.sort_by_key(|&(place, _)| place);
+            let (start, mut calling) = (Instant::now(), JoinSet::new());
+            for ((_, caller), number) in callers.into_iter().zip(0..count) {
                 let turns = step.map(|step| (start + step * number, step * count));
-                callers.spawn(call_until(start + longest, turns, client.clone(), head.clone(), source.clone()));
+                calling.spawn(call_until(start + longest, turns, caller, source.clone()));
             }
-            Outcome { calls: callers.join_all().await.concat(), elapsed: start.elapsed() }
+            Outcome { calls: calling.join_all().await.concat(), elapsed: start.elapsed() }
         })
     }
-}
-
-pub fn frame(message: &impl Message) -> Bytes {
-    let mut frame = vec![0];
-    frame.put_u32(message.encoded_len().try_into().unwrap());
-    message.encode(&mut frame).unwrap();
-    frame.into()
-}
-
-async fn connect(address: SocketAddr) -> SendRequest<Bytes> {
-    let stream = TcpStream::connect(address).await.expect("the target listens");
-    stream.set_nodelay(true).unwrap();
-    // The library hangs up on more unread small frames than its window would explain.
-    let (client, connection) =
-        h2::client::Builder::new().initial_connection_window_size(16 << 20).handshake(stream).await.unwrap();
-    tokio::spawn(connection);
-    client
 }
 
 /// `turns` is when a paced caller's first call is due, and how often the next.
 async fn call_until(
     end: Instant,
     mut turns: Option<(Instant, Duration)>,
-    mut client: SendRequest<Bytes>,
-    head: http::Request<()>,
+    mut caller: Caller,
     source: Source,
 ) -> Vec<Call> {
     let (mut calls, mut due) = (Vec::new(), Instant::now());
@@ -113,18 +111,9 @@ async fn call_until(
         let Some(message) = (due < end).then(&*source).flatten() else {
             return calls;
         };
-        client = client.ready().await.unwrap();
-        let (response, mut request) = client.send_request(head.clone(), false).unwrap();
-        request.send_data(message, true).unwrap();
-        let (head, mut body) = response.await.unwrap().into_parts();
-        let mut reply = Vec::new();
-        while let Some(data) = body.data().await.transpose().unwrap() {
-            body.flow_control().release_capacity(data.len()).unwrap();
-            reply.extend_from_slice(&data);
-        }
-        let message = reply.get(5..).unwrap_or_else(|| panic!("the target answered with an error: {:?}", head.headers));
+        let passed = caller.call(message).await;
         let answered = Instant::now();
-        calls.push(Call { due, latency: answered - due, passed: message.starts_with(OVERALL_OK) });
+        calls.push(Call { due, latency: answered - due, passed });
         due = answered;
     }
 }

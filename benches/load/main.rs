@@ -1,14 +1,20 @@
-//! Loads a rate-limit service, and a tonic server that answers a constant, and compares them.
+//! Loads Tidegate, beside a tonic server that answers a constant and any other rate-limit services.
 //!
-//!     cargo bench --bench load                  Tidegate on memory and on Redis
-//!     cargo bench --bench load -- --scenario regions
-//!     cargo bench --bench load -- --target 127.0.0.1:8081 --redis redis://127.0.0.1:6379
+//!     cargo bench --bench load
+//!     cargo bench --bench load -- --scenario flood
+//!     cargo bench --bench load -- --redis redis://127.0.0.1:6379 --peer NAME=127.0.0.1:8081
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark stops at any failure")]
 #![allow(clippy::cast_precision_loss, reason = "counts are far below 2^52")]
 
+mod caller;
 mod constant;
 mod generator;
+mod mock;
+mod plot;
+#[allow(dead_code, reason = "the tests need more of it")]
+#[path = "../../tests/e2e/rig/mod.rs"]
+mod rig;
 mod run;
 mod scenarios;
 #[path = "../../tests/support/mod.rs"]
@@ -16,14 +22,15 @@ mod support;
 mod target;
 mod workload;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{fs, net::SocketAddr, path::PathBuf, thread};
 
 use clap::Parser;
 
 use self::{
     generator::Load,
-    run::{Run, shown},
+    run::{Entrant, Schedule},
     scenarios::Scenario,
+    support::{cluster::Cluster, redis::Redis},
     target::Target,
     workload::Workload,
 };
@@ -31,110 +38,98 @@ use self::{
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const WARM_UP: Duration = Duration::from_secs(1);
-
 #[derive(Parser)]
 struct Options {
-    /// A running rate-limit service, configured like benches/load/policies. Without it, Tidegate is started
-    #[arg(long, value_name = "ADDR")]
-    target: Option<SocketAddr>,
-    /// The target's Redis, to measure its CPU
-    #[arg(long, value_name = "URL", requires = "target")]
+    /// A running rate-limit service with the limits in benches/load/policies/bench.yaml. May repeat
+    #[arg(long, value_name = "NAME=ADDR", value_parser = peer)]
+    peer: Vec<(String, SocketAddr)>,
+
+    /// The peers' Redis, for Tidegate too. Without it, one is started
+    #[arg(long, value_name = "URL")]
     redis: Option<String>,
-    /// In place of the workloads
-    #[arg(long, conflicts_with = "target")]
-    scenario: Option<Scenario>,
-    /// Also on a Redis Cluster of three shards
-    #[arg(long, conflicts_with = "target")]
-    cluster: bool,
+
     /// The Redis to start
     #[arg(long, value_name = "PROGRAM", default_value = "redis-server")]
     redis_program: String,
-    /// Only these workloads
-    #[arg(long, value_delimiter = ',')]
+
+    /// In place of the workloads
+    #[arg(long, conflicts_with_all = ["peer", "redis", "cluster", "workload"])]
+    scenario: Option<Scenario>,
+
+    /// Also on a Redis Cluster of three shards
+    #[arg(long)]
+    cluster: bool,
+
+    #[arg(long, value_delimiter = ',', default_value = "one,three,sms")]
     workload: Vec<Workload>,
-    #[arg(long, default_value_t = 5)]
-    seconds: u64,
-    /// Targets take turns this often, and each one's median run is reported
-    #[arg(long, default_value_t = 3)]
-    rounds: usize,
+
+    #[command(flatten)]
+    schedule: Schedule,
+
     #[arg(long, default_value_t = 4)]
     connections: usize,
+
     /// On each connection
     #[arg(long, default_value_t = 32)]
     in_flight: usize,
+
+    /// Calls a second, in an open loop. Without it, each caller calls again at once
+    #[arg(long)]
+    pace: Option<u32>,
+
+    /// Draw the rates in this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+
     /// Be the constant server
-    #[arg(long, hide = true)]
-    serve_constant: Option<u16>,
+    #[arg(long, hide = true, num_args = 2, value_names = ["PORT", "THREADS"])]
+    serve_constant: Vec<u16>,
+
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
 }
 
+fn peer(text: &str) -> Result<(String, SocketAddr), &'static str> {
+    let peer = text.rsplit_once('=').and_then(|(name, address)| Some((name.into(), address.parse().ok()?)));
+    peer.ok_or("write it like other=127.0.0.1:8081")
+}
+
 fn main() {
     let options = Options::parse();
-    if let Some(port) = options.serve_constant {
-        return constant::serve(port);
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    if let [port, threads] = options.serve_constant[..] {
+        return constant::serve(port, threads.into());
     }
     if let Some(scenario) = options.scenario {
-        return scenario.run(&options.redis_program);
+        return scenario.run(&Redis::launch(&options.redis_program, &[]), options.schedule);
     }
-    let workloads = if options.workload.is_empty() { Workload::ALL } else { &options.workload };
-    for &workload in workloads {
-        let mut targets = vec![Target::constant()];
-        match options.target {
-            Some(address) => targets.push(Target::running(address, options.redis.as_deref())),
-            None => targets.extend([
-                Target::tidegate_on_memory(workload),
-                Target::tidegate_on_redis(workload, &options.redis_program),
-            ]),
-        }
-        targets.extend(options.cluster.then(|| Target::tidegate_on_cluster(workload, &options.redis_program)));
-        let mut runs: Vec<Vec<Run>> = targets.iter().map(|_| Vec::new()).collect();
-        for _ in 0..options.rounds.max(1) {
-            for (target, runs) in targets.iter().zip(&mut runs) {
-                runs.push(measure(target, workload, &options));
-            }
-        }
-        print_table(workload, &targets, &runs.into_iter().map(median).collect::<Vec<_>>());
+    let rates: Vec<_> =
+        options.workload.iter().map(|&workload| (workload.title(), compare(workload, &options))).collect();
+    if let Some(file) = &options.plot {
+        fs::write(file, plot::bars(&rates)).unwrap();
     }
 }
 
-fn measure(target: &Target, workload: Workload, options: &Options) -> Run {
-    let load = Load { connections: options.connections, in_flight: options.in_flight, ..Load::closed(target.address) };
+/// Returns each server's name and rate.
+fn compare(workload: Workload, options: &Options) -> Vec<(String, f64)> {
+    let &Options { connections, in_flight, pace, .. } = options;
+    let own_redis = options.redis.is_none().then(|| Redis::launch(&options.redis_program, &[]));
+    let redis = options.redis.clone().or(own_redis.as_ref().map(Redis::url)).unwrap();
+
+    let (policy, cores) = (workload.policy(), thread::available_parallelism().unwrap().get());
+    let mut targets =
+        vec![Target::constant(cores), Target::constant(1), Target::in_memory(policy), Target::on_redis(policy, &redis)];
+    targets
+        .extend(options.cluster.then(|| Target::on_cluster(policy, Cluster::launch(&options.redis_program, 3, false))));
+    let peers = options.peer.iter().filter(|_| !matches!(workload, Workload::Sms));
+    targets
+        .extend(peers.map(|(name, address)| Target::running(name, *address, options.redis.iter().cloned().collect())));
+
     let source = workload.source();
-    load.run(&source, WARM_UP);
-    Run::measure(target, load, &source, Duration::from_secs(options.seconds))
-}
-
-fn median(mut runs: Vec<Run>) -> Run {
-    runs.sort_by(|one, other| one.per_second.total_cmp(&other.per_second));
-    runs.swap_remove(runs.len() / 2)
-}
-
-fn print_table(workload: Workload, targets: &[Target], runs: &[Run]) {
-    println!("\n{}\n", workload.title());
-    println!("| Server             | Per second | Share | p50 ms | p99 ms | Server µs | Redis µs | Peak MB |");
-    println!("|--------------------|-----------:|------:|-------:|-------:|----------:|---------:|--------:|");
-    for (target, run) in targets.iter().zip(runs) {
-        println!(
-            "| {:18} | {:10.0} | {:4.0}% | {:6.2} | {:6.2} | {:>9} | {:>8} | {:>7} |",
-            target.name,
-            run.per_second,
-            100.0 * run.per_second / runs[0].per_second,
-            run.p50.as_secs_f64() * 1e3,
-            run.p99.as_secs_f64() * 1e3,
-            shown(run.server_cpu),
-            shown(run.redis_cpu),
-            shown(target.peak_megabytes()),
-        );
-    }
-    for (target, run) in targets.iter().zip(runs) {
-        if run.refused > 0 {
-            println!("{} refused {} calls; raise its limits for a fair figure.", target.name, run.refused);
-        }
-        if let Some(failures) = target.store_failures() {
-            println!("{} did not count everything in Redis: {failures}", target.name);
-        }
-    }
+    let load = |target: &Target| Load { connections, in_flight, pace, ..Load::closed(target.address) };
+    let entrants: Vec<_> =
+        targets.iter().map(|target| Entrant { load: load(target), ..target.entrant(&source) }).collect();
+    let runs = options.schedule.compare(workload.title(), &entrants);
+    entrants.into_iter().zip(runs).map(|(entrant, run)| (entrant.name, run.per_second)).collect()
 }

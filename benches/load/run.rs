@@ -7,10 +7,13 @@ use crate::{
     target::Target,
 };
 
+const WARM_UP: Duration = Duration::from_secs(1);
+
 pub struct Run {
     pub per_second: f64,
-    pub p50: Duration,
-    pub p99: Duration,
+    /// Milliseconds.
+    pub p50: f64,
+    pub p99: f64,
     /// Microseconds for each decision.
     pub server_cpu: Option<f64>,
     pub redis_cpu: Option<f64>,
@@ -34,6 +37,64 @@ impl Run {
             refused: decisions - outcome.passed(),
         }
     }
+}
+
+/// A line of a table.
+pub struct Entrant<'t> {
+    pub name: String,
+    pub target: &'t Target,
+    pub load: Load,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Schedule {
+    /// Of each run
+    #[arg(long, default_value_t = 3)]
+    seconds: u64,
+
+    /// Servers take turns this often, and each one's median run is reported
+    #[arg(long, default_value_t = 5)]
+    rounds: usize,
+}
+
+impl Schedule {
+    /// Prints a table. Shares are of the first entrant's rate.
+    pub fn compare(self, title: &str, entrants: &[Entrant<'_>]) -> Vec<Run> {
+        let mut runs: Vec<Vec<Run>> = entrants.iter().map(|_| Vec::new()).collect();
+        for _ in 0..self.rounds.max(1) {
+            for (Entrant { target, load, source, .. }, runs) in entrants.iter().zip(&mut runs) {
+                load.run(source, WARM_UP);
+                runs.push(Run::measure(target, *load, source, Duration::from_secs(self.seconds)));
+            }
+        }
+        let medians: Vec<_> =
+            runs.into_iter().zip(entrants).map(|(runs, entrant)| median(runs, entrant.load)).collect();
+
+        println!("\n| {title} | Per second | Share | p50 ms | p99 ms | Server µs | Redis µs | Peak MB |");
+        println!("|---|--:|--:|--:|--:|--:|--:|--:|");
+        for (Entrant { name, target, .. }, Run { per_second, p50, p99, server_cpu, redis_cpu, .. }) in
+            entrants.iter().zip(&medians)
+        {
+            let share = 100.0 * per_second / medians[0].per_second;
+            let costs = [*server_cpu, *redis_cpu, target.peak_megabytes()].map(shown).join(" | ");
+            println!("| {name} | {per_second:.0} | {share:.0}% | {p50:.2} | {p99:.2} | {costs} |");
+        }
+        for (Entrant { name, target, .. }, run) in entrants.iter().zip(&medians) {
+            if run.refused > 0 {
+                println!("{name} refused {} calls; raise its limits for a fair figure.", run.refused);
+            }
+            target.report_store_failures();
+        }
+        medians
+    }
+}
+
+/// By rate or, where that is set, by latency.
+fn median(mut runs: Vec<Run>, load: Load) -> Run {
+    let rank = |run: &Run| if load.pace.is_some() { run.p99 } else { run.per_second };
+    runs.sort_by(|one, other| rank(one).total_cmp(&rank(other)));
+    runs.swap_remove(runs.len() / 2)
 }
 
 pub fn shown(figure: Option<f64>) -> String {

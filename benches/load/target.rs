@@ -11,12 +11,16 @@ use procfs::{
     process::{self, FDTarget},
 };
 
-use crate::support::{
-    cluster::Cluster,
-    process::{Process, free_port, repository},
-    redis::Redis,
+use crate::{
+    generator::{Load, Source},
+    rig::tidegate::Tidegate,
+    run::Entrant,
+    support::{
+        cluster::Cluster,
+        process::{Process, free_port},
+        redis::Redis,
+    },
 };
-use crate::workload::Workload;
 
 pub struct Target {
     pub name: String,
@@ -24,57 +28,49 @@ pub struct Target {
     /// `None` if it is not on this machine.
     server: Option<process::Process>,
     redis_urls: Vec<String>,
-    /// What the benchmark started, and ends.
-    started: Option<(Process, Vec<Redis>)>,
+    /// Where it is Tidegate.
+    pub tidegate: Option<Tidegate>,
+    /// What else the benchmark started, and ends.
+    _started: (Option<Process>, Vec<Redis>),
 }
 
 impl Target {
-    pub fn running(address: SocketAddr, redis_url: Option<&str>) -> Self {
+    pub fn running(name: &str, address: SocketAddr, redis_urls: Vec<String>) -> Self {
         let server = address.ip().is_loopback().then(|| listener_of(address.port())).flatten();
-        Self {
-            name: address.to_string(),
-            address,
-            server,
-            redis_urls: redis_url.into_iter().map(String::from).collect(),
-            started: None,
-        }
+        Self { name: name.into(), address, server, redis_urls, tidegate: None, _started: (None, Vec::new()) }
     }
 
-    pub fn constant() -> Self {
-        let port = free_port();
-        let mut command = Command::new(env::current_exe().unwrap());
-        Self::start("Constant", command.args(["--serve-constant", &port.to_string()]), port, Vec::new())
+    pub fn constant(threads: usize) -> Self {
+        let (port, mut command) = (free_port(), Command::new(env::current_exe().unwrap()));
+        let process = Process::start(command.args(["--serve-constant", &port.to_string(), &threads.to_string()]), port);
+        let name = format!("Constant, {threads} thread{}", if threads == 1 { "" } else { "s" });
+        Self { _started: (Some(process), Vec::new()), ..Self::running(&name, local(port), Vec::new()) }
     }
 
-    pub fn tidegate_on_memory(workload: Workload) -> Self {
-        Self::tidegate("Tidegate in memory", workload.domain(), "memory", Vec::new())
+    pub fn in_memory(policy: &str) -> Self {
+        Self::tidegate("Tidegate in memory", policy, "memory", Vec::new())
     }
 
-    pub fn tidegate_on_redis(workload: Workload, program: &str) -> Self {
-        let redis = Redis::launch(program, &[]);
-        Self::tidegate("Tidegate on Redis", workload.domain(), &redis.url(), vec![redis])
+    pub fn on_redis(policy: &str, url: &str) -> Self {
+        Self::tidegate("Tidegate on Redis", policy, url, vec![url.into()])
     }
 
-    pub fn tidegate_on_cluster(workload: Workload, program: &str) -> Self {
-        let cluster = Cluster::launch(program, 3, false);
-        Self::tidegate("On three shards", workload.domain(), &cluster.url(), cluster.nodes)
+    pub fn on_cluster(policy: &str, cluster: Cluster) -> Self {
+        let urls = cluster.nodes.iter().map(Redis::url).collect();
+        let target = Self::tidegate("Tidegate on three shards", policy, &cluster.url(), urls);
+        Self { _started: (None, cluster.nodes), ..target }
     }
 
-    /// `policy` is a file's name in `policies/`.
-    pub fn tidegate(name: &str, policy: &str, store: &str, servers: Vec<Redis>) -> Self {
-        let port = free_port();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
-        command.arg("serve").arg("--config").arg(repository().join(format!("benches/load/policies/{policy}.yaml")));
-        command.env("TURNSTILE_SECRET", "never sent, since no request has a token").args(["--store", store]);
-        command.args(["--grpc", &format!("127.0.0.1:{port}"), "--http", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
-        Self::start(name, &mut command, port, servers)
+    fn tidegate(name: &str, policy: &str, store: &str, redis_urls: Vec<String>) -> Self {
+        let tidegate = Tidegate::start(policy, |command| {
+            command.args(["--store", store]).env("TIDEGATE_SECRET", "for benchmarks")
+        });
+        let running = Self::running(name, local(tidegate.grpc), redis_urls);
+        Self { tidegate: Some(tidegate), ..running }
     }
 
-    fn start(name: &str, command: &mut Command, port: u16, servers: Vec<Redis>) -> Self {
-        let process = Process::start(command, port);
-        let running = Self::running((Ipv4Addr::LOCALHOST, port).into(), None);
-        let redis_urls = servers.iter().map(Redis::url).collect();
-        Self { name: name.into(), redis_urls, started: Some((process, servers)), ..running }
+    pub fn entrant(&self, source: &Source) -> Entrant<'_> {
+        Entrant { name: self.name.clone(), target: self, load: Load::closed(self.address), source: source.clone() }
     }
 
     /// Seconds so far.
@@ -102,9 +98,15 @@ impl Target {
     }
 
     /// Decisions made in process would flatter a figure for Redis.
-    pub fn store_failures(&self) -> Option<String> {
-        self.started.as_ref()?.0.output().lines().find(|line| line.contains("on_store_error")).map(String::from)
+    pub fn report_store_failures(&self) {
+        if let Some(line) = self.tidegate.iter().flat_map(|tidegate| tidegate.log_lines("on_store_error")).next() {
+            println!("{} did not count everything in Redis: {line}", self.name);
+        }
     }
+}
+
+pub fn local(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
 }
 
 fn listener_of(port: u16) -> Option<process::Process> {

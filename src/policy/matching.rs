@@ -75,7 +75,8 @@ impl Policy {
 
         let mut matches = Vec::new();
         let mut replaced = Vec::new();
-        for (index, rule) in self.rules.iter().enumerate() {
+        for index in self.index.candidates(attributes) {
+            let rule = &self.rules[index];
             let Some(key) = rule.key_for(attributes).transpose() else {
                 continue;
             };

@@ -4,6 +4,7 @@ mod bandwidth;
 mod codes;
 mod condition;
 mod files;
+mod index;
 mod limit;
 mod matching;
 mod outcome;
@@ -36,6 +37,7 @@ pub struct Policy {
     pub block: Condition,
     pub allow: Condition,
     pub rules: Vec<Rule>,
+    index: index::RuleIndex,
     /// Whether any rule has a bandwidth.
     pub sets_bandwidth: bool,
     pub challenge: Option<Challenge>,

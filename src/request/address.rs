@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::{IpNet, IpSubnets, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
 
 /// Reads an address with or without quotes, brackets, zone and port. An IPv4-mapped address is its
 /// IPv4 address, and a Unix socket's peer is on this host.
@@ -52,6 +52,15 @@ pub struct AddressSet {
 impl AddressSet {
     pub fn is_empty(&self) -> bool {
         self.ranges.is_empty()
+    }
+
+    pub fn networks(&self) -> impl Iterator<Item = IpNet> {
+        let subnets = self.ranges.iter().filter_map(|&range| match range {
+            (IpAddr::V4(first), IpAddr::V4(last)) => Some(IpSubnets::from(Ipv4Subnets::new(first, last, 0))),
+            (IpAddr::V6(first), IpAddr::V6(last)) => Some(Ipv6Subnets::new(first, last, 0).into()),
+            _ => None,
+        });
+        subnets.flatten()
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {

@@ -28,7 +28,7 @@ pub use kind::Kind;
 pub use pairs::{query_pairs, split_joined};
 pub use phone::{Region, country_of, digits_of};
 pub use schema::{Attribute, AttributeId, Routes, Schema, Source};
-pub use wildcard::Wildcards;
+pub use wildcard::{Literal, Wildcards};
 
 /// The proxy's own name for a request, by which it reports one that ended before its answer came.
 pub const REFERENCE_HEADER: &str = "x-tidegate-reference";

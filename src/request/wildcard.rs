@@ -12,6 +12,14 @@ pub struct Wildcards {
     pieces: Vec<Box<[Box<[u8]>]>>,
 }
 
+/// Text that whatever matches a pattern has.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Literal<'p> {
+    Whole(&'p [u8]),
+    Start(&'p [u8]),
+    End(&'p [u8]),
+}
+
 impl Wildcards {
     pub fn insert(&mut self, pattern: &[u8]) {
         if pattern.contains(&b'*') {
@@ -19,6 +27,15 @@ impl Wildcards {
         } else {
             self.exact.insert(pattern.into());
         }
+    }
+
+    /// One for each pattern, unless that both starts and ends with a wildcard.
+    pub fn literals(&self) -> impl Iterator<Item = Option<Literal<'_>>> {
+        let longer_end = self.pieces.iter().map(|pieces| match (pieces.first()?, pieces.last()?) {
+            (first, last) if first.len() < last.len() => Some(Literal::End(last)),
+            (first, _) => (!first.is_empty()).then_some(Literal::Start(first)),
+        });
+        self.exact.iter().map(|text| Some(Literal::Whole(text))).chain(longer_end)
     }
 
     pub fn matches(&self, text: &[u8]) -> bool {

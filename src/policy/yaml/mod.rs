@@ -27,7 +27,7 @@ pub use self::{
     node::{Node, Value as NodeValue, mend},
     syntax::{Duplicates, parse_documents},
 };
-use super::{Action, Challenge, Condition, HeaderStyle, Loaded, Policy, Problem, Rule, Severity};
+use super::{Action, Challenge, Condition, HeaderStyle, Loaded, Policy, Problem, Rule, Severity, index::RuleIndex};
 use crate::{limit::Money, request::Schema};
 
 /// More than this many errors are rarely different errors.
@@ -147,6 +147,7 @@ fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
     }
 
     let sets_bandwidth = rules.iter().any(|rule| rule.bandwidth.is_some());
+    let index = RuleIndex::new(&rules, &schema);
     let policy = Policy {
         domain: domain.into(),
         headers,
@@ -154,6 +155,7 @@ fn read_policy(root: &Node, report: &mut Report) -> Result<Loaded, Problem> {
         block,
         allow,
         rules,
+        index,
         sets_bandwidth,
         challenge,
         webhook,

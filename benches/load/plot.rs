@@ -1,0 +1,33 @@
+//! Decisions a second, as an SVG of bars.
+
+use std::fmt::Write;
+
+const ROW: usize = 22;
+const LABELS: f64 = 200.0;
+const BARS: f64 = 440.0;
+
+/// Each workload's title, with its servers' names and rates.
+pub fn bars(groups: &[(&str, Vec<(String, f64)>)]) -> String {
+    let most = groups.iter().flat_map(|(_, rates)| rates).map(|&(_, rate)| rate).fold(1.0, f64::max);
+    let (mut shapes, mut y) = (String::new(), 0);
+    for (title, rates) in groups {
+        y += ROW + 8;
+        writeln!(shapes, r#"<text x="10" y="{y}" font-weight="bold">{title}: decisions a second</text>"#).unwrap();
+        for (name, rate) in rates {
+            y += ROW;
+            let (width, colour) =
+                (BARS * rate / most, if name.starts_with("Tidegate") { "#0b6e99" } else { "#a9b1b8" });
+            let (name, top, end) = (name.replace('&', "&amp;").replace('<', "&lt;"), y - 13, LABELS + width + 6.0);
+            writeln!(
+                shapes,
+                r#"<text x="10" y="{y}">{name}</text><rect x="{LABELS}" y="{top}" width="{width:.0}" height="16" fill="{colour}"/><text x="{end:.0}" y="{y}">{rate:.0}</text>"#
+            )
+            .unwrap();
+        }
+    }
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"720\" height=\"{}\" font-family=\"sans-serif\" font-size=\"13\">\n\
+         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{shapes}</svg>\n",
+        y + ROW
+    )
+}

@@ -1,0 +1,63 @@
+//! Sending one-time codes, while they are delivered to a mock provider on the same machine.
+
+use std::{
+    collections::HashMap,
+    thread,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    caller::{Door, frame},
+    generator::{Load, UNTIL_DONE, in_turn},
+    mock::Mock,
+    run::{Run, shown},
+    support::redis::Redis,
+    target::Target,
+    workload::phone,
+};
+
+const USERS: u32 = 200_000;
+const POLICY: &str = include_str!("../policies/codes.yaml");
+
+#[derive(prost::Message)]
+struct SendRequest {
+    #[prost(string, tag = "1")]
+    domain: String,
+    #[prost(string, tag = "2")]
+    purpose: String,
+    #[prost(map = "string, string", tag = "3")]
+    attributes: HashMap<String, String>,
+}
+
+pub fn at_full_speed(redis: &Redis) {
+    send_to_all(redis, Duration::ZERO, "", None);
+}
+
+/// 700 a second for 15 seconds each are 10,500 calls in flight.
+pub fn rush(redis: &Redis) {
+    send_to_all(redis, Duration::from_secs(15), ", concurrency: 12000", Some(700));
+}
+
+fn send_to_all(redis: &Redis, latency: Duration, options: &str, pace: Option<u32>) {
+    let provider = Mock::start(latency);
+    let target = Target::on_redis(
+        &POLICY.replace("https://example.com'", &format!("http://127.0.0.1:{}'{options}", provider.port)),
+        &redis.url(),
+    );
+    let source = in_turn(0..USERS, |client| {
+        let attributes = [("phone".into(), phone(client))].into();
+        frame(&SendRequest { domain: "bench".into(), purpose: "login".into(), attributes })
+    });
+    let (began, load) = (Instant::now(), Load { door: Door::SEND, pace, ..Load::closed(target.address) });
+    let Run { per_second, p50, p99, server_cpu, redis_cpu, refused } = Run::measure(&target, load, &source, UNTIL_DONE);
+    let delivered_meanwhile = provider.answered();
+    while provider.answered() + refused < USERS as usize && began.elapsed() < Duration::from_mins(10) {
+        thread::sleep(Duration::from_millis(100));
+    }
+    let costs = [server_cpu, redis_cpu, target.peak_megabytes()].map(shown).join(" | ");
+    println!(
+        "| Sends a second | Refused | p50 ms | p99 ms | Server µs | Redis µs | Peak MB |\n|--:|--:|--:|--:|--:|--:|--:|"
+    );
+    println!("| {per_second:.0} | {refused} | {p50:.2} | {p99:.2} | {costs} |\n");
+    println!("Delivered meanwhile: {delivered_meanwhile}. After {:.0?}: {}.", began.elapsed(), provider.answered());
+}

@@ -1,0 +1,76 @@
+//! The same limit at each door, and what asking adds to a request through a real proxy.
+
+use std::time::Duration;
+
+use envoy_types::pb::envoy::service::auth::v3::{
+    AttributeContext, CheckRequest,
+    attribute_context::{self, HttpRequest},
+};
+
+use crate::{
+    caller::{Door, frame},
+    generator::{Load, at_random},
+    mock::Mock,
+    rig::{
+        app::App,
+        proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy},
+    },
+    run::{Entrant, Schedule},
+    support::redis::Redis,
+    target::{Target, local},
+    workload::{Workload, user},
+};
+
+pub fn directly(redis: &Redis, schedule: Schedule) {
+    let checks = at_random(|client| {
+        let headers = [("x-user-id".into(), user(client))].into();
+        let http =
+            HttpRequest { method: "GET".into(), host: "shop".into(), path: "/".into(), headers, ..Default::default() };
+        let request = Some(attribute_context::Request { http: Some(http), ..Default::default() });
+        frame(&CheckRequest { attributes: Some(AttributeContext { request, ..Default::default() }) })
+    });
+    let subrequests = at_random(|client| {
+        let ours = "x-tidegate-method: GET\r\nx-tidegate-host: shop\r\nx-tidegate-uri: /";
+        format!("GET /v1/auth-request/bench HTTP/1.1\r\nhost: t\r\n{ours}\r\nx-user-id: {}\r\n\r\n", user(client))
+            .into()
+    });
+    let policy = Workload::One.policy();
+    for target in [Target::in_memory(policy), Target::on_redis(policy, &redis.url())] {
+        let (grpc, http) = (target.address, local(target.tidegate.as_ref().unwrap().http));
+        let doors = [
+            ("Rate limit", Door::RATE_LIMIT, grpc, &Workload::One.source()),
+            ("ext_authz", Door::AUTHZ, grpc, &checks),
+            ("auth_request", Door::Http, http, &subrequests),
+        ];
+        let entrants = doors.map(|(name, door, address, source)| Entrant {
+            name: name.into(),
+            load: Load { door, ..Load::closed(address) },
+            ..target.entrant(source)
+        });
+        schedule.compare(&target.name, &entrants);
+    }
+}
+
+/// Each shipped config, with and without its question to Tidegate, at a steady 1,000 a second.
+pub fn through_proxies(redis: &Redis, schedule: Schedule) {
+    let target = Target::on_redis(&Workload::One.policy().replace("domain: bench", "domain: quickstart"), &redis.url());
+    let (app, unused) = (Mock::start(Duration::ZERO).port.to_string(), App::start());
+    let source =
+        at_random(|client| format!("GET / HTTP/1.1\r\nhost: shop\r\nx-user-id: {}\r\n\r\n", user(client)).into());
+    let disabled = |filter| (filter, format!("{filter}\n                    disabled: true"));
+    for (config, (asking, not_asking)) in [
+        (ENVOY_RLS, disabled("- name: envoy.filters.http.ratelimit")),
+        (ENVOY_AUTHZ, disabled("- name: envoy.filters.http.ext_authz")),
+        (NGINX, ("include tidegate/protect.conf;", String::new())),
+    ] {
+        let proxies = [("Alone", &*not_asking), ("With Tidegate", asking)].map(|(name, text)| {
+            (name, Proxy::edited(config, target.tidegate.as_ref().unwrap(), &unused, &[("9000", &app), (asking, text)]))
+        });
+        let entrants = proxies.each_ref().map(|(name, proxy)| Entrant {
+            name: (*name).into(),
+            load: Load { door: Door::Http, pace: Some(1000), ..Load::closed(local(proxy.port)) },
+            ..target.entrant(&source)
+        });
+        schedule.compare(config, &entrants);
+    }
+}

@@ -1,0 +1,40 @@
+//! Measurements that need a set-up of their own.
+
+mod codes;
+mod doors;
+mod pressure;
+mod regions;
+mod scale;
+
+use crate::{run::Schedule, support::redis::Redis};
+
+const POLICY: &str = include_str!("../policies/scenarios.yaml");
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Scenario {
+    Doors,
+    Proxies,
+    Rules,
+    Keys,
+    Flood,
+    Overload,
+    Regions,
+    Codes,
+    Rush,
+}
+
+impl Scenario {
+    pub fn run(self, redis: &Redis, schedule: Schedule) {
+        match self {
+            Self::Doors => doors::directly(redis, schedule),
+            Self::Proxies => doors::through_proxies(redis, schedule),
+            Self::Rules => scale::rules(redis, schedule),
+            Self::Keys => scale::keys(redis),
+            Self::Flood => pressure::flood(redis),
+            Self::Overload => pressure::overload(redis),
+            Self::Regions => regions::leased_limit(redis),
+            Self::Codes => codes::at_full_speed(redis),
+            Self::Rush => codes::rush(redis),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! A flood from one client, and more load than fits.
+
+use std::time::Duration;
+
+use super::POLICY;
+use crate::{
+    generator::{Load, in_turn, percentile},
+    run::shown,
+    support::redis::Redis,
+    target::Target,
+    workload::{Workload, message},
+};
+
+const DURATION: Duration = Duration::from_secs(10);
+
+pub fn flood(redis: &Redis) {
+    let target = Target::on_redis(POLICY, &redis.url());
+    let in_redis = || target.tidegate.as_ref().unwrap().metric("tidegate_store_batch_size_sum").unwrap_or(0);
+    println!("| Refused by | Calls a second | Share that reached Redis |\n|---|--:|--:|");
+    for route in ["limit", "ban"] {
+        let (before, source) = (in_redis(), in_turn(0..u32::MAX, move |_| message("bench", &[("route", route)])));
+        let outcome = Load::closed(target.address).run(&source, DURATION);
+        let calls = outcome.calls.len() as f64;
+        let share = 100.0 * (in_redis() - before) as f64 / calls;
+        println!("| A {route} | {:.0} | {share:.2}% |", calls / outcome.elapsed.as_secs_f64());
+    }
+}
+
+/// The SMS policy, since only then can the load on one machine outrun the service. Its budget
+/// refuses what Redis has not counted.
+pub fn overload(redis: &Redis) {
+    let (target, source) = (Target::on_redis(Workload::Sms.policy(), &redis.url()), Workload::Sms.source());
+    let closed = Load::closed(target.address);
+    closed.run(&source, DURATION);
+    println!("| Offered a second | Counted a second | p99 ms | Peak MB |\n|--:|--:|--:|--:|");
+    let report = |load: Load| {
+        let outcome = load.run(&source, DURATION);
+        let per_second = |calls: usize| calls as f64 / outcome.elapsed.as_secs_f64();
+        let (offered, counted) = (per_second(outcome.calls.len()), per_second(outcome.passed()));
+        let p99 = percentile(&outcome.calls, 99);
+        println!("| {offered:.0} | {counted:.0} | {p99:.0} | {} |", shown(target.peak_megabytes()));
+        u32::try_from(outcome.passed() as u64 / DURATION.as_secs()).unwrap()
+    };
+    let capacity = report(closed);
+    for _ in 0..2 {
+        report(Load { in_flight: 2000, pace: Some(2 * capacity), ..closed });
+    }
+}

@@ -1,0 +1,70 @@
+//! Very many rules, networks and keys.
+
+use std::{net::Ipv4Addr, thread, time::Duration};
+
+use super::POLICY;
+use crate::{
+    generator::{Load, UNTIL_DONE, at_random, in_turn},
+    run::{Entrant, Run, Schedule, shown},
+    support::redis::Redis,
+    target::Target,
+    workload::{address, message, user},
+};
+
+/// Requests spread over all of the rules, and meet none of the networks, which lie on both sides of them.
+pub fn rules(redis: &Redis, schedule: Schedule) {
+    let rule = |n| {
+        format!(
+            "{{ name: r{n}, when: {{ method: GET, path: /api/{n}/* }}, key: [user], limits: [{{ fixed: 1G/hour }}] }}"
+        )
+    };
+    let network = |n: u32| Ipv4Addr::from_bits((if n.is_multiple_of(2) { 190 << 24 } else { 199 << 24 }) + (n << 8));
+    let sizes = [(10, 10), (10_000, 10), (10, 100_000)];
+    let policies = sizes.map(|(rules, networks)| {
+        let rules = (0..rules).map(rule).collect::<Vec<_>>().join(",\n  ");
+        let networks = (0..networks).map(|n| format!("{}/24", network(n))).collect::<Vec<_>>().join(", ");
+        format!("domain: bench\nattributes: {{ user: {{}} }}\nblock: {{ ip: [{networks}] }}\nrules: [{rules}]")
+    });
+    let sources = sizes.map(|(rules, _)| {
+        at_random(|client| {
+            let (path, address) = (format!("/api/{}/items", client % rules), address(client).to_string());
+            message(
+                "bench",
+                &[("method", "GET"), ("path", &path), ("remote_address", &address), ("user", &user(client))],
+            )
+        })
+    });
+    let in_memory = policies.each_ref().map(|policy| Target::in_memory(policy));
+    for targets in [in_memory, policies.each_ref().map(|policy| Target::on_redis(policy, &redis.url()))] {
+        let entrant = |index: usize| Entrant {
+            name: format!("{} rules, {} networks", sizes[index].0, sizes[index].1),
+            ..targets[index].entrant(&sources[index])
+        };
+        schedule.compare(&targets[0].name, &[0, 1, 2].map(entrant));
+    }
+}
+
+pub fn keys(redis: &Redis) {
+    println!("| Server | Keys | Per second | Server µs | Redis µs | Redis bytes a key | Peak MB |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
+    for target in [Target::in_memory(POLICY), Target::on_redis(POLICY, &redis.url())] {
+        let load = Load::closed(target.address);
+        let passes =
+            |route| load.run(&in_turn(0..5, move |_| message("bench", &[("route", route)])), UNTIL_DONE).passed();
+        assert_eq!(["budget", "ban"].map(passes), [1, 1]);
+        let empty = target.redis_figure("used_memory");
+        for stretch in [0..100_000, 100_000..1_000_000, 1_000_000..10_000_000] {
+            let (keys, source) = (stretch.end, in_turn(stretch, |client| message("bench", &[("user", &user(client))])));
+            let run = Run::measure(&target, load, &source, UNTIL_DONE);
+            // Until Redis has finished growing its tables.
+            thread::sleep(Duration::from_secs(2));
+            let bytes =
+                target.redis_figure("used_memory").zip(empty).map(|(full, empty)| (full - empty) / f64::from(keys));
+            let [server, redis, bytes, peak] =
+                [run.server_cpu, run.redis_cpu, bytes, target.peak_megabytes()].map(shown);
+            println!("| {} | {keys} | {:.0} | {server} | {redis} | {bytes} | {peak} |", target.name, run.per_second);
+        }
+        assert_eq!(["budget", "ban"].map(passes), [0, 0], "the budget or the ban was forgotten");
+        target.report_store_failures();
+    }
+}
