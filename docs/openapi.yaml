@@ -112,7 +112,7 @@ paths:
                 required: [state]
                 additionalProperties: false
                 properties:
-                  state: { enum: [queued, sent, failed, expired] }
+                  state: { enum: [queued, sent, failed, expired, cancelled] }
                   provider: { type: string }
                   error: { type: string }
         default: { $ref: "#/components/responses/Error" }

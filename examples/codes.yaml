@@ -37,7 +37,7 @@ rules:
     when: { operation: send }
     key: [phone.prefix]
     limits:
-      - { sliding: 20/hour, refund_on: verified }
+      - { sliding: 20/hour, refund_on: [verified, undelivered] }
 
   - name: spend
     when: { operation: send }

@@ -43,6 +43,7 @@ impl Admin {
             (named, is_blocked || policy.block.holds(&attributes) == Ok(true), shown, inspecting)
         };
         let counters = self.engine.inspect(inspecting).await?;
+        let guesses = self.guesses(policy, &request, resets).await?;
         if resets {
             self.engine.clear(&counters).await?;
             for mark in counters.iter().filter_map(|counter| counter.mark.as_ref()) {
@@ -55,7 +56,8 @@ impl Admin {
                 "an operator has reset a client"
             );
         }
-        let rows: Vec<_> = counters.iter().map(|Inspected { standing, key, .. }| describe(standing, key)).collect();
+        let rows: Vec<_> =
+            counters.iter().map(|Inspected { standing, key, .. }| describe(standing, key)).chain(guesses).collect();
         Ok(
             json!({ "domain": policy.domain, "blocked": blocked, "counters": rows, "incomplete": incomplete(policy, &named, &counters) }),
         )

@@ -2,6 +2,7 @@
 
 mod bans;
 mod budgets;
+mod codes;
 mod console;
 mod counters;
 mod explain;
@@ -13,9 +14,8 @@ mod subject;
 
 use std::sync::Arc;
 
-use serde_json::{Value, json};
-
 pub use self::{
+    codes::CodeRecords,
     explain::{Question, explain},
     guard::{Guard, Peer},
     orders::OrderBook,
@@ -23,11 +23,8 @@ pub use self::{
 use crate::{
     engine::{Domain, Engine, StoreDown},
     policy::{self, Problem},
-    store::{Call, StoreError, Upkeep},
+    store::{StoreError, Upkeep},
 };
-
-/// Gives a domain's one-time codes that were not sent, the newest first.
-pub type DeadLetters = Box<dyn Fn(String) -> Call<'static, Vec<Value>> + Send + Sync>;
 
 pub struct Admin {
     pub engine: Engine,
@@ -36,7 +33,7 @@ pub struct Admin {
     /// Whether other instances have the same store.
     pub is_shared: bool,
     pub orders: Arc<OrderBook>,
-    pub dead_letters: DeadLetters,
+    pub codes: Arc<dyn CodeRecords>,
     pub guard: Guard,
 }
 
@@ -73,18 +70,6 @@ impl Admin {
             let mend = policy::mend(name, all.iter().map(|domain| domain.policy.domain.as_str()));
             AdminError::NotFound(format!("no policy has the domain `{name}`; {mend}"))
         })
-    }
-
-    async fn list_dead_letters(&self, domain: Option<&str>) -> Result<Value, AdminError> {
-        let domains = match domain {
-            Some(name) => vec![self.domain(name)?],
-            None => self.domains(),
-        };
-        let mut letters = Vec::new();
-        for domain in domains.iter().filter(|domain| domain.policy.codes.is_some()) {
-            letters.extend((self.dead_letters)(domain.policy.domain.clone()).await?);
-        }
-        Ok(json!({ "dead_letters": letters }))
     }
 
     /// In the order of their names.

@@ -33,11 +33,14 @@ impl Admin {
             ("status", Method::GET) => self.status(),
             ("bans", Method::GET) => self.bans(parameter("domain").as_deref(), parameter("cursor").as_deref()).await?,
             ("budgets", Method::GET) => self.budgets().await,
-            ("dead-letters", Method::GET) => self.list_dead_letters(parameter("domain").as_deref()).await?,
+            ("dead-letters", Method::GET) => self.dead_letters(parameter("domain").as_deref()).await?,
             ("status" | "bans" | "budgets" | "dead-letters", _) => return Err(AdminError::WrongMethod("GET")),
             ("explain", Method::POST) => {
                 let question: Question = read(body).await?;
-                explain(&self.engine, &*self.domain(&question.domain)?, &question, true).await?
+                let domain = self.domain(&question.domain)?;
+                let mut explanation = explain(&self.engine, &domain, &question, true).await?;
+                self.explain_lock(&domain.policy, &question, &mut explanation).await?;
+                explanation
             }
             ("inspect", Method::POST) => self.inspect(&read(body).await?).await?,
             ("reset", Method::POST) => self.reset(&read(body).await?).await?,

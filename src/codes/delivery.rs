@@ -158,12 +158,13 @@ impl<'c> Delivery<'c> {
         let (state, provider) = match &ending {
             Ending::Sent(provider) => ("sent", Some(provider.clone())),
             Ending::Failed => ("failed", None),
-            Ending::Expired | Ending::Needless => ("expired", None),
+            Ending::Expired => ("expired", None),
+            Ending::Needless => ("cancelled", None),
         };
         let (is_sent, desk) = (provider.is_some(), &self.couriers.desk);
         let state = DeliveryState { state: state.into(), provider, error: self.last_error.take().filter(|_| !is_sent) };
         let to = Kind::Phone(None).mask(&Datum::Text(self.envelope.number.as_bytes().into()));
-        self.report(&state, &to);
+        self.report(&ending, &state, &to);
         let dead_letter = matches!(ending, Ending::Failed | Ending::Expired).then(|| DeadLetter {
             at: format!("{:.3}", jiff::Timestamp::now()),
             id: self.parcel.id.to_string(),
@@ -186,7 +187,7 @@ impl<'c> Delivery<'c> {
         }
     }
 
-    fn report(&self, DeliveryState { state, provider, error }: &DeliveryState, to: &str) {
+    fn report(&self, ending: &Ending, DeliveryState { state, provider, error }: &DeliveryState, to: &str) {
         let (Envelope { purpose, country, .. }, domain) = (&self.envelope, &*self.queue.domain);
         let (id, calls) = (self.parcel.id, self.calls);
         let labels = [("domain", domain.to_owned()), ("purpose", purpose.clone()), ("country", country.clone())];
@@ -195,6 +196,8 @@ impl<'c> Delivery<'c> {
             // So that a country in which nobody verifies has a ratio, of zero.
             metrics::counter!("tidegate_codes_verified_total", &labels).increment(0);
             tracing::info!(domain, purpose, %id, to, provider, calls, "code sent");
+        } else if matches!(ending, Ending::Needless) {
+            tracing::info!(domain, purpose, %id, to, error, calls, "code no longer needed");
         } else {
             metrics::counter!("tidegate_codes_undelivered_total", &labels).increment(1);
             tracing::warn!(domain, purpose, %id, to, state, error, calls, "code not sent");

@@ -31,7 +31,7 @@ impl Seal {
     }
 
     /// Names the one live code of a number, for one purpose.
-    pub(super) fn holder(&self, domain: &str, purpose: &str, number: &str) -> Id {
+    pub fn holder(&self, domain: &str, purpose: &str, number: &str) -> Id {
         self.digest(&[domain.as_bytes(), purpose.as_bytes(), number.as_bytes()])
     }
 

@@ -156,10 +156,10 @@ mod tests {
         Request { supplied, ..Request::default() }
     }
 
-    fn alternative() -> impl Strategy<Value = String> {
+    fn tests_on_some_attributes() -> impl Strategy<Value = String> {
         let networks = vec(select(&["10.0.0.0/8", "10.0.0.1", "10.0.0.2/31", "::/0", "2001:db8::/32"][..]), 1..3);
-        let texts = || vec("'[xy*]{1,3}'", 1..3);
-        (texts(), texts(), networks, 1..8_usize).prop_map(|(a, b, networks, chosen)| {
+        let patterns = || vec("'[xy*]{1,3}'", 1..3);
+        (patterns(), patterns(), networks, 1..8_usize).prop_map(|(a, b, networks, chosen)| {
             let tests = [("a", a.join(",")), ("b", b.join(",")), ("ip", format!("'{}'", networks.join("','")))];
             let tests = tests.iter().enumerate().filter(|(bit, _)| chosen >> bit & 1 == 1);
             format!(
@@ -174,7 +174,7 @@ mod tests {
 
         #[test]
         fn no_rule_that_has_a_say_is_missed(
-            conditions in vec(vec(alternative(), 1..3), 1..12),
+            conditions in vec(vec(tests_on_some_attributes(), 1..3), 1..12),
             texts in ["[xy]{0,3}", "[xy]{0,3}", "x?"],
             address in select(&["10.0.0.1", "10.0.0.3", "11.0.0.1", "2001:db8::1", "::2", "junk", ""][..]),
         ) {

@@ -99,6 +99,8 @@ impl Merge {
             let line = self.line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.line).trim_ascii();
             let entry = match line {
                 [] => continue,
+                // Many lines that end in CR alone would be taken for the first of them.
+                _ if line.contains(&b'\r') => None,
                 [b'{', ..] => self.json.read(line, &self.vocabulary, &mut self.times),
                 [b'[', ..] => text_line::envoy(line, &self.vocabulary, &mut self.times),
                 _ => text_line::combined(line, &self.vocabulary, &mut self.times),

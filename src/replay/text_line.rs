@@ -6,12 +6,14 @@ use memchr::{memchr, memmem};
 use smallvec::SmallVec;
 
 use super::entry::{Entry, Role, TimeReader, Vocabulary, number};
+use crate::request::Kind;
 
 /// `ADDRESS - USER [TIME] "REQUEST" STATUS BYTES "REFERER" "AGENT"`, and perhaps `"X-FORWARDED-FOR"`.
 pub fn combined(line: &[u8], vocabulary: &Vocabulary, times: &mut TimeReader) -> Option<Entry> {
     let (mut entry, (who, rest)) = bracketed_time(line, times)?;
     let mut who = who.trim_ascii().splitn(3, |&byte| byte == b' ');
-    entry.set(Role::Peer, who.next()?);
+    // With a container's name or the like in front, every request would seem to be invalid.
+    entry.set(Role::Peer, who.next().filter(|&peer| Kind::Address.normalise(peer.into()).is_some())?);
     entry.set(vocabulary.role("remote_user"), who.nth(1)?);
     let [request, status, bytes, headers @ ..] = &words(rest)[..] else {
         return None;

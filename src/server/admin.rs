@@ -1,6 +1,6 @@
 //! The admin port's pages: metrics and probes, which are open, and the admin API.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use http::StatusCode;
 use metrics_exporter_prometheus::PrometheusHandle;
@@ -10,9 +10,11 @@ use super::{
     side_ports::{metrics_page, plain},
 };
 use crate::{
-    admin::Admin,
+    admin::{Admin, CodeRecords},
+    codes::Couriers,
     compat::{Exposition, Trees},
     doors::{HttpRequest, HttpResponse},
+    store::Call,
 };
 
 pub struct AdminPort {
@@ -38,5 +40,22 @@ impl AdminPort {
         let mut text = self.metrics.render();
         text.extend(has_trees.then(|| Exposition::default().render(&self.trees.stats)));
         text
+    }
+}
+
+impl CodeRecords for Couriers {
+    fn dead_letters<'a>(&'a self, domain: &'a str) -> Call<'a, Vec<serde_json::Value>> {
+        Box::pin(self.desk().dead_letters(domain))
+    }
+
+    fn wrong_guesses<'a>(
+        &'a self,
+        domain: &'a str,
+        purpose: &'a str,
+        number: &'a str,
+        forgets: bool,
+    ) -> Call<'a, (u64, Duration)> {
+        let desk = self.desk();
+        desk.vault.wrong_guesses(desk.seal.holder(domain, purpose, number), forgets)
     }
 }

@@ -22,7 +22,7 @@ use super::{
     worker::{Port, Services, Workers},
 };
 use crate::{
-    admin::{Admin, DeadLetters, Guard, OrderBook},
+    admin::{Admin, Guard, OrderBook},
     codes::{Couriers, Desk, Seal},
     compat::{Behaviour, Naming, TreeDoor, Trees},
     doors::{
@@ -133,13 +133,9 @@ async fn answer_http(both: Arc<(Arc<Doors>, Arc<Desk>)>, request: HttpRequest) -
 
 /// The operators' orders are in force before the first request, unless the store is away.
 async fn start_admin(couriers: &Arc<Couriers>, stores: &Stores) -> Admin {
-    let (engine, couriers) = (couriers.desk().engine.clone(), couriers.clone());
-    let dead_letters: DeadLetters = Box::new(move |domain| {
-        let couriers = couriers.clone();
-        Box::pin(async move { couriers.desk().dead_letters(&domain).await })
-    });
+    let engine = couriers.desk().engine.clone();
     let (is_shared, stores) = (stores.is_shared(), stores.for_upkeep());
     let orders = OrderBook::new(stores[0].clone(), engine.domains.clone());
     orders.follow(Duration::from_secs(1)).await;
-    Admin { engine, stores, is_shared, orders, dead_letters, guard: Guard::new(Guard::token().as_deref()) }
+    Admin { engine, stores, is_shared, orders, codes: couriers.clone(), guard: Guard::new(Guard::token().as_deref()) }
 }

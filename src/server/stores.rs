@@ -17,6 +17,7 @@ use crate::{
     },
 };
 
+const MIN_SECRET_BYTES: usize = 16;
 const LEASE_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 /// One store, as all workers share it.
@@ -138,6 +139,8 @@ fn watch_home(home: &Shared, settings: &StoreSettings) -> Arc<dyn Store> {
             "TIDEGATE_SECRET is not set: whoever can read Redis can work out the phone numbers and \
              emails behind its keys; give every instance the same long random one"
         );
+    } else if secret.len() < MIN_SECRET_BYTES {
+        tracing::warn!("TIDEGATE_SECRET is short enough to guess; make one with `openssl rand -hex 32`");
     }
     let (store, fingerprint) = (Arc::new(RedisStore::start(redis)), Digester::new(&secret).digest(b""));
     let watched = store.clone();

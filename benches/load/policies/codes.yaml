@@ -8,4 +8,4 @@ codes:
   login: { to: phone, text: "Your code is {code}", providers: [mock] }
 rules:
   - { name: interval, key: [phone], limits: [{ sliding: 1/60s }, { fixed: 10/day }] }
-  - { name: spend, limits: [{ budget: 1G/day, cost: 0.045, refund_on: undelivered }] }
+  - { name: spend, when: { operation: send }, limits: [{ budget: 1G/day, cost: 0.045, refund_on: undelivered }] }

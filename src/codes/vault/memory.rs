@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     num::NonZeroUsize,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
@@ -145,6 +145,9 @@ impl Contents {
             self.codes.read(&parcel.holder.0, now).filter(|code| code.message.0 == parcel.id).cloned()
         {
             code.is_queued = false;
+            if dead_letter.is_some() {
+                code.message.1 = now;
+            }
             self.keep(parcel.holder, code, now);
         }
     }
@@ -163,6 +166,12 @@ impl Vault for MemoryVault {
         _: Instant,
     ) -> Call<'a, Result<Vec<String>, Objection>> {
         ready(self.contents.lock().guess(holder, proof, purpose))
+    }
+
+    fn wrong_guesses(&self, holder: Id, forgets: bool) -> Call<'_, (u64, Duration)> {
+        let (guesses, now) = (&mut self.contents.lock().guesses, SystemClock.now());
+        let found = if forgets { guesses.take(&holder.0, now) } else { guesses.read(&holder.0, now).copied() };
+        ready(found.map(|(wrong, until)| (wrong, until.since(now))).unwrap_or_default())
     }
 
     fn state(&self, id: Id, _: Instant) -> Call<'_, Option<DeliveryState>> {

@@ -158,6 +158,9 @@ pub trait Vault: Send + Sync {
         deadline: Instant,
     ) -> Call<'a, Result<Vec<String>, Objection>>;
 
+    /// How many there are, and for how long they count. With `forgets`, as they stood before.
+    fn wrong_guesses(&self, holder: Id, forgets: bool) -> Call<'_, (u64, Duration)>;
+
     fn state(&self, id: Id, deadline: Instant) -> Call<'_, Option<DeliveryState>>;
 
     /// Claims messages that no courier has had yet, oldest first.

@@ -94,6 +94,15 @@ impl Vault for RedisVault {
         })
     }
 
+    fn wrong_guesses(&self, holder: Id, forgets: bool) -> Call<'_, (u64, Duration)> {
+        Box::pin(async move {
+            let (key, verb) = (key("guesses", holder), if forgets { "GETDEL" } else { "GET" });
+            let life: i64 = self.redis.on_key("PTTL", &key, &[], patience()).await?;
+            let wrong: Option<u64> = self.redis.on_key(verb, &key, &[], patience()).await?;
+            Ok((wrong.unwrap_or(0), Duration::from_millis(life.try_into().unwrap_or(0))))
+        })
+    }
+
     fn state(&self, id: Id, deadline: Instant) -> Call<'_, Option<DeliveryState>> {
         Box::pin(async move {
             let stored: Option<Vec<u8>> = self.redis.on_key("GET", &key("message", id), &[], deadline).await?;

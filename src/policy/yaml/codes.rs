@@ -8,7 +8,7 @@ use super::{
     providers, quantities,
 };
 use crate::{
-    policy::{Codes, Problem, Purpose, SmsProvider, Step},
+    policy::{Account, Codes, Problem, Purpose, SmsProvider, Step},
     request::{Attribute, AttributeId, Kind, Schema},
 };
 
@@ -46,7 +46,12 @@ pub fn read(policy: &Fields<'_>, schema: &mut Schema, report: &mut Report) -> Op
     }
     // A provider that could not be read may be the one that a purpose names.
     for (name, node) in purpose_nodes.iter().filter(|_| codes.providers.len() == provider_nodes.len()) {
-        codes.purposes.extend(report.keep(read_purpose(name, node, &codes.providers, schema)));
+        if let Some(purpose) = report.keep(read_purpose(name, node, &codes.providers, schema)) {
+            if let Some((cause, mend)) = doubt(&purpose, &codes.providers) {
+                report.add(name.problem(cause, mend).into_warning());
+            }
+            codes.purposes.push(purpose);
+        }
     }
     let steps = codes.purposes.iter().flat_map(|purpose| &purpose.routes).flat_map(|(_, steps)| steps);
     let used: BTreeSet<_> = steps.map(|step| step.provider).collect();
@@ -84,6 +89,19 @@ fn read_purpose(name: &Node, node: &Node, providers: &[SmsProvider], schema: &Sc
         attempts: fields.read("attempts", |node| quantities::count_within(node, 1..=100))?.unwrap_or(ATTEMPTS),
         lock: fields.read("lock", quantities::positive_duration)?.unwrap_or(LOCK),
     })
+}
+
+/// What is allowed, but would fail at the provider.
+fn doubt(purpose: &Purpose, providers: &[SmsProvider]) -> Option<(&'static str, &'static str)> {
+    let at_tencent = |step: &Step| {
+        if let Account::Tencent(account) = &providers[step.provider].account { Some(account) } else { None }
+    };
+    if purpose.length > 6 && purpose.routes.iter().flat_map(|(_, steps)| steps).any(|step| at_tencent(step).is_some()) {
+        return Some(("Tencent's templates for codes take at most six digits", "shorten `length`"));
+    }
+    let is_unsigned = purpose.route("CN").iter().filter_map(at_tencent).any(|account| account.sign_name.is_none());
+    is_unsigned
+        .then_some(("Tencent sends to mainland China only with a `sign_name`", "add one, or route `CN` elsewhere"))
 }
 
 fn phone_attribute(node: &Node, schema: &Schema) -> Result<AttributeId, Problem> {
@@ -143,13 +161,21 @@ fn wording(
         });
     }
     match text {
-        Some(text) if has_code => text.word("a text").map(String::from),
+        Some(text) if has_code => read_text(text),
         Some(text) => Err(text.problem(
             format!("`{name}` needs a text with `{{code}}` in it"),
             "add that; a template's id can go in `templates`",
         )),
         None => Err(listed.problem(format!("`{name}` has no `text` for {place}"), "add one with `{code}` in it")),
     }
+}
+
+fn read_text(node: &Node) -> Result<String, Problem> {
+    let text = node.word("a text")?;
+    let has_other_braces = text.replace(Codes::PLACEHOLDER, "").contains(['{', '}']) || text.contains("${");
+    (!has_other_braces)
+        .then(|| text.into())
+        .ok_or_else(|| node.problem("only `{code}` is filled in", "write the rest out"))
 }
 
 fn provider_index(node: &Node, providers: &[SmsProvider]) -> Result<usize, Problem> {

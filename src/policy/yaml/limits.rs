@@ -12,7 +12,7 @@ use super::{
     storage,
 };
 use crate::{
-    policy::{Action, Bandwidth, Budget, CostSource, Limit, Problem},
+    policy::{Action, Bandwidth, Budget, Codes, CostSource, Limit, Outcome, Problem},
     store::{Place, escape_name},
 };
 
@@ -73,7 +73,23 @@ pub fn read_all(rule: &Fields<'_>, name: &str, context: &Context<'_>, report: &m
 /// What is allowed, but probably not meant.
 fn doubt(limit: &Limit, rule: &Fields<'_>, context: &Context<'_>) -> Option<(&'static str, &'static str)> {
     let capacity = limit.algorithm.capacity();
+    let for_codes = limit
+        .settlement
+        .as_ref()
+        .filter(|settlement| settlement.names(Outcome::UNDELIVERED) || settlement.names(Outcome::VERIFIED));
+    let tests = ["when", "unless"]
+        .into_iter()
+        .flat_map(|key| rule.list(key))
+        .flat_map(|tests| tests.entries("").unwrap_or_default());
+    let names_operation =
+        tests.into_iter().any(|(name, _)| name.word("").is_ok_and(|name| name.eq_ignore_ascii_case(Codes::OPERATION)));
     match limit.action {
+        _ if for_codes.is_some() && !names_operation => {
+            Some(("this limit counts every guess as well as every send", "add `when: { operation: send }`"))
+        }
+        _ if for_codes.is_some_and(|settlement| Some(settlement.expire_after) < context.longest_code_life) => {
+            Some(("the ticket expires before its code, which loses refunds", "raise `expire_after`"))
+        }
         _ if matches!(limit.cost, CostSource::Constant(cost) | CostSource::Reported { estimate: cost, .. } if cost > capacity && capacity > 0) => {
             Some((
                 "no request can pass, since the cost is more than fits at once",

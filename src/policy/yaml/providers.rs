@@ -1,6 +1,6 @@
 //! `providers`.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     Report,
@@ -35,10 +35,13 @@ const TYPES: &[(&str, (&[&str], ReadAccount))] = &[
 ];
 
 pub fn read(name: &Node, node: &Node, report: &mut Report) -> Result<SmsProvider, Problem> {
-    let mut any_keys: Vec<_> = TYPES.iter().flat_map(|(_, (keys, _))| *keys).chain(SHARED_KEYS).copied().collect();
-    any_keys.sort_unstable();
-    any_keys.dedup();
-    let kind = node.fields("a provider", &any_keys)?.require("type", "add one such as `type: webhook`")?;
+    let is_type = |key: &Node| key.word("a key").is_ok_and(|key| key.eq_ignore_ascii_case("type"));
+    let Some((_, kind)) = node.entries("a provider")?.iter().find(|(key, _)| is_type(key)) else {
+        // Perhaps it is misspelt.
+        let any_keys: BTreeSet<_> = TYPES.iter().flat_map(|(_, (keys, _))| *keys).chain(SHARED_KEYS).copied().collect();
+        node.fields("a provider", &Vec::from_iter(any_keys))?;
+        return Err(node.problem("a provider needs `type`", "add one such as `type: webhook`"));
+    };
     let (own_keys, read_account) = kind.choice(TYPES)?;
     let fields = node.fields("a provider of this type", &[SHARED_KEYS, own_keys].concat())?;
     let account = read_account(node, &fields)?;

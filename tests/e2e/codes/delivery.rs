@@ -123,6 +123,9 @@ fn a_bad_number_is_not_retried_and_the_dead_letters_are_bounded() {
             assert!(gates[0].ask("dead-letters")["dead_letters"].as_array().unwrap().len() <= 1024);
         }
         assert_eq!((codes_for(&first, &number(7)).len(), second.received().len()), (1, 0));
+        let [failed, again] =
+            [(); 2].map(|()| Some(gates[0].send(&number(8))).inspect(|sent| _ = gates[0].await_end(sent)));
+        assert_ne!(failed.unwrap().json()["id"], again.unwrap().json()["id"]);
     });
 }
 
@@ -139,7 +142,7 @@ fn retries_back_off_and_end_with_the_code() {
         assert_eq!(state, json!({ "state": "expired", "error": "a: it answered 500 Internal Server Error" }));
         // At 0, 1 and 3 seconds, unless the machine is slow.
         assert!((2..=3).contains(&codes_for(&provider, &number(1)).len()));
-        gates[0].await_end(&spent);
+        assert_eq!(gates[0].await_end(&spent)["state"], "cancelled");
         assert_eq!(gates[0].ask("dead-letters")["dead_letters"].as_array().unwrap().len(), 1);
     });
 }

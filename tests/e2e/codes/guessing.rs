@@ -53,6 +53,11 @@ fn five_wrong_guesses_lock_the_number_however_parallel_and_a_resend_restores_non
         }
         let for_paying = json!({ "domain": "shop", "purpose": "pay", "attributes": { "phone": number(1) } });
         assert_eq!(gates[0].call_codes("send", &for_paying).status(), 202);
+
+        assert_eq!(gates[0].ask("explain shop phone=13800000001 purpose=login operation=send")["decision"], "ban");
+        assert_eq!(gates[1].ask("inspect shop phone=13800000001")["counters"][0]["banned"], true);
+        gates[0].ask("reset shop phone=13800000001");
+        assert_eq!(gates[1].send(&number(1)).status(), 202);
     });
 }
 

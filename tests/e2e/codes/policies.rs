@@ -40,6 +40,9 @@ fn validate_names_each_mistake() {
         ("sign_name: n", "sign_name: n, parameters: { a: b }", 1, "no parameter holds the code"),
         ("operation: send", "operation: Send", 0, "did you mean `send`?"),
         ("purpose: login", "purpose: logn", 0, "did you mean `login`?"),
+        ("'x {code}'", "'{code} for {ttl}'", 1, "only `{code}` is filled in"),
+        ("operation: send, ", "", 0, "counts every guess"),
+        ("Verified", "verified, expire_after: 1m", 0, "expires before its code"),
         ("codes:", "x-codes:", 1, "only a one-time code can be `verified`"),
     ] {
         let (found, output) = outcome(&SOUND.replace(sound, mistaken), &["validate"]);

@@ -14,6 +14,9 @@ call('XDEL', queue_key, entry)
 call('SET', state_key, state, 'XX', 'KEEPTTL')
 if call('HGET', code_key, 'message') == id then
   call('HDEL', code_key, 'queued')
+  if dead_key then
+    call('HSET', code_key, 'joinable', '0')
+  end
 end
 if dead_key then
   call('LPUSH', dead_key, dead_letter)

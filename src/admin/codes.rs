@@ -1,0 +1,97 @@
+//! One-time codes, for operators: dead letters, and the wrong guesses that lock a number.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Admin, AdminError, Question, subject};
+use crate::{
+    limit::seconds_up,
+    policy::{Codes, Policy},
+    request::{Attributes, Datum, Kind, Request},
+    store::Call,
+};
+
+pub trait CodeRecords: Send + Sync {
+    /// The newest first.
+    fn dead_letters<'a>(&'a self, domain: &'a str) -> Call<'a, Vec<Value>>;
+
+    /// How many there are, and for how long they count. With `forgets`, as they stood before.
+    fn wrong_guesses<'a>(
+        &'a self,
+        domain: &'a str,
+        purpose: &'a str,
+        number: &'a str,
+        forgets: bool,
+    ) -> Call<'a, (u64, Duration)>;
+}
+
+impl Admin {
+    pub(super) async fn dead_letters(&self, domain: Option<&str>) -> Result<Value, AdminError> {
+        let domains = match domain {
+            Some(name) => vec![self.domain(name)?],
+            None => self.domains(),
+        };
+        let mut letters = Vec::new();
+        for domain in domains.iter().filter(|domain| domain.policy.codes.is_some()) {
+            letters.extend(self.codes.dead_letters(&domain.policy.domain).await?);
+        }
+        Ok(json!({ "dead_letters": letters }))
+    }
+
+    /// A counter's row for the request's number and purpose; for each purpose, if it names none.
+    pub(super) async fn guesses(
+        &self,
+        policy: &Policy,
+        request: &Request<'_>,
+        forgets: bool,
+    ) -> Result<Vec<Value>, AdminError> {
+        let named = request.supplied.iter().find(|field| field.name == Codes::PURPOSE.as_bytes());
+        let mut rows = Vec::new();
+        for purpose in policy.codes.iter().flat_map(|codes| &codes.purposes) {
+            let number = Attributes::new(&policy.schema, request)
+                .get(purpose.to)
+                .ok()
+                .and_then(|values| Some(values.first()?.datum.to_string()));
+            let Some(number) = number.filter(|_| named.is_none_or(|named| named.value == purpose.name.as_bytes()))
+            else {
+                continue;
+            };
+            let (wrong, counted_for) =
+                self.codes.wrong_guesses(&policy.domain, &purpose.name, &number, forgets).await?;
+            let (is_locked, masked) =
+                (wrong >= purpose.attempts, Kind::Phone(None).mask(&Datum::Text(number.as_bytes().into())));
+            rows.push(json!({
+                "rule": format!("codes.{}", purpose.name),
+                "limit": format!("{} wrong guesses", purpose.attempts),
+                "key": format!("{}={masked}", policy.schema[purpose.to].name),
+                "used": wrong,
+                "remaining": purpose.attempts.saturating_sub(wrong),
+                "reset": seconds_up(counted_for),
+                "banned": is_locked,
+                "ban_ends_in": is_locked.then(|| seconds_up(counted_for)),
+            }));
+        }
+        Ok(rows)
+    }
+
+    /// A lock refuses what the rules allow.
+    pub(super) async fn explain_lock(
+        &self,
+        policy: &Policy,
+        question: &Question,
+        explanation: &mut Value,
+    ) -> Result<(), AdminError> {
+        if explanation["decision"] != "allow" || !question.attributes.contains_key(Codes::PURPOSE) {
+            return Ok(());
+        }
+        let rows = self.guesses(policy, &subject::request_with(&question.attributes), false).await?;
+        if let Some(lock) = rows.iter().find(|row| row["banned"] == true) {
+            explanation["decision"] = "ban".into();
+            explanation["rule"] = lock["rule"].clone();
+            explanation["message"] = "Wrong guesses have locked this number.".into();
+            explanation["retry_after"] = lock["ban_ends_in"].clone();
+        }
+        Ok(())
+    }
+}
