@@ -14,7 +14,7 @@ use super::{
             config::core::v3::{HeaderValueOption, address::Address, header_value_option::HeaderAppendAction},
             service::auth::v3::{
                 AttributeContext, CheckRequest, CheckResponse, DeniedHttpResponse, OkHttpResponse,
-                attribute_context::HttpRequest, authorization_server::Authorization, check_response::HttpResponse,
+                attribute_context::HttpRequest, check_response::HttpResponse,
             },
             r#type::v3::HttpStatus,
         },
@@ -28,9 +28,11 @@ use crate::{
     throttle::Throttle,
 };
 
-#[tonic::async_trait]
-impl Authorization for Doors {
-    async fn check(&self, call: tonic::Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
+impl Doors {
+    pub(super) async fn authorize(
+        &self,
+        call: tonic::Request<CheckRequest>,
+    ) -> Result<Response<CheckResponse>, Status> {
         let unknown = AttributeContext::default();
         let context = call.get_ref().attributes.as_ref().unwrap_or(&unknown);
         let domain = self.domain_of(context)?;
@@ -40,9 +42,7 @@ impl Authorization for Doors {
         attach_hold(decision, response.extensions_mut());
         Ok(response)
     }
-}
 
-impl Doors {
     fn domain_of(&self, context: &AttributeContext) -> Result<Arc<Domain>, Status> {
         const NO_DOMAIN: &str =
             "ext_authz named no domain and several are loaded; set the context extension `domain`, or --default-domain";

@@ -6,17 +6,20 @@ use std::{
 };
 
 use bytes::Bytes;
-use tonic::{Status, service::Routes};
+use futures_util::future::BoxFuture;
+use tonic::{Status, server::Grpc, service::Routes};
+use tower::service_fn;
 
 use super::{
-    Doors, UnknownDomain,
+    Doors, HttpRequest, UnknownDomain,
+    codec::SmallMessageCodec,
     outcomes::ReportError,
     proto::{
         envoy::config::core::v3::HeaderValue,
         envoy::service::{
             accesslog::v3::access_log_service_server::{self, AccessLogServiceServer},
-            auth::v3::authorization_server::{self, AuthorizationServer},
-            ratelimit::v3::rate_limit_service_server::{self, RateLimitServiceServer},
+            auth::v3::authorization_server,
+            ratelimit::v3::rate_limit_service_server,
         },
         tidegate::v1::{
             codes_server,
@@ -39,11 +42,30 @@ pub const SERVICE_NAMES: &[&str] = &[
 /// The most time kept back from a caller's deadline for the answer to reach it.
 const MAX_MARGIN: Duration = Duration::from_millis(50);
 
+pub type GrpcResponse = http::Response<tonic::body::Body>;
+
+/// The services that [`serve_envoy`] leaves to tonic's router.
 pub fn grpc_routes(doors: &Arc<Doors>) -> Routes {
-    Routes::new(RateLimitServiceServer::from_arc(doors.clone()))
-        .add_service(AuthorizationServer::from_arc(doors.clone()))
-        .add_service(AccessLogServiceServer::from_arc(doors.clone()))
-        .add_service(TidegateServer::from_arc(doors.clone()))
+    Routes::new(AccessLogServiceServer::from_arc(doors.clone())).add_service(TidegateServer::from_arc(doors.clone()))
+}
+
+/// Answers the two calls that stand in front of every request, and hands others to `otherwise`.
+/// Tonic's router and generated servers would add an eighth to their cost.
+pub fn serve_envoy(
+    doors: &Arc<Doors>,
+    call: HttpRequest,
+    otherwise: impl FnOnce(HttpRequest) -> BoxFuture<'static, GrpcResponse>,
+) -> BoxFuture<'static, GrpcResponse> {
+    let doors = doors.clone();
+    match call.uri().path() {
+        "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit" => Box::pin(async move {
+            Grpc::new(SmallMessageCodec::default()).unary(service_fn(|call| doors.should_rate_limit(call)), call).await
+        }),
+        "/envoy.service.auth.v3.Authorization/Check" => Box::pin(async move {
+            Grpc::new(SmallMessageCodec::default()).unary(service_fn(|call| doors.authorize(call)), call).await
+        }),
+        _ => otherwise(call),
+    }
 }
 
 /// A caller's timeout, counted from when its call was read. A busy worker gets to it only later.

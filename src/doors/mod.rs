@@ -22,7 +22,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use self::{
-    grpc::{Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, deadline, grpc_routes, request_of as request_of_call},
+    grpc::{
+        GrpcResponse, Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, deadline, grpc_routes,
+        request_of as request_of_call, serve_envoy,
+    },
     held::take_hold,
     http::{
         HttpError, HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body,

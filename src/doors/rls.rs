@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use smallvec::SmallVec;
 use tonic::{Response, Status};
 
 use super::{
@@ -13,7 +14,6 @@ use super::{
         envoy::service::ratelimit::v3::{
             RateLimitRequest, RateLimitResponse,
             rate_limit_response::{Code, DescriptorStatus, RateLimit, rate_limit::Unit},
-            rate_limit_service_server::RateLimitService,
         },
         google::protobuf::Duration,
     },
@@ -42,9 +42,8 @@ pub trait OtherDomains: Send + Sync {
     fn answer<'a>(&'a self, call: &'a tonic::Request<RateLimitRequest>) -> Option<Answering<'a>>;
 }
 
-#[tonic::async_trait]
-impl RateLimitService for Doors {
-    async fn should_rate_limit(
+impl Doors {
+    pub(super) async fn should_rate_limit(
         &self,
         call: tonic::Request<RateLimitRequest>,
     ) -> Result<Response<RateLimitResponse>, Status> {
@@ -124,7 +123,7 @@ fn report_ignored_override() {
 }
 
 fn answer(decision: &Decision<'_>, is_connection: bool, response: &mut RateLimitResponse) {
-    let mut shown: Vec<_> = decision.standings.iter().filter_map(Shown::of).collect();
+    let mut shown: SmallVec<[_; 4]> = decision.standings.iter().filter_map(Shown::of).collect();
     shown.sort_by_key(|shown| (shown.standing.part, shown.slack()));
     shown.dedup_by_key(|shown| shown.standing.part);
     for tightest in shown {

@@ -26,7 +26,7 @@ impl Namer<'_> {
         for &(id, value) in values {
             let attribute = &self.schema[id];
             match &value.datum {
-                Datum::Address(address) => key.value(&attribute.name, self.client(*address).as_bytes()),
+                Datum::Address(address) => key.value(&attribute.name, &self.client(*address)),
                 Datum::Text(text) if attribute.kind.is_private() || text.len() > KeyBuilder::MAX_PLAIN_VALUE_BYTES => {
                     key.digest(&attribute.name, self.digester.digest(text).as_ref());
                 }
@@ -39,17 +39,27 @@ impl Namer<'_> {
     /// What stands for a value in a `distinct` limit.
     pub fn fingerprint(self, datum: &Datum<'_>) -> u64 {
         match datum {
-            Datum::Address(address) => self.digester.fingerprint(self.client(*address).as_bytes()),
+            Datum::Address(address) => self.digester.fingerprint(&self.client(*address)),
             Datum::Text(text) => self.digester.fingerprint(text),
         }
     }
 
     /// An IPv4 address, or an IPv6 network.
-    fn client(self, address: IpAddr) -> String {
-        match IpNet::new(address, self.schema.client_ip.ipv6_prefix) {
-            Ok(network) if address.is_ipv6() => network.trunc().to_string(),
-            _ => address.to_string(),
+    fn client(self, address: IpAddr) -> SmallVec<[u8; 48]> {
+        let mut text = SmallVec::new();
+        match (address, IpNet::new(address, self.schema.client_ip.ipv6_prefix)) {
+            (IpAddr::V6(_), Ok(network)) => text.extend_from_slice(network.trunc().to_string().as_bytes()),
+            (IpAddr::V6(address), Err(_)) => text.extend_from_slice(address.to_string().as_bytes()),
+            // By hand, since formatting takes as long as the rest of a key.
+            (IpAddr::V4(address), _) => {
+                for octet in address.octets() {
+                    text.extend_from_slice(itoa::Buffer::new().format(octet).as_bytes());
+                    text.push(b'.');
+                }
+                text.pop();
+            }
         }
+        text
     }
 }
 

@@ -76,6 +76,9 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
         if !self.exempt && self.request.costs.iter().any(|cost| cost.amount > MAX_COUNT) {
             return self.invalid(None, Flaw::Cost);
         }
+        let limits = matches.iter().map(|found| self.domain.policy.rules[found.rule].limits.len());
+        let expected = limits.sum::<usize>().min(MAX_COUNTERS);
+        (self.plan.charges, self.draft.standings) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
         // Shadow rules go last, so that they take no room from the others.
         for shadow in [false, true] {
             for found in matches {

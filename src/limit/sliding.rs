@@ -32,11 +32,10 @@ impl Sliding {
         let (pairs, []) = state.as_chunks() else {
             return Err(Malformed);
         };
-        let log: SmallVec<[Entry; 2]> = pairs
-            .iter()
-            .map(|&[at, amount]| Entry { at: Time(at), amount })
-            .skip_while(|entry| entry.at + period <= now)
-            .collect();
+        let live = &pairs[pairs.iter().take_while(|&&[at, _]| Time(at) + period <= now).count()..];
+        // With room for a charge.
+        let mut log = SmallVec::<[Entry; 2]>::with_capacity(live.len() + 1);
+        log.extend(live.iter().map(|&[at, amount]| Entry { at: Time(at), amount }));
         let total = log.iter().try_fold(0, |sum, entry| entry.amount.checked_add(sum)).ok_or(Malformed)?;
         Ok(Self { limit, period, now, log, total })
     }

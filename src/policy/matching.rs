@@ -5,13 +5,14 @@ use smallvec::SmallVec;
 use super::{IfMissing, Policy, Rule, condition::settle};
 use crate::request::{AttributeId, Attributes, Request, Schema, Unusable, Value};
 
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and lives on the stack")]
 pub enum Selection<'v, 'a> {
     Blocked,
     /// Whether the request is blocked depends on a value that cannot be used.
     Doubtful(Unusable),
     /// Of an exempt request's rules only the budgets apply.
     Rules {
-        matches: Vec<Match<'v, 'a>>,
+        matches: SmallVec<[Match<'v, 'a>; 3]>,
         exempt: bool,
     },
 }
@@ -73,7 +74,7 @@ impl Policy {
         // A doubtful value earns no exemption.
         let exempt = self.allow.holds(attributes) == Ok(true);
 
-        let mut matches = Vec::new();
+        let mut matches = SmallVec::<[Match<'_, '_>; 3]>::new();
         let mut replaced = Vec::new();
         for index in self.index.candidates(attributes) {
             let rule = &self.rules[index];

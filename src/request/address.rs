@@ -7,7 +7,11 @@ use ipnet::{IpNet, IpSubnets, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
 /// Reads an address with or without quotes, brackets, zone and port. An IPv4-mapped address is its
 /// IPv4 address, and a Unix socket's peer is on this host.
 pub fn parse(spelling: &[u8]) -> Option<IpAddr> {
-    let text = str::from_utf8(spelling.trim_ascii()).ok()?.trim_matches('"');
+    let text = str::from_utf8(spelling.trim_ascii()).ok()?;
+    if let Ok(plain) = text.parse::<Ipv4Addr>() {
+        return Some(plain.into());
+    }
+    let text = text.trim_matches('"');
     if text.starts_with("unix:") {
         return Some(Ipv4Addr::LOCALHOST.into());
     }

@@ -2,25 +2,26 @@
 
 use std::{convert::Infallible, future, sync::Arc};
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use http::{HeaderMap, HeaderValue, header};
 use hyper::{
     server::conn::{http1, http2},
-    service::{Service, service_fn},
+    service::service_fn,
 };
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::{mpsc, watch},
 };
 use tonic::service::Routes;
+use tower::ServiceExt;
 
 use super::{
     connections::{self, Stream},
-    visits::Visit,
+    visits::{Busy, Visit},
 };
 use crate::{
-    doors::{HttpRequest, HttpResponse, Patience, take_hold},
+    doors::{GrpcResponse, HttpRequest, HttpResponse, Patience, take_hold},
     engine::Hold,
 };
 
@@ -35,31 +36,23 @@ where
     Arc::new(move |request| Box::pin(answer(state.clone(), request)))
 }
 
+/// What answers a gRPC port's calls.
+pub type Calls = Arc<dyn Fn(HttpRequest) -> BoxFuture<'static, GrpcResponse> + Send + Sync>;
+
+pub fn calls(routes: Routes) -> Calls {
+    Arc::new(move |call| Box::pin(routes.clone().oneshot(call).map(|Ok(response)| response)))
+}
+
 pub async fn serve_grpc_on(
     stream: Box<dyn Stream>,
     visit: Arc<Visit>,
-    routes: Routes,
+    calls: Calls,
     mut closing: watch::Receiver<bool>,
 ) {
     let Some(stream) = visit.handshake(stream, true).await else {
         return;
     };
-    let routes = TowerToHyperService::new(routes);
-    let service = service_fn(|mut call| {
-        let (busy, patience) = (visit.begin_call(), Patience::attach(&mut call));
-        let answering = routes.call(call);
-        async move {
-            let _busy = busy;
-            if let Some(Err(expired)) = patience.map(Patience::check) {
-                return Ok::<_, Infallible>(expired.into_http());
-            }
-            let mut response = answering.await?;
-            if let Some(hold) = take_hold(response.extensions_mut()) {
-                Box::pin(hold.wait()).await;
-            }
-            Ok(response)
-        }
-    });
+    let service = service_fn(|mut call| answer_call(visit.begin_call(), Patience::attach(&mut call), calls(call)));
     let enough = async {
         tokio::time::timeout_at(visit.expires.into(), closing.wait_for(|&closing| closing)).await.ok();
     };
@@ -70,6 +63,21 @@ pub async fn serve_grpc_on(
             enough,
         )
         .await;
+}
+
+async fn answer_call(
+    _busy: Busy,
+    patience: Option<Patience>,
+    answering: BoxFuture<'static, GrpcResponse>,
+) -> Result<GrpcResponse, Infallible> {
+    if let Some(Err(expired)) = patience.map(Patience::check) {
+        return Ok(expired.into_http());
+    }
+    let mut response = answering.await;
+    if let Some(hold) = take_hold(response.extensions_mut()) {
+        Box::pin(hold.wait()).await;
+    }
+    Ok(response)
 }
 
 /// A held request keeps only its socket. The buffers of an HTTP connection would cost ten times as much.

@@ -13,7 +13,7 @@ use super::{
     health::Health,
     listen,
     policies::Policies,
-    protocols::pages,
+    protocols::{calls, pages},
     side_ports,
     signals::StopSignals,
     stores::Stores,
@@ -27,7 +27,7 @@ use crate::{
     compat::{Behaviour, Naming, TreeDoor, Trees},
     doors::{
         Doors, HttpRequest, HttpResponse, SERVICE_NAMES, grpc_routes, proto::tidegate::v1::codes_server::CodesServer,
-        serve_http,
+        serve_envoy, serve_http,
     },
     engine::{Engine, Holds},
     outbound::{Web, install_metrics},
@@ -80,9 +80,10 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
             Box::new(TreeDoor { engine: engine.clone(), trees: trees.clone(), per_second: Place::Home });
         let (default_domain, closing) = (settings.default_domain.clone(), watch::Sender::new(false));
         let doors = Arc::new(Doors { engine, default_domain, other_domains, closing: closing.clone() });
+        let routes = grpc_routes(&doors).add_service(CodesServer::from_arc(desk.clone()));
+        let (envoys, others) = (doors.clone(), calls(health.add_grpc_introspection(routes)?));
         Ok(Services {
-            grpc: health
-                .add_grpc_introspection(grpc_routes(&doors).add_service(CodesServer::from_arc(desk.clone())))?,
+            grpc: Arc::new(move |call| serve_envoy(&envoys, call, &*others)),
             http: pages(Arc::new((doors.clone(), desk)), answer_http),
             closing,
             holds: holds.clone(),

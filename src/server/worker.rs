@@ -3,13 +3,12 @@
 use std::{num::NonZeroUsize, sync::Arc, thread, time::Duration};
 
 use tokio::sync::{mpsc, watch};
-use tonic::service::Routes;
 
 use super::{
     ServeError,
     chores::Chores,
     connections::{Listener, Socket},
-    protocols::{Pages, serve_grpc_on, serve_http_on},
+    protocols::{Calls, Pages, serve_grpc_on, serve_http_on},
     visits::{Venue, Visit},
 };
 use crate::engine::Holds;
@@ -29,7 +28,7 @@ type Arrival = (Port, Socket, Arc<Visit>);
 
 /// What one worker serves.
 pub struct Services {
-    pub grpc: Routes,
+    pub grpc: Calls,
     pub http: Pages,
     /// Becomes true at shutdown. Whatever is open holds a receiver until it has finished.
     pub closing: watch::Sender<bool>,

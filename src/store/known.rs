@@ -37,7 +37,7 @@ impl KnownRefusals {
                 let now = self.clock.now();
                 let reading = Reading { fit: false, counted: 0, delay: Duration::ZERO, ..*reading };
                 let known = Known { algorithm: charge.algorithm.clone(), cost: charge.cost, reading, learnt: now };
-                self.by_counter.lock().write(name.into(), known, now + lasts, reading.ban.is_some(), now);
+                self.by_counter.lock().write(name, known, now + lasts, reading.ban.is_some(), now);
             } else if charge.refundable || charge.ban.is_some() {
                 // Room has come back, or a ban has been lifted, ahead of time.
                 self.by_counter.lock().take(name, Time(0));

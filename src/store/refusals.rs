@@ -59,7 +59,7 @@ impl<S> RecentRefusals<S> {
     }
 
     fn recall(&self, plan: &Arc<Plan>, now: Time) -> Option<Readings> {
-        let refusals = self.refusals.lock();
+        let refusals = Some(self.refusals.lock()).filter(|refusals| !refusals.is_empty())?;
         let refusal = refusals.get(&SamePlan(plan.clone()))?;
         let age = now.since(refusal.answered);
         (refusal.answered..refusal.until)

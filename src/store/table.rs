@@ -51,9 +51,9 @@ impl<V> Table<V> {
         self.entries.iter().map(|(name, entry)| (&**name, &entry.value))
     }
 
-    pub fn write(&mut self, name: Vec<u8>, value: V, expires: Time, exhausted: bool, now: Time) {
+    pub fn write(&mut self, name: &[u8], value: V, expires: Time, exhausted: bool, now: Time) {
         let entry = Entry { value, expires, exhausted, last_used: now };
-        if let Some(known) = self.entries.get_mut(name.as_slice()) {
+        if let Some(known) = self.entries.get_mut(name) {
             *known = entry;
             return;
         }
@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     fn write(table: &mut Table<u8>, name: &str, expires: u64, exhausted: bool, now: u64) {
-        table.write(name.into(), 1, Time(expires), exhausted, Time(now));
+        table.write(name.as_bytes(), 1, Time(expires), exhausted, Time(now));
     }
 
     #[test]

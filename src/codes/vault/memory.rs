@@ -73,7 +73,7 @@ impl Contents {
 
     fn keep(&mut self, holder: Id, code: Code, now: Time) {
         let expires = code.expires;
-        self.codes.write(holder.0.into(), code, expires, false, now);
+        self.codes.write(&holder.0, code, expires, false, now);
     }
 
     fn post(&mut self, posting: Posting, purpose: &Purpose, queue_size: usize) -> Result<Posted, Objection> {
@@ -109,7 +109,7 @@ impl Contents {
             queued,
             expires: queued + life,
         });
-        self.states.write(id.0.into(), DeliveryState::queued(), code.expires + STATE_KEPT, false, now);
+        self.states.write(&id.0, DeliveryState::queued(), code.expires + STATE_KEPT, false, now);
         code.tickets.extend(ticket.filter(|_| code.tickets.len() < MAX_TICKETS));
         self.keep(holder, Code { message: (id, now + DOUBLE_CLICK), is_queued: true, ..code }, now);
         Ok(Posted { id, life, joined: false })
@@ -128,7 +128,7 @@ impl Contents {
             until = until.max(code.expires);
             self.keep(holder, code, now);
         }
-        self.guesses.write(holder.0.into(), (wrong, until), until, locks, now);
+        self.guesses.write(&holder.0, (wrong, until), until, locks, now);
         Err(Objection::Wrong)
     }
 
@@ -140,7 +140,7 @@ impl Contents {
             messages.dead.truncate(MAX_DEAD_LETTERS);
         }
         let kept_until = now + parcel.expires.saturating_duration_since(Instant::now()) + STATE_KEPT;
-        self.states.write(parcel.id.0.into(), state.clone(), kept_until, false, now);
+        self.states.write(&parcel.id.0, state.clone(), kept_until, false, now);
         if let Some(mut code) =
             self.codes.read(&parcel.holder.0, now).filter(|code| code.message.0 == parcel.id).cloned()
         {

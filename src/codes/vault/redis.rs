@@ -22,10 +22,10 @@ use crate::{
 /// Couriers renew their claims every second.
 const CLAIM_LIFE: Duration = Duration::from_secs(6);
 
-static POST: LazyLock<Script> = join_lua!(deadline lock post);
+static POST: LazyLock<Script> = join_lua!(deadline lock queue post);
 static GUESS: LazyLock<Script> = join_lua!(deadline lock guess);
 static TAKE: LazyLock<Script> = join_lua!(deadline parcels take);
-static REVIEW: LazyLock<Script> = join_lua!(deadline parcels review);
+static REVIEW: LazyLock<Script> = join_lua!(deadline queue parcels review);
 static FINISH: LazyLock<Script> = join_lua!(finish);
 
 /// Entry, id, holder, code and envelope; then the milliseconds since it was queued, and until it expires.

@@ -44,7 +44,9 @@ pub async fn run(settings: Settings) -> Result<(), ServeError> {
     let workers = Workers::start(settings.workers, || {
         let (engine, per_second) = (redises.engine(), redises.per_second_place());
         let (holds, door) = (engine.holds.clone(), Arc::new(TreeDoor { engine, trees: trees.clone(), per_second }));
-        let grpc = health.add_grpc_introspection(Routes::new(RateLimitServiceServer::from_arc(door.clone())))?;
+        let grpc = super::protocols::calls(
+            health.add_grpc_introspection(Routes::new(RateLimitServiceServer::from_arc(door.clone())))?,
+        );
         Ok(Services {
             grpc,
             http: pages::of_service(door, health.clone()),

@@ -83,13 +83,15 @@ impl MemoryStore {
         let now = self.clock.now();
         let malformed = |key: &Key| StoreError::Malformed(key.name().into());
 
-        let (mut names, mut counters, mut marks) = (Few::new(), Few::new(), Vec::new());
+        let mut names =
+            Vec::with_capacity(plan.charges.iter().map(|charge| charge.key.name().len() + "@0123456789".len()).sum());
+        let (mut spans, mut counters, mut marks) = (Few::new(), Few::new(), Vec::new());
         for (charge, &home) in plan.charges.iter().zip(counter_homes) {
-            let mut name = Vec::with_capacity(charge.key.name().len() + "@0123456789".len());
-            charge.key.write_to(&mut name, charge.algorithm.window(now));
-            let state = locked.shard(home).table_for(charge).read(&name, now).map_or(&[][..], |state| state);
+            let start = names.len();
+            charge.key.write_to(&mut names, charge.algorithm.window(now));
+            let state = locked.shard(home).table_for(charge).read(&names[start..], now).map_or(&[][..], |state| state);
             counters.push(Counter::open(&charge.algorithm, state, now).map_err(|_| malformed(&charge.key))?);
-            names.push(name);
+            spans.push(start..names.len());
         }
         for (key, &home) in plan.marks.iter().zip(mark_homes) {
             let state = locked.shard(home).marks.read(key.name().as_bytes(), now).map_or(&[][..], |state| state);
@@ -98,15 +100,15 @@ impl MemoryStore {
 
         let (passed, readings) = transaction::run(plan, View::in_order(&mut counters), View::in_order(&mut marks));
 
-        for (index, name) in names.into_iter().enumerate() {
+        for (index, span) in spans.into_iter().enumerate() {
             if let Some(Record { state, expires }) = counters[index].record() {
                 let table = locked.shard(counter_homes[index]).table_for(&plan.charges[index]);
-                table.write(name, state, expires, counters[index].remaining() == 0, now);
+                table.write(&names[span], state, expires, counters[index].remaining() == 0, now);
             }
         }
         for ((key, mark), &home) in plan.marks.iter().zip(&marks).zip(mark_homes) {
             if let Some(Record { state, expires }) = mark.record() {
-                locked.shard(home).marks.write(key.name().into(), state, expires, expires == Time::NEVER, now);
+                locked.shard(home).marks.write(key.name().as_bytes(), state, expires, expires == Time::NEVER, now);
             }
         }
         drop(locked);
@@ -124,7 +126,7 @@ impl MemoryStore {
         let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.counted)).collect();
         let tickets = &mut self.shards[self.home(key)].lock().tickets;
         tickets.write(
-            key.name().into(),
+            key.name().as_bytes(),
             Receipts { charged: now, renewed: now, counters },
             now + *lifetime,
             false,
@@ -158,16 +160,10 @@ impl MemoryStore {
             counter.refund(amount, receipts.renewed);
             counter.charge(amount);
             if let Some(Record { state, expires }) = counter.record() {
-                table.write(key.name().into(), state, expires, true, now);
+                table.write(key.name().as_bytes(), state, expires, true, now);
             }
         }
-        locked.shard(home).tickets.write(
-            name.into(),
-            Receipts { renewed: now, ..receipts },
-            now + lifetime,
-            false,
-            now,
-        );
+        locked.shard(home).tickets.write(name, Receipts { renewed: now, ..receipts }, now + lifetime, false, now);
         Ok(true)
     }
 
@@ -200,7 +196,7 @@ impl Store for MemoryStore {
     ) -> Call<'a, Option<Vec<u8>>> {
         let (notes, now) = (&mut self.shards[self.home(key)].lock().notes, self.clock.now());
         let earlier = notes.take(key.name().as_bytes(), now);
-        notes.write(key.name().into(), note.into(), now + lifetime, false, now);
+        notes.write(key.name().as_bytes(), note.into(), now + lifetime, false, now);
         Box::pin(future::ready(Ok(earlier)))
     }
 }

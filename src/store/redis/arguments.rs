@@ -1,10 +1,10 @@
-//! Writes a batch as the script's keys and arguments. `lua/batch.lua` describes them.
+//! Writes a batch as the script's keys and arguments. `lua/opening.lua` describes them.
 
 use rmp::encode::ByteBuf;
 
 use super::{batch::Batch, clock::StoreClock, keyspace::Keyspace};
 use crate::{
-    limit::{Algorithm, Time, Wait, Window, micros},
+    limit::{Algorithm, MAX_COUNT, Time, Wait, Window, micros},
     store::{Charge, Effect, Mode},
 };
 
@@ -31,8 +31,19 @@ pub fn write(
 
     let mut packed = Packer(ByteBuf::with_capacity(64 + 24 * batch.charges()));
     let valid = batch.limits.iter().filter_map(|&(_, window)| window).fold(Window::ALWAYS, Window::intersection);
-    packed.list(&[given_time.unwrap_or_default().0, valid.start.0, valid.end.min(Time::NEVER).0]);
+    let earliest = batch.jobs().map(|placed| placed.job.deadline).min().map_or(Time(0), |first| clock.deadline(first));
+    packed.list(&[
+        given_time.unwrap_or_default().0,
+        valid.start.0,
+        valid.end.min(Time::NEVER).0,
+        earliest.0,
+        batch.size() as u64,
+    ]);
     write_limits(&mut packed, batch);
+    packed.list(&plain_demands(batch).unwrap_or_default());
+    command.arg(packed.0.as_slice());
+
+    packed.0.as_mut_vec().clear();
     write_decisions(&mut packed, batch, clock);
     command.arg(packed.0.as_slice());
 }
@@ -59,6 +70,23 @@ fn write_limits(packed: &mut Packer, batch: &Batch<'_>) {
     for limit in batch.counters.iter().map(|&(_, limit)| limit).chain(batch.marks.iter().map(|_| batch.limits.len())) {
         packed.number(lua_index(limit));
     }
+}
+
+/// The sum of each counter's costs, if the batch has nothing but plain charges to fixed windows.
+fn plain_demands(batch: &Batch<'_>) -> Option<Vec<u64>> {
+    let are_fixed = batch.limits.iter().all(|(algorithm, _)| matches!(algorithm, Algorithm::Fixed { .. }));
+    let mut demands = (are_fixed && batch.marks.is_empty()).then(|| vec![0; batch.counters.len()])?;
+    for placed in batch.jobs() {
+        let plan = &placed.job.plan;
+        for (charge, &slot) in plan.charges.iter().zip(placed.counters) {
+            let counts = matches!(charge.effect, Effect::Charge | Effect::Attempt) && charge.cost > 0;
+            demands[slot] += charge.cost;
+            if !counts || plan.mode != Mode::Decide || plan.ticket.is_some() || demands[slot] > MAX_COUNT {
+                return None;
+            }
+        }
+    }
+    Some(demands)
 }
 
 fn write_decisions(packed: &mut Packer, batch: &Batch<'_>, clock: &StoreClock) {

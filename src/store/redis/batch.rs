@@ -65,8 +65,13 @@ impl<'j> Batch<'j> {
 
     /// The longest run of jobs, from the first, that makes one batch at the time `now`.
     pub fn of(jobs: &'j [Job], now: Time) -> Self {
-        let mut batch = Self::default();
-        let (mut counter_slots, mut mark_slots) = (HashMap::with_capacity(jobs.len()), HashMap::new());
+        let charges = jobs.iter().map(|job| job.plan.charges.len()).sum::<usize>().min(Self::MAX_KEYS);
+        let mut batch = Self {
+            counters: Vec::with_capacity(charges),
+            counter_slots: Vec::with_capacity(charges),
+            ..Self::default()
+        };
+        let (mut counter_slots, mut mark_slots) = (HashMap::with_capacity(charges), HashMap::new());
         for (index, Job { plan, .. }) in jobs.iter().enumerate() {
             let keys = batch.counters.len() + batch.marks.len() + plan.charges.len() + plan.marks.len();
             let full = keys > Self::MAX_KEYS || batch.counter_slots.len() + plan.charges.len() > Self::MAX_CHARGES;

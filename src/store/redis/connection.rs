@@ -89,8 +89,8 @@ impl Connection {
         deadline: Instant,
     ) -> Result<T, CallError> {
         let command = |verb, script: &str| {
-            let mut command = redis::cmd(verb);
-            arguments(command.arg(script));
+            let mut command = Cmd::with_capacity(64, 4096);
+            arguments(command.arg(verb).arg(script));
             command
         };
         match self.query(&command("EVALSHA", &script.hash), deadline).await {

@@ -22,5 +22,5 @@ macro_rules! join_lua {
 }
 pub(crate) use join_lua;
 
-pub static BATCH: LazyLock<Script> = join_lua!(numbers fixed sliding concurrent rate distinct mark batch);
+pub static BATCH: LazyLock<Script> = join_lua!(numbers fixed opening sliding concurrent rate distinct mark batch);
 pub static RENEW: LazyLock<Script> = join_lua!(numbers sliding concurrent renew);

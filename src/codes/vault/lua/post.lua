@@ -7,9 +7,6 @@
 --
 -- Returns `queued` or `joined`, the life that the code has left, and the message's id; or `full`.
 
--- Longer than any code lives.
-local QUEUE_KEPT = 2 * 86400 * 1000
-
 local code_key, state_key, queue_key = KEYS[2], KEYS[3], KEYS[4]
 local queue_size, max_tickets, ttl, double_click, state_kept = unpack(ARGV, 3, 7)
 local id, holder, proof, sealed, envelope, ticket, state = unpack(ARGV, 8, 14)
@@ -31,13 +28,15 @@ if depth >= queue_size + 0 then
 elseif depth == 0 and call('EXISTS', queue_key) == 0 then
   call('XGROUP', 'CREATE', queue_key, 'couriers', '0', 'MKSTREAM')
 end
+if depth == 0 then
+  call('EXPIRE', queue_key, QUEUE_KEPT)
+end
 if ticket ~= '' and select(2, tickets:gsub(' ', ' ')) < max_tickets + 0 then
   tickets = tickets .. ' ' .. ticket
 end
 
 local expires = string.format('%d', now + life)
 call('XADD', queue_key, '*', 'id', id, 'holder', holder, 'code', sealed, 'envelope', envelope, 'expires', expires)
-call('PEXPIRE', queue_key, string.format('%d', QUEUE_KEPT))
 call('HSET', code_key, 'sealed', sealed, 'proof', proof, 'message', id,
   'joinable', string.format('%d', now + double_click), 'queued', '1', 'tickets', tickets)
 call('PEXPIREAT', code_key, expires)

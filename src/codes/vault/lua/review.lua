@@ -4,6 +4,7 @@
 if depth == 0 then
   return { {}, 0, 0 }
 end
+call('EXPIRE', queue_key, QUEUE_KEPT)
 if #ARGV > 3 then
   local held = { unpack(ARGV, 4) }
   table.insert(held, 'JUSTID')

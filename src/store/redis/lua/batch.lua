@@ -1,18 +1,4 @@
--- Decides a batch of requests in order; the twin of store/transaction.rs.
--- Each key is read once and written at most once, after everything is decided.
---
--- KEYS     every counter and mark of the batch, once; then the tickets.
--- ARGV[1]  five MessagePack values. Times are microseconds since the epoch.
---   timing     {time to use or 0 for Redis's own, start and end of the windows that the keys name}
---   limits     a list for each limit: its algorithm's number, its capacity, then its own numbers
---   limit_of   for each counter and mark, the index of its limit
---   decisions  for each: deadline, mode, number of charges; then for each charge: key, cost, role
---   extras     what few decisions and charges have, by the index where they begin in `decisions`.
---              Their fields are named below. A key of 0 is none.
---
--- Returns, in MessagePack, its time, the verdicts, and the values that the keys held. The verdicts
--- are a byte for each decision: `+` passed, `-` did not, `t` was past its deadline, `!` met a
--- malformed key; the last two change nothing. There are none if the time is outside the windows.
+-- Decides each request of the batch in order, and then writes; the twin of store/transaction.rs.
 
 local ALGORITHMS = { fixed, sliding, rate, distinct, mark, concurrent }
 local DISTINCT = 4
@@ -22,14 +8,8 @@ local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND, NOT
 local TICKET_KEY, LIFETIME, MAX_DELAY = 1, 2, 3
 local BAN_KEY, PASS_KEY, GRANT, CHARGED_AT, RECEIPT, BAN_TERMS = 1, 2, 3, 4, 5, 6
 
-local keys = KEYS
-local timing, limits, limit_of, decisions, extras = cmsgpack.unpack(ARGV[1])
-local now = time_or(timing[1])
-if #limit_of == 0 or now < timing[2] or now >= timing[3] then
-  return cmsgpack.pack(now, '', {})
-end
+local decisions, extras = cmsgpack.unpack(ARGV[2])
 
-local values = call('MGET', unpack(keys, 1, #limit_of))
 -- Copying a list makes one of the right size in a single step.
 local used, states, changed = { unpack(values) }, { unpack(values) }, { unpack(values) }
 for key = 1, #values do
@@ -38,38 +18,39 @@ for key = 1, #values do
   used[key], states[key] = ALGORITHMS[limit[1]].open(limit, values[key], now)
 end
 
--- Notes in `extra` whether the charge's ban stands. Returns whether the charge fits, or nil if one
--- of its marks is malformed.
+-- Returns whether the charge fits, or nil if one of its marks is malformed; and whether its ban stands.
 ---@param extra table
 ---@param room boolean
----@return boolean?
+---@return boolean? fit
+---@return boolean? banned
 local function inspect_marks(extra, room)
   local ban_key, pass_key = extra[BAN_KEY], extra[PASS_KEY]
   if (ban_key > 0 and not used[ban_key]) or (pass_key > 0 and not used[pass_key]) then
     return nil
   end
-  extra.banned = ban_key > 0 and now < states[ban_key][1]
+  local banned = ban_key > 0 and now < states[ban_key][1]
   local lifted = pass_key > 0 and (extra[GRANT] > 0 or now < states[pass_key][1])
-  return (room or lifted) and not (extra.banned and extra[BAN_TERMS] ~= nil)
+  return (room or lifted) and not (banned and extra[BAN_TERMS] ~= nil), banned
 end
 
 -- Returns whether the charge is still to be counted.
 ---@param extra table
 ---@param attempt boolean
 ---@param room boolean
+---@param banned boolean
 ---@return boolean counts
 ---@return boolean? clears
-local function change_marks(extra, attempt, room)
+local function change_marks(extra, attempt, room, banned)
   if extra[GRANT] > 0 then
     stand_until(states[extra[PASS_KEY]], now + extra[GRANT], 0)
     changed[extra[PASS_KEY]] = true
   end
-  if attempt and not extra.banned and not room and extra[BAN_TERMS] then
+  if attempt and not banned and not room and extra[BAN_TERMS] then
     ban(states[extra[BAN_KEY]], extra[BAN_TERMS], now)
     changed[extra[BAN_KEY]] = true
     return false, true
   end
-  return not (attempt and extra.banned)
+  return not (attempt and banned)
 end
 
 ---@param key integer
@@ -95,8 +76,8 @@ local function release(key, cost, role, extra)
   end
 end
 
--- What each charge of the decision under way would add to its counter, by its place in the decision.
-local needs, tickets = {}, {}
+-- For each charge of the decision under way, by its place there: what it would add, and whether its ban stood.
+local needs, bans, tickets = {}, {}, {}
 
 -- The decision begins at `at`, and its last charge at `last`.
 ---@param at integer
@@ -121,7 +102,7 @@ local function decide(at, last)
     ---@type boolean?
     local fit = used[key] + need <= limit[2]
     if extra then
-      fit = inspect_marks(extra, fit == true)
+      fit, bans[i - at] = inspect_marks(extra, fit == true)
       if fit == nil then
         return '!'
       end
@@ -139,9 +120,11 @@ local function decide(at, last)
     local attempt, room = role == ATTEMPT or role == OBSERVED_ATTEMPT, used[key] + need <= limit[2]
     local counts = attempt or (passed and room and (role == CHARGE or role == OBSERVED_CHARGE))
     if extra then
-      local may_count, clears = change_marks(extra, attempt, room)
+      local may_count, clears = change_marks(extra, attempt, room, bans[i - at])
       counts = counts and may_count
-      give_back(key, clears and used[key] or 0)
+      if clears then
+        give_back(key, used[key])
+      end
       if receipts and extra[RECEIPT] > 0 then
         table.insert(receipts, keys[key])
         table.insert(receipts, (counts or role == NOTE) and cost or 0)

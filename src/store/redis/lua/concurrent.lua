@@ -5,15 +5,15 @@ local concurrent = {
   charge = sliding.charge,
   give_back = sliding.give_back,
   write = sliding.write,
-} --[[@as Algorithm<Log>]]
+} --[[@as Algorithm<number[]>]]
 
 function concurrent.delay(used, _, limit)
   return floor((used - 1) / limit[4]) * limit[5]
 end
 
 function concurrent.refund(total, cost, log, limit, now, taken)
-  for i = log.first, now < taken + limit[3] and log.last or 0, 2 do
-    if log.entries[i] >= taken then
+  for i = 1, now < taken + limit[3] and #log or 0, 2 do
+    if log[i] >= taken then
       return total - take_from_entry(log, i, cost)
     end
   end

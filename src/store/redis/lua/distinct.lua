@@ -40,6 +40,10 @@ end
 
 function distinct.charge(count, value, log, limit, now)
   local at, index = math.max(now, log[#log - 2] or now), position(log, value)
+  if index == #log - 2 then
+    log[index], log[index + 2] = at, log[index + 2] + 1
+    return count
+  end
   local earlier_uses = index and remove_entry(log, index) or 0
   if not index and count > limit[2] then
     remove_entry(log, 1)

@@ -5,13 +5,17 @@ local fixed = {} --[[@as Algorithm<number|false>]]
 local COUNT_CEILING = 4e15
 local find = string.find
 
+-- Most counts are small, so a batch meets the same few again and again.
+local counts = {}
+
 function fixed.open(_, value)
   if not value then
     return 0, false
   end
   -- Only what INCRBY accepts too, so that no write can fail halfway through a batch.
-  local count = (value == '0' or find(value, '^[1-9]%d*$')) and value + 0
+  local count = counts[value] or (value == '0' or find(value, '^[1-9]%d*$')) and value + 0
   if count and count < EXACT then
+    counts[value] = count
     return count, count
   end
 end
@@ -34,8 +38,7 @@ end
 -- An increment leaves the expiry alone, which halves the cost of a write.
 function fixed.write(key, used, found, limit)
   if not found then
-    limit.expiry = limit.expiry or expiry(limit[3])
-    call('SET', key, format('%d', used), 'PXAT', limit.expiry)
+    call('SET', key, used == 1 and '1' or format('%d', used), 'PXAT', expiry(limit[3]))
   elseif used == found + 1 then
     call('INCR', key)
   else

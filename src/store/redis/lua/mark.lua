@@ -8,6 +8,9 @@ local mark = {} --[[@as Algorithm<Mark>]]
 local NEVER = EXACT - 1
 
 function mark.open(_, value)
+  if not value then
+    return 0, { 0, 0 }
+  end
   local state = read_list(value)
   if state and (#state == 0 or #state == 2) then
     return 0, { state[1] or 0, state[2] or 0 }

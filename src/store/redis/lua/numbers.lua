@@ -5,7 +5,6 @@
 
 ---@class Limit Its algorithm's number, its capacity, then that algorithm's own numbers.
 ---@field [integer] number
----@field expiry string?
 
 -- A counter is its use and, beside it, whatever else its algorithm needs. They are kept apart so
 -- that a fixed window costs no table: making one takes longer than all of its arithmetic.
@@ -18,7 +17,7 @@
 ---@field refund fun(used: number, cost: number, state: S, limit: Limit, now: number, charged: number): number?
 ---@field write fun(key: string, used: number, state: S, limit: Limit, now: number)
 
-local call, floor, format = redis.call, math.floor, string.format
+local call, floor, format, type = redis.call, math.floor, string.format, type
 local EXACT = 2 ^ 53
 local EMPTY_LIST = '\144'
 
@@ -52,12 +51,16 @@ local function read_list(value)
   return list
 end
 
+-- A batch has few different ones, and making text of a number is slow.
+local expiries = {}
+
 -- The PXAT for state that matters until `time`. The second to spare lets a clock that is set
 -- back a little still find it.
 ---@param time number
 ---@return string
 local function expiry(time)
-  return format('%d', floor(time / 1000) + 1000)
+  expiries[time] = expiries[time] or format('%d', floor(time / 1000) + 1000)
+  return expiries[time]
 end
 
 ---@param key string

@@ -1,0 +1,46 @@
+-- Reads a batch of requests and its keys. Each key is read once and written at most once, after
+-- everything is decided.
+--
+-- KEYS     every counter and mark of the batch, once; then the tickets.
+-- ARGV[1]  four MessagePack values. Times are microseconds since the epoch.
+--   timing     {time to use or 0 for Redis's own, start and end of the windows that the keys name,
+--              the earliest deadline, the number of decisions}
+--   limits     a list for each limit: its algorithm's number, its capacity, then its own numbers
+--   limit_of   for each counter and mark, the index of its limit
+--   demands    for each counter, the sum of its costs; empty unless all are plain charges to fixed windows
+-- ARGV[2]  two more.
+--   decisions  for each: deadline, mode, number of charges; then for each charge: key, cost, role
+--   extras     what few decisions and charges have, by the index where they begin in `decisions`.
+--              batch.lua names their fields. A key of 0 is none.
+--
+-- The script returns, in MessagePack, its time, the verdicts, and the values that the keys held. The
+-- verdicts are a byte for each decision: `+` passed, `-` did not, `t` was past its deadline, `!` met
+-- a malformed key; the last two change nothing. There are none if the time is outside the windows.
+
+local keys = KEYS
+local timing, limits, limit_of, demands = cmsgpack.unpack(ARGV[1])
+
+local now = time_or(timing[1])
+if #limit_of == 0 or now < timing[2] or now >= timing[3] then
+  return cmsgpack.pack(now, '', {})
+end
+local values = call('MGET', unpack(keys, 1, #limit_of))
+
+-- Where every counter has room for all that the batch asks of it, all pass, and no decision need be read.
+local function has_room_for_all()
+  for key = 1, #demands do
+    local used = fixed.open(limits[1], values[key], now)
+    if not used or used + demands[key] > limits[limit_of[key]][2] then
+      return false
+    end
+  end
+  return #demands > 0
+end
+
+if now <= timing[4] and has_room_for_all() then
+  for key = 1, #demands do
+    local found = values[key] and counts[values[key]]
+    fixed.write(keys[key], (found or 0) + demands[key], found, limits[limit_of[key]], now)
+  end
+  return cmsgpack.pack(now, string.rep('+', timing[5]), values)
+end
