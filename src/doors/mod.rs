@@ -8,9 +8,11 @@ mod codec;
 mod grpc;
 mod held;
 mod http;
+mod http_error;
 mod metadata;
 mod nginx;
 mod outcomes;
+mod patience;
 pub mod proto;
 mod quota_headers;
 mod reply;
@@ -23,14 +25,15 @@ use tokio::sync::watch;
 
 pub use self::{
     grpc::{
-        GrpcResponse, Patience, REFLECTION_DESCRIPTORS, SERVICE_NAMES, deadline, grpc_routes,
-        request_of as request_of_call, serve_envoy,
+        GrpcResponse, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes, request_of as request_of_call, serve_envoy,
     },
     held::take_hold,
     http::{
-        HttpError, HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body,
+        HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body,
         request_of as request_of_headers, serve_http, text_response,
     },
+    http_error::HttpError,
+    patience::{Patience, deadline},
     rls::{Answering, OtherDomains},
 };
 use crate::{

@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use http::{HeaderName, HeaderValue, StatusCode, request::Parts};
 
 use super::{
-    Doors, bandwidth,
+    Doors, HttpError, bandwidth,
     held::attach_hold,
-    http::{HttpError, HttpRequest, HttpResponse, read_leading},
+    http::{HttpRequest, HttpResponse, read_leading},
     reply,
 };
 use crate::{

@@ -2,7 +2,6 @@
 
 use std::{
     hash::BuildHasher,
-    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -15,11 +14,12 @@ use foldhash::{HashMap, fast::FixedState};
 use parking_lot::Mutex;
 
 use super::{
-    Alert, Decision, Orders, Refusal, Standing, Verification, Verifier, budgets::Alerts, outcomes::OutcomeWatch,
+    Decision, Observer, Orders, Refusal, Standing, Verifier, budgets::Alerts, observer::Unobserved,
+    outcomes::OutcomeWatch,
 };
 use crate::{
     policy::{Limit, Policy, Rule, Settlement},
-    request::{AttributeId, Request},
+    request::Request,
     store::Charge,
     top_keys::TopKeys,
 };
@@ -27,43 +27,6 @@ use crate::{
 /// How many refused keys a domain remembers, and how often their counts are halved.
 const MAX_REFUSED_KEYS: usize = 256;
 const HALF_LIFE: Duration = Duration::from_mins(5);
-
-/// Hears of what happens in one domain. It runs on the request path, so it must not wait.
-#[expect(unused_variables, reason = "an observer hears only of what it wants")]
-pub trait Observer: Send + Sync {
-    /// `decision` is `None` where the store was down and the caller got an error.
-    fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration) {}
-
-    /// A rule has counted or tested this client address.
-    fn saw_address(&self, policy: &Policy, address: IpAddr) {}
-
-    /// A rule needed this attribute from a body that the door did not carry.
-    fn missed_body(&self, policy: &Policy, attribute: AttributeId) {}
-
-    fn verified(&self, policy: &Policy, verification: Verification) {}
-
-    fn began_to_hold(&self, delay: Duration) {}
-
-    fn ceased_to_hold(&self, hung_up: bool) {}
-
-    /// So a request that needs a delay is refused.
-    fn found_no_place_to_hold(&self) {}
-
-    /// A request succeeded, but its outcome lacks this usage, so its estimate stands.
-    fn missed_usage(&self, policy: &Policy, name: &str) {}
-
-    fn read_budget(&self, policy: &Policy, standing: &Standing<'_>) {}
-
-    /// No other instance raises the same alert.
-    fn alert(&self, policy: &Policy, alert: &Alert) {}
-
-    /// Whether any instance has lately been told an outcome, now that one is due.
-    fn outcomes_arrive(&self, policy: &Policy, arrive: bool) {}
-}
-
-struct Unobserved;
-
-impl Observer for Unobserved {}
 
 /// A rule's name, which is empty for the policy's own refusals, and a masked key.
 pub type RefusedKey = (String, String);

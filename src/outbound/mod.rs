@@ -6,6 +6,7 @@ mod captcha;
 mod prometheus;
 mod reporter;
 mod traces;
+mod verdict_series;
 mod web;
 mod webhook;
 

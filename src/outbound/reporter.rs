@@ -7,12 +7,18 @@ use std::{
 };
 
 use foldhash::HashMap;
-use metrics::{Counter, Histogram};
+use metrics::Histogram;
 use parking_lot::Mutex;
 
-use super::{address_watch::AddressWatch, budget_gauges::BudgetGauges, traces::Tracer, webhook::Webhook};
+use super::{
+    address_watch::AddressWatch,
+    budget_gauges::BudgetGauges,
+    traces::Tracer,
+    verdict_series::{Label, Series},
+    webhook::Webhook,
+};
 use crate::{
-    engine::{Alert, Decision, Observer, Standing, Verdict, Verification},
+    engine::{Alert, Decision, Observer, Standing, Verification},
     policy::Policy,
     request::{AttributeId, Datum, Request},
     throttle::Throttle,
@@ -20,57 +26,6 @@ use crate::{
 
 /// How often a mistake in the set-up is logged again.
 const REMINDER: Duration = Duration::from_mins(10);
-
-/// The values of the `verdict` label, from the least notable to the most.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Label {
-    Allow,
-    /// A shadow limit was over.
-    Shadow,
-    Tag,
-    Refused(Verdict),
-    /// The caller got an error.
-    Error,
-}
-
-impl Label {
-    const COUNT: usize = Verdict::COUNT + 3;
-
-    fn of_verdict(verdict: Verdict) -> Self {
-        if verdict == Verdict::Allow { Self::Allow } else { Self::Refused(verdict) }
-    }
-
-    fn of_standing(standing: &Standing<'_>) -> Self {
-        match Self::of_verdict(standing.verdict()) {
-            Self::Allow if !standing.is_over() => Self::Allow,
-            _ if standing.limit.shadow => Self::Shadow,
-            Self::Allow => Self::Tag,
-            refused => refused,
-        }
-    }
-
-    fn index_and_name(self) -> (usize, &'static str) {
-        match self {
-            Self::Allow => (Verdict::Allow as usize, Verdict::Allow.name()),
-            Self::Refused(verdict) => (verdict as usize, verdict.name()),
-            Self::Shadow => (Verdict::COUNT, "shadow"),
-            Self::Tag => (Verdict::COUNT + 1, "tag"),
-            Self::Error => (Verdict::COUNT + 2, "error"),
-        }
-    }
-}
-
-/// Handles are made at first use: a look-up by labels costs as much as a decision, and a rule
-/// that never applies should add no series.
-#[derive(Default)]
-struct Series([OnceLock<Counter>; Label::COUNT]);
-
-impl Series {
-    fn increment(&self, label: Label, register: impl FnOnce(&'static str) -> Counter) {
-        let (index, name) = label.index_and_name();
-        self.0[index].get_or_init(|| register(name)).increment(1);
-    }
-}
 
 struct RuleReport {
     decisions: Series,

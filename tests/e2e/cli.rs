@@ -4,35 +4,10 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::{
-    rig::{
-        per_user,
-        tidegate::{Tidegate, run},
-    },
-    support::process::repository,
+use crate::rig::{
+    per_user,
+    tidegate::{Tidegate, run},
 };
-
-#[test]
-fn the_examples_and_the_manuals_policies_are_valid_without_warnings() {
-    let folder = TempDir::new().unwrap();
-    let pages = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let mut files = vec![repository().join("examples")];
-    for page in
-        pages.chain([repository().join("README.md")]).filter(|page| page.extension().is_some_and(|end| end == "md"))
-    {
-        let text = fs::read_to_string(page).unwrap();
-        for block in text.split("```yaml\n").skip(1).filter(|block| block.starts_with("domain:")) {
-            files.push(folder.path().join(format!("{}.yaml", files.len())));
-            fs::write(files.last().unwrap(), block.split("```").next().unwrap()).unwrap();
-        }
-    }
-    assert!(files.len() > 2);
-    for file in files {
-        let (code, output) = run(folder.path(), &["validate", file.to_str().unwrap()]);
-        let is_expected = |line: &str| line.contains(": ok: ") || line.contains("only for local trials");
-        assert!(code == 0 && output.lines().all(is_expected), "{output}");
-    }
-}
 
 #[test]
 fn validate_and_serve_name_the_place_of_a_mistake() {

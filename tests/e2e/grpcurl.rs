@@ -1,12 +1,10 @@
 //! Plain `grpcurl`, with no proto files, lists and calls every service.
 
-use std::{fs, process::Command};
-
 use serde_json::{Value, json};
 
 use crate::{
     rig::{per_user, tidegate::Tidegate},
-    support::process::{repository, tool},
+    support::process::tool,
 };
 
 fn grpcurl(tidegate: &Tidegate, body: Option<&Value>, verb: &str) -> String {
@@ -85,19 +83,4 @@ fn outcomes_are_reported() {
         json!({ "http_logs": { "log_entry": [entry] } }),
     );
     assert_eq!(check()["decision"], "allow");
-}
-
-#[test]
-#[ignore = "needs grpcurl; run scripts/test --all"]
-fn the_readmes_calls_end_in_a_refusal() {
-    let readme = fs::read_to_string(repository().join("README.md")).unwrap();
-    let tidegate = Tidegate::on_memory(&fs::read_to_string(repository().join("examples/quickstart.yaml")).unwrap());
-    for (program, passed, refused) in [("curl", "\"allow\"", "\"reject\""), ("grpcurl", "\"OK\"", "\"OVER_LIMIT\"")] {
-        let line = readme.lines().find(|line| line.contains(&format!("do {program} "))).unwrap();
-        let script =
-            (line.replace("8080", &tidegate.http.to_string()).replace(":8081", &format!(":{}", tidegate.grpc)))
-                .replace(&format!("do {program}"), &format!("do '{}'", tool(program).get_program().display()));
-        let output = String::from_utf8(Command::new("sh").args(["-c", &script]).output().unwrap().stdout).unwrap();
-        assert!(output.rfind(refused) > output.rfind(passed) && output.contains(passed), "{output}");
-    }
 }

@@ -23,6 +23,7 @@ mod grpcurl;
 mod install;
 mod ladder;
 mod login;
+mod manual;
 mod nginx;
 mod observability;
 mod openapi;

@@ -30,7 +30,11 @@ struct SendRequest {
 }
 
 pub fn at_full_speed(redis: &Redis) {
-    send_to_all(redis, Duration::ZERO, "", None);
+    for latency in [Duration::from_millis(100), Duration::ZERO] {
+        println!("\nA provider that takes {latency:?}\n");
+        send_to_all(redis, latency, "", None);
+        redis.query::<()>(&["FLUSHALL"]);
+    }
 }
 
 /// 700 a second for 15 seconds each are 10,500 calls in flight.

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{Answer, token_field};
 use crate::{
     doors::{
-        Doors,
-        http::{HttpError, HttpRequest, HttpResponse, Scalar, json_response, parse_json, read_body, request_of},
+        Doors, HttpError,
+        http::{HttpRequest, HttpResponse, Scalar, json_response, parse_json, read_body, request_of},
         outcomes::{self, Report},
         reply,
     },

@@ -1,0 +1,64 @@
+//! Errors on the HTTP port, and their statuses.
+
+use http::{HeaderValue, StatusCode, header};
+
+use super::{HttpResponse, UnknownDomain, json_response, outcomes::ReportError};
+use crate::engine::StoreDown;
+
+/// Why a call got no decision.
+#[derive(Debug, thiserror::Error)]
+pub enum HttpError {
+    #[error("no such route; use /v1/check, /v1/report, /v1/auth-request/DOMAIN, /v1/gate/DOMAIN or /v1/codes/send")]
+    NoSuchRoute,
+    #[error("this route takes {0}")]
+    WrongMethod(&'static str),
+    /// With its code, and its message.
+    #[error("{1}")]
+    NotFound(&'static str, String),
+    #[error("{0}")]
+    BadRequest(String),
+    #[error("the body is larger than 4 MiB")]
+    TooLarge,
+    #[error("this route is not for requests that a proxy passes on")]
+    Proxied,
+    /// Its status is one that no refusal has, so that NGINX can tell the two apart.
+    #[error("the store is unavailable")]
+    GateFailed,
+    #[error(transparent)]
+    UnknownDomain(#[from] UnknownDomain),
+    #[error(transparent)]
+    StoreDown(#[from] StoreDown),
+}
+
+impl From<ReportError> for HttpError {
+    fn from(error: ReportError) -> Self {
+        match error {
+            ReportError::UnknownTicket => Self::NotFound("unknown_ticket", error.to_string()),
+            ReportError::BadStatus | ReportError::BadUsage | ReportError::AliveAndEnded => {
+                Self::BadRequest(error.to_string())
+            }
+            ReportError::StoreDown(error) => error.into(),
+        }
+    }
+}
+
+impl From<HttpError> for HttpResponse {
+    fn from(error: HttpError) -> Self {
+        let (status, code) = match error {
+            HttpError::NoSuchRoute => (StatusCode::NOT_FOUND, "no_such_route"),
+            HttpError::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
+            HttpError::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request"),
+            HttpError::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            HttpError::Proxied => (StatusCode::FORBIDDEN, "proxied"),
+            HttpError::NotFound(code, _) => (StatusCode::NOT_FOUND, code),
+            HttpError::GateFailed => (StatusCode::BAD_GATEWAY, "store_unavailable"),
+            HttpError::UnknownDomain(_) => (StatusCode::NOT_FOUND, "unknown_domain"),
+            HttpError::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
+        };
+        let mut response = json_response(status, &serde_json::json!({ "error": code, "message": error.to_string() }));
+        if let HttpError::WrongMethod(right) = error {
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(right));
+        }
+        response
+    }
+}

@@ -1,0 +1,46 @@
+//! What the engine tells of its work. Metrics, logs and webhooks stand behind this.
+
+use std::{net::IpAddr, time::Duration};
+
+use super::{Alert, Decision, Standing, Verification};
+use crate::{
+    policy::Policy,
+    request::{AttributeId, Request},
+};
+
+/// Hears of what happens in one domain. It runs on the request path, so it must not wait.
+#[expect(unused_variables, reason = "an observer hears only of what it wants")]
+pub trait Observer: Send + Sync {
+    /// `decision` is `None` where the store was down and the caller got an error.
+    fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration) {}
+
+    /// A rule has counted or tested this client address.
+    fn saw_address(&self, policy: &Policy, address: IpAddr) {}
+
+    /// A rule needed this attribute from a body that the door did not carry.
+    fn missed_body(&self, policy: &Policy, attribute: AttributeId) {}
+
+    fn verified(&self, policy: &Policy, verification: Verification) {}
+
+    fn began_to_hold(&self, delay: Duration) {}
+
+    fn ceased_to_hold(&self, hung_up: bool) {}
+
+    /// So a request that needs a delay is refused.
+    fn found_no_place_to_hold(&self) {}
+
+    /// A request succeeded, but its outcome lacks this usage, so its estimate stands.
+    fn missed_usage(&self, policy: &Policy, name: &str) {}
+
+    fn read_budget(&self, policy: &Policy, standing: &Standing<'_>) {}
+
+    /// No other instance raises the same alert.
+    fn alert(&self, policy: &Policy, alert: &Alert) {}
+
+    /// Whether any instance has lately been told an outcome, now that one is due.
+    fn outcomes_arrive(&self, policy: &Policy, arrive: bool) {}
+}
+
+pub(super) struct Unobserved;
+
+impl Observer for Unobserved {}
