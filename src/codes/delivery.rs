@@ -35,8 +35,8 @@ pub struct Envelope {
     pub number: String,
     pub country: String,
     pub ticket: Option<String>,
-    /// The ticket is kept beside the code too, so sending the message does not spend it.
-    pub awaits_verification: bool,
+    /// If not, the ticket waits for a verification, or is of use only if the message fails.
+    pub settles_when_sent: bool,
 }
 
 enum Ending {
@@ -180,8 +180,7 @@ impl<'c> Delivery<'c> {
                 Err(_) => tokio::time::sleep(FIRST_PAUSE).await,
             }
         };
-        let outcome =
-            if is_sent { (!self.envelope.awaits_verification).then(|| 200.into()) } else { Some(UNDELIVERED) };
+        let outcome = if is_sent { self.envelope.settles_when_sent.then(|| 200.into()) } else { Some(UNDELIVERED) };
         if let Some((ticket, outcome)) = self.envelope.ticket.as_ref().zip(outcome).filter(|_| stands) {
             Box::pin(desk.engine.settle(ticket.as_bytes(), outcome, &Usage::default())).await.ok();
         }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     engine::Decision,
     limit::seconds_up,
-    policy::{Codes, Flaw, Outcome},
+    policy::{Codes, Flaw, Outcome, Settlement},
     request::Request,
     store::{Effect, Plan, Readings},
 };
@@ -54,13 +54,14 @@ impl Desk {
         if purpose.route(recipient.country).is_empty() {
             return Err(Objection::Invalid(Flaw::Unpriced(purpose.to)));
         }
-        let mut settlements = decision.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref());
+        let settlements = || decision.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref());
+        let awaits_verification = settlements().any(|settlement| settlement.names(Outcome::VERIFIED));
         let envelope = Envelope {
             purpose: purpose.name.clone(),
             number: recipient.number,
             country: recipient.country.into(),
             ticket: decision.ticket.clone(),
-            awaits_verification: settlements.any(|settlement| settlement.names(Outcome::VERIFIED)),
+            settles_when_sent: !awaits_verification && !settlements().all(Settlement::is_only_for_names),
         };
         let holder = recipient.holder;
         let posting = || -> Result<_, Unsealable> {
@@ -72,7 +73,7 @@ impl Desk {
                 proof: self.seal.proof(holder, code.as_bytes()),
                 sealed_code: self.seal.close(holder, code.into())?,
                 sealed_envelope: self.seal.close(id, serde_json::to_vec(&envelope).unwrap_or_default())?,
-                ticket: envelope.ticket.clone().filter(|_| envelope.awaits_verification),
+                ticket: envelope.ticket.clone().filter(|_| awaits_verification),
             })
         };
         let posting = posting().map_err(|error| Objection::to_failure(&error))?;

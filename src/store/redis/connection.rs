@@ -89,7 +89,7 @@ impl Connection {
         deadline: Instant,
     ) -> Result<T, CallError> {
         let command = |verb, script: &str| {
-            let mut command = Cmd::with_capacity(64, 4096);
+            let mut command = Cmd::with_capacity(32, 1024);
             arguments(command.arg(verb).arg(script));
             command
         };
