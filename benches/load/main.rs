@@ -40,7 +40,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 struct Options {
-    /// A running rate-limit service with the limits in benches/load/policies/bench.yaml. May repeat
+    /// A running rate-limit service with the limits of one.yaml and three.yaml in benches/load/policies. May repeat
     #[arg(long, value_name = "NAME=ADDR", value_parser = peer)]
     peer: Vec<(String, SocketAddr)>,
 

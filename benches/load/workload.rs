@@ -31,7 +31,8 @@ impl Workload {
 
     pub fn policy(self) -> &'static str {
         match self {
-            Self::One | Self::Three => include_str!("policies/bench.yaml"),
+            Self::One => include_str!("policies/one.yaml"),
+            Self::Three => include_str!("policies/three.yaml"),
             Self::Sms => include_str!("policies/sms.yaml"),
         }
     }
@@ -41,7 +42,7 @@ impl Workload {
             let (user, address) = (("user", &*user(client)), ("remote_address", &*address(client).to_string()));
             match self {
                 Self::One => message("bench", &[user]),
-                Self::Three => message("bench", &[user, address, ("route", "search")]),
+                Self::Three => message("three", &[user, address, ("route", "search")]),
                 Self::Sms => {
                     message("sms", &[("method", "POST"), ("path", "/sms/send"), address, ("phone", &phone(client))])
                 }

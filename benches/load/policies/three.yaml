@@ -1,7 +1,6 @@
-# The one-limit workload sends only `user`, so the other rules are skipped. No limit is reached.
-domain: bench
+domain: three
 attributes:
-  user: { header: x-user-id }
+  user: {}
 rules:
   - { name: user, key: [user], limits: [{ fixed: 1G/hour }] }
   - { name: address, key: [ip], limits: [{ fixed: 1G/hour }] }
