@@ -63,7 +63,7 @@ impl Target {
 
     fn tidegate(name: &str, policy: &str, store: &str, redis_urls: Vec<String>) -> Self {
         let tidegate = Tidegate::start(policy, |command| {
-            command.args(["--store", store]).env("TIDEGATE_SECRET", "for benchmarks")
+            command.args(["--store", store]).env("TIDEGATE_SECRET", "only for benchmarks")
         });
         let running = Self::running(name, local(tidegate.grpc), redis_urls);
         Self { tidegate: Some(tidegate), ..running }

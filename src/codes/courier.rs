@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{store::StoreError, throttle::Throttle};
 
-const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+const REVIEW_INTERVAL: Duration = Duration::from_millis(1500);
 /// In a rush, this gathers messages into fewer calls. A lone one does not wait for it.
 const BREATHER: Duration = Duration::from_millis(10);
 /// Of one queue. Most of them only wait for a provider, at a few kilobytes each.

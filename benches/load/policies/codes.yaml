@@ -7,5 +7,6 @@ providers:
 codes:
   login: { to: phone, text: "Your code is {code}", providers: [mock] }
 rules:
-  - { name: interval, key: [phone], limits: [{ sliding: 1/60s }, { fixed: 10/day }] }
+  - { name: interval, key: [phone], limits: [{ sliding: 1/60s }] }
+  - { name: cap, key: [phone], limits: [{ fixed: 10/day }] }
   - { name: spend, when: { operation: send }, limits: [{ budget: 1G/day, cost: 0.045, refund_on: undelivered }] }

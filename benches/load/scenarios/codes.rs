@@ -30,22 +30,26 @@ struct SendRequest {
 }
 
 pub fn at_full_speed(redis: &Redis) {
-    for latency in [Duration::from_millis(100), Duration::ZERO] {
-        println!("\nA provider that takes {latency:?}\n");
-        send_to_all(redis, latency, "", None);
+    let interval_only = POLICY.split("  - { name: cap").next().unwrap();
+    for (rules, policy, millis) in
+        [("An interval", interval_only, 100), ("All three", POLICY, 100), ("All three", POLICY, 0)]
+    {
+        println!("\n{rules}, and a provider that takes {millis} ms\n");
+        send_to_all(redis, policy, Duration::from_millis(millis), None);
         redis.query::<()>(&["FLUSHALL"]);
     }
 }
 
 /// 700 a second for 15 seconds each are 10,500 calls in flight.
 pub fn rush(redis: &Redis) {
-    send_to_all(redis, Duration::from_secs(15), ", concurrency: 12000", Some(700));
+    let policy = POLICY.replace("type: webhook", "type: webhook, concurrency: 12000");
+    send_to_all(redis, &policy, Duration::from_secs(15), Some(700));
 }
 
-fn send_to_all(redis: &Redis, latency: Duration, options: &str, pace: Option<u32>) {
+fn send_to_all(redis: &Redis, policy: &str, latency: Duration, pace: Option<u32>) {
     let provider = Mock::start(latency);
     let target = Target::on_redis(
-        &POLICY.replace("https://example.com'", &format!("http://127.0.0.1:{}'{options}", provider.port)),
+        &policy.replace("https://example.com", &format!("http://127.0.0.1:{}", provider.port)),
         &redis.url(),
     );
     let source = in_turn(0..USERS, |client| {

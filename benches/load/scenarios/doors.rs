@@ -57,20 +57,24 @@ pub fn through_proxies(redis: &Redis, schedule: Schedule) {
     let (app, unused) = (Mock::start(Duration::ZERO).port.to_string(), App::start());
     let source =
         at_random(|client| format!("GET / HTTP/1.1\r\nhost: shop\r\nx-user-id: {}\r\n\r\n", user(client)).into());
-    let disabled = |filter| (filter, format!("{filter}\n                    disabled: true"));
-    for (config, (asking, not_asking)) in [
-        (ENVOY_RLS, disabled("- name: envoy.filters.http.ratelimit")),
-        (ENVOY_AUTHZ, disabled("- name: envoy.filters.http.ext_authz")),
-        (NGINX, ("include tidegate/protect.conf;", String::new())),
-    ] {
-        let proxies = [("Alone", &*not_asking), ("With Tidegate", asking)].map(|(name, text)| {
-            (name, Proxy::edited(config, target.tidegate.as_ref().unwrap(), &unused, &[("9000", &app), (asking, text)]))
-        });
-        let entrants = proxies.each_ref().map(|(name, proxy)| Entrant {
-            name: (*name).into(),
-            load: Load { door: Door::Http, pace: Some(1000), ..Load::closed(local(proxy.port)) },
-            ..target.entrant(&source)
-        });
-        schedule.compare(config, &entrants);
-    }
+    let (filter, include) = ("- name: envoy.filters.http.ratelimit", "include tidegate/protect.conf;");
+    let without_filter = (filter, &*format!("{filter}\n                    disabled: true"));
+    let without_include = (include, &*format!("location /unused {{ {include} }}"));
+    let proxies = [
+        ("Envoy alone", ENVOY_RLS, Some(without_filter)),
+        ("Envoy's rate-limit filter", ENVOY_RLS, None),
+        ("Envoy's ext_authz", ENVOY_AUTHZ, None),
+        ("NGINX alone", NGINX, Some(without_include)),
+        ("NGINX's auth_request", NGINX, None),
+    ];
+    let proxies = proxies.map(|(name, config, edit)| {
+        let edits: Vec<_> = edit.into_iter().chain([("9000", &*app)]).collect();
+        (name, Proxy::edited(config, target.tidegate.as_ref().unwrap(), &unused, &edits))
+    });
+    let entrants = proxies.each_ref().map(|(name, proxy)| Entrant {
+        name: (*name).into(),
+        load: Load { door: Door::Http, pace: Some(1000), ..Load::closed(local(proxy.port)) },
+        ..target.entrant(&source)
+    });
+    schedule.compare("Proxy", &entrants);
 }

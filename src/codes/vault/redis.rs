@@ -19,7 +19,7 @@ use crate::{
     store::{Call, Key, RedisStore, Script, StoreError, escape_name, join_lua, patience},
 };
 
-/// Couriers renew their claims every second.
+/// Couriers renew their claims four times as often.
 const CLAIM_LIFE: Duration = Duration::from_secs(6);
 
 static POST: LazyLock<Script> = join_lua!(deadline lock queue post);

@@ -58,13 +58,20 @@ pub struct Placed<'b> {
 }
 
 impl<'j> Batch<'j> {
-    /// These keep a script to about a millisecond. One plan is never split, whatever its size.
-    pub const MAX_DECISIONS: usize = 512;
+    /// These keep a script to a few milliseconds. One plan is never split, whatever its size.
     const MAX_KEYS: usize = 512;
     const MAX_CHARGES: usize = 2048;
 
+    /// The jobs in order, in as few batches as the bounds allow. With no jobs there is one, which is empty.
+    pub fn all_of(mut jobs: &'j [Job], now: Time) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(Self::of(jobs, now)), move |last| {
+            jobs = &jobs[last.size()..];
+            (!jobs.is_empty()).then(|| Self::of(jobs, now))
+        })
+    }
+
     /// The longest run of jobs, from the first, that makes one batch at the time `now`.
-    pub fn of(jobs: &'j [Job], now: Time) -> Self {
+    fn of(jobs: &'j [Job], now: Time) -> Self {
         let charges = jobs.iter().map(|job| job.plan.charges.len()).sum::<usize>().min(Self::MAX_KEYS);
         let mut batch = Self {
             counters: Vec::with_capacity(charges),
@@ -88,6 +95,10 @@ impl<'j> Batch<'j> {
             batch.jobs = &jobs[..=index];
         }
         batch
+    }
+
+    pub fn is_asking(&self) -> bool {
+        self.jobs.first().is_some_and(|job| job.detour == Detour::Asking)
     }
 
     /// The number of decisions.
@@ -121,7 +132,7 @@ impl<'j> Batch<'j> {
                     *new.insert(self.counters.len() - 1)
                 }
             };
-            if self.counters[slot].1 != limit {
+            if self.counters[slot].1 != limit && slot < counters_before {
                 self.counters.truncate(counters_before);
                 self.counter_slots.truncate(slots_before);
                 return false;

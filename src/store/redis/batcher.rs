@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::{
     Deployment, arguments,
-    batch::{Batch, Detour, Job},
+    batch::{Batch, Job},
     clock::StoreClock,
     connection::{CallError, Connection},
     directory::Node,
@@ -23,7 +23,7 @@ use super::{
     script,
 };
 use crate::{
-    limit::{Time, micros},
+    limit::micros,
     store::{Readings, StoreError},
 };
 
@@ -35,7 +35,10 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 /// A node that stays silent this long, and past every deadline, is given up.
 const MIN_PATIENCE: Duration = Duration::from_secs(1);
 
-/// What became of one job. `None` if it was not sent, too late, or planned for the wrong window: it
+/// In one round. A busy worker gets to its batcher only now and then, so each turn must move many.
+pub const MAX_ROUND: usize = 1024;
+
+/// What became of one job. `None` if it was too late, or planned for the wrong window: it
 /// charged nothing and may be sent again.
 pub type Outcome = Option<Result<Readings, CallError>>;
 
@@ -110,7 +113,7 @@ impl Batcher {
         };
         self.take_from_queue();
 
-        // A script for each slot. The calls go out together, as a pipeline.
+        // At least one script for each slot. The calls go out together, as a pipeline.
         let (sent, clock) = (Instant::now(), connection.clock());
         let now = self.deployment.given_time().unwrap_or_else(|| clock.at_arrival(sent));
         for job in &mut self.waiting {
@@ -118,7 +121,8 @@ impl Batcher {
         }
         self.waiting.sort_by_key(|job| job.slot);
         let groups = self.waiting.chunk_by(Job::can_share_script).chain(self.waiting.is_empty().then_some(&[][..]));
-        let calls = join_all(groups.map(|jobs| self.call(&connection, clock, now, jobs))).await;
+        let batches: Vec<_> = groups.flat_map(|jobs| Batch::all_of(jobs, now)).collect();
+        let calls = join_all(batches.iter().map(|batch| self.call(&connection, clock, batch))).await;
         let mut outcomes = Vec::with_capacity(self.waiting.len());
         for call in calls {
             outcomes.extend(call?);
@@ -142,45 +146,42 @@ impl Batcher {
         let now = Instant::now();
         let is_worth_sending = |job: &Job| now < job.deadline && !job.reply.is_closed();
         self.waiting.retain(is_worth_sending);
-        while self.waiting.len() < Batch::MAX_DECISIONS
+        while self.waiting.len() < MAX_ROUND
             && let Ok(job) = self.queue.try_recv()
         {
             self.waiting.extend(Some(job).filter(is_worth_sending));
         }
     }
 
-    /// Sends as many of the jobs as make one batch. Returns an outcome for each of them.
+    /// Returns an outcome for each of the batch's jobs.
     async fn call(
         &self,
         connection: &Connection,
         clock: StoreClock,
-        now: Time,
-        jobs: &[Job],
+        batch: &Batch<'_>,
     ) -> Result<Vec<Outcome>, StoreError> {
         let Deployment { keyspace, timeout, .. } = &*self.deployment;
         let (sent, given_time) = (Instant::now(), self.deployment.given_time());
         let clock = given_time.map_or(clock, |time| StoreClock { time, sent, answered: sent });
-        let batch = Batch::of(jobs, now);
-        let give_up = jobs.iter().map(|job| job.deadline).fold(sent + MIN_PATIENCE.max(*timeout), Ord::max);
+        let give_up = batch.jobs().map(|placed| placed.job.deadline).fold(sent + MIN_PATIENCE.max(*timeout), Ord::max);
 
-        let arguments = |command: &mut redis::Cmd| arguments::write(command, &batch, keyspace, &clock, given_time);
-        let caller = connection.asking(jobs.first().is_some_and(|job| job.detour == Detour::Asking));
+        let arguments = |command: &mut redis::Cmd| arguments::write(command, batch, keyspace, &clock, given_time);
+        let caller = connection.asking(batch.is_asking());
         let answer = caller.run(&script::BATCH, arguments, give_up).await.and_then(|packed: Vec<u8>| {
             let reply = Reply::read(&packed).ok_or(StoreError::Protocol)?;
             connection.set_clock(StoreClock { time: reply.now, sent, answered: Instant::now() });
-            Ok(reply.outcomes(&batch)?)
+            Ok(reply.outcomes(batch)?)
         });
-        let mut outcomes = match answer {
+        let outcomes = match answer {
             Ok(answer) => answer,
             Err(CallError::Unfit(error) | CallError::Failed(error @ StoreError::TimedOut)) => return Err(error),
-            Err(error) if jobs.is_empty() => return Err(error.into()),
+            Err(error) if batch.size() == 0 => return Err(error.into()),
             // A dropped connection fails only these. Whether the node is down, the next round tells.
             Err(error) => vec![Some(Err(error)); batch.size()],
         };
         if batch.size() > 0 {
             self.batch_size.record(u32::try_from(batch.size()).unwrap_or(u32::MAX));
         }
-        outcomes.resize(jobs.len(), None);
         Ok(outcomes)
     }
 

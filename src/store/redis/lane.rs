@@ -12,8 +12,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     Deployment,
-    batch::{Batch, Detour, Job},
-    batcher::Batcher,
+    batch::{Detour, Job},
+    batcher::{Batcher, MAX_ROUND},
     connection::{CallError, Connection},
     directory::Node,
 };
@@ -64,7 +64,7 @@ impl Lane {
     /// With a backlog, each decision would be sent only just too late, and none be served. So none
     /// joins a queue that takes more than half of its time.
     fn is_too_late_for(&self, deadline: Instant) -> bool {
-        let rounds_ahead = ((MAX_QUEUED - self.jobs.capacity()) / Batch::MAX_DECISIONS) as u64;
+        let rounds_ahead = ((MAX_QUEUED - self.jobs.capacity()) / MAX_ROUND) as u64;
         let wait = Duration::from_micros(self.last_round.load(Ordering::Relaxed).saturating_mul(rounds_ahead + 2));
         rounds_ahead > 0 && wait > deadline.saturating_duration_since(Instant::now()) / 2
     }

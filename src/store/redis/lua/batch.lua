@@ -33,6 +33,13 @@ local function inspect_marks(extra, room)
   return (room or lifted) and not (banned and extra[BAN_TERMS] ~= nil), banned
 end
 
+---@param key integer
+---@return Mark
+local function changing_mark(key)
+  states[key], changed[key] = states[key] == NO_MARK and { 0, 0 } or states[key], true
+  return states[key]
+end
+
 -- Returns whether the charge is still to be counted.
 ---@param extra table
 ---@param attempt boolean
@@ -42,12 +49,10 @@ end
 ---@return boolean? clears
 local function change_marks(extra, attempt, room, banned)
   if extra[GRANT] > 0 then
-    stand_until(states[extra[PASS_KEY]], now + extra[GRANT], 0)
-    changed[extra[PASS_KEY]] = true
+    stand_until(changing_mark(extra[PASS_KEY]), now + extra[GRANT], 0)
   end
   if attempt and not banned and not room and extra[BAN_TERMS] then
-    ban(states[extra[BAN_KEY]], extra[BAN_TERMS], now)
-    changed[extra[BAN_KEY]] = true
+    ban(changing_mark(extra[BAN_KEY]), extra[BAN_TERMS], now)
     return false, true
   end
   return not (attempt and banned)
@@ -137,7 +142,7 @@ local function decide(at, last)
     end
   end
   if receipts then
-    tickets[#tickets + 1] = { keys[own[TICKET_KEY]], cmsgpack.pack(receipts), expiry(now + own[LIFETIME]) }
+    tickets[own] = cmsgpack.pack(receipts)
   end
   return passed and '+' or '-'
 end
@@ -156,7 +161,7 @@ for key = 1, #values do
     ALGORITHMS[limit[1]].write(keys[key], used[key], states[key], limit, now)
   end
 end
-for _, ticket in ipairs(tickets) do
-  call('SET', ticket[1], ticket[2], 'PXAT', ticket[3])
+for own, receipts in pairs(tickets) do
+  call('SET', keys[own[TICKET_KEY]], receipts, 'PXAT', expiry(now + own[LIFETIME]))
 end
 return cmsgpack.pack(now, table.concat(verdicts), values)

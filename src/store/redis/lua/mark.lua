@@ -7,9 +7,12 @@
 local mark = {} --[[@as Algorithm<Mark>]]
 local NEVER = EXACT - 1
 
+-- Nearly all marks are missing. They share this, and it is never changed.
+local NO_MARK = { 0, 0 }
+
 function mark.open(_, value)
   if not value then
-    return 0, { 0, 0 }
+    return 0, NO_MARK
   end
   local state = read_list(value)
   if state and (#state == 0 or #state == 2) then
