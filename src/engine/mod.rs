@@ -17,6 +17,7 @@ mod references;
 mod refusal;
 mod revocable;
 mod standing;
+mod turns;
 mod usage;
 mod verdict;
 
@@ -36,6 +37,7 @@ pub use orders::{Orders, Test};
 pub use planner::MAX_COUNTERS;
 pub use refusal::Refusal;
 pub use standing::Standing;
+pub use turns::Turns;
 pub use usage::Usage;
 pub use verdict::Verdict;
 
@@ -57,6 +59,7 @@ pub struct Engine {
     pub store: Arc<dyn Store>,
     pub store_timeout: Duration,
     pub holds: Arc<Holds>,
+    pub turns: Turns,
     pub digester: Digester,
 }
 
@@ -64,13 +67,25 @@ impl Engine {
     /// For plans that hold no request back.
     pub fn on(store: Arc<dyn Store>, store_timeout: Duration) -> Self {
         let holds = Arc::new(Holds::new(Duration::ZERO, 0));
-        Self { domains: Arc::default(), store, store_timeout, holds, digester: Digester::new(b"") }
+        Self {
+            domains: Arc::default(),
+            store,
+            store_timeout,
+            holds,
+            turns: Turns::default(),
+            digester: Digester::new(b""),
+        }
     }
 
     pub async fn decide<'d>(&self, domain: &'d Domain, request: &Request<'_>) -> Result<Decision<'d>, StoreDown> {
         let started = Instant::now();
+        let (mut turn, mut asked) = (self.turns.try_take(), started);
+        if turn.is_none() {
+            // With no turn it goes on all the same, but its wait has used up the store's time.
+            turn = Box::pin(self.turns.wait(request.deadline)).await;
+            asked = if turn.is_some() { Instant::now() } else { started };
+        }
         let (mut plan, mut draft) = Planner::plan(domain, request, self, false);
-        let mut asked = started;
         if draft.token.is_some() {
             // Boxed, so that the requests that bring no token do not carry its size.
             if Box::pin(self.solves_challenge(domain, request, &plan, &draft)).await {
@@ -87,6 +102,7 @@ impl Engine {
             Some(revocable) => revocable.readings().await,
             None => self.apply(&plan, asked, request.deadline).await,
         };
+        drop(turn);
         let decision = readings.and_then(|readings| draft.conclude(&plan, &readings));
         if !request.dry_run {
             if let Ok(decision) = &decision {

@@ -29,7 +29,7 @@ use crate::{
         Doors, HttpRequest, HttpResponse, SERVICE_NAMES, grpc_routes, proto::tidegate::v1::codes_server::CodesServer,
         serve_envoy, serve_http,
     },
-    engine::{Engine, Holds},
+    engine::{Engine, Holds, Turns},
     outbound::{Web, install_metrics},
     policy,
     request::Digester,
@@ -67,7 +67,14 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     let desk = || {
         let ((store, vault), domains) = (stores.for_worker(), policies.domains.clone());
         let store_timeout = settings.stores.store_timeout;
-        let engine = Engine { domains, store, store_timeout, holds: holds.clone(), digester: digester.clone() };
+        let engine = Engine {
+            domains,
+            store,
+            store_timeout,
+            holds: holds.clone(),
+            turns: Turns::default(),
+            digester: digester.clone(),
+        };
         Desk { engine, vault, offices: policies.offices.clone(), seal: seal.clone() }
     };
     let couriers = Couriers::start(desk());

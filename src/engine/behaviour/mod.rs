@@ -106,12 +106,7 @@ impl Rig {
 
     fn new(store: Arc<dyn Store>, clock: Arc<ManualClock>, redis: Option<Redis>) -> Self {
         let (store_timeout, holds) = (Duration::from_secs(30), Arc::new(Holds::new(Duration::from_hours(1), 100)));
-        Self {
-            engine: Engine { domains: Arc::default(), store, store_timeout, holds, digester: Digester::new(b"") },
-            clock,
-            redis,
-            outside: Outside::default(),
-        }
+        Self { engine: Engine { holds, ..Engine::on(store, store_timeout) }, clock, redis, outside: Outside::default() }
     }
 
     /// Loads a policy of the domain `d` that declares `user`, `plan` and `size`, unless it has

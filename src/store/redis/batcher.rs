@@ -36,7 +36,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const MIN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// In one round. A busy worker gets to its batcher only now and then, so each turn must move many.
-pub const MAX_ROUND: usize = 1024;
+pub const MAX_ROUND: usize = 512;
 
 /// What became of one job. `None` if it was too late, or planned for the wrong window: it
 /// charged nothing and may be sent again.
