@@ -7,7 +7,7 @@ use super::{Domain, Engine, Holds};
 use crate::{
     limit::{Clock, Time, seconds_up},
     policy::{self, Bandwidth},
-    request::{Cost, Digester, Field, Request},
+    request::{Cost, Field, Request},
     store::{MemoryStore, RecentRefusals, Site, Split, Store},
     testing::{Cluster, ManualClock, Redis, redis_store},
 };
