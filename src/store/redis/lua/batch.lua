@@ -8,7 +8,7 @@ local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND, NOT
 local TICKET_KEY, LIFETIME, MAX_DELAY = 1, 2, 3
 local BAN_KEY, PASS_KEY, GRANT, CHARGED_AT, RECEIPT, BAN_TERMS = 1, 2, 3, 4, 5, 6
 
-local decisions, extras = cmsgpack.unpack(ARGV[2])
+local now, decisions, extras = batch_time, cmsgpack.unpack(ARGV[2])
 
 -- Copying a list makes one of the right size in a single step.
 local used, states, changed = { unpack(values) }, { unpack(values) }, { unpack(values) }

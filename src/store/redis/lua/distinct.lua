@@ -40,7 +40,7 @@ end
 
 function distinct.charge(count, value, log, limit, now)
   local at, index = math.max(now, log[#log - 2] or now), position(log, value)
-  if index == #log - 2 then
+  if index and index == #log - 2 then
     log[index], log[index + 2] = at, log[index + 2] + 1
     return count
   end

@@ -6,16 +6,16 @@ local COUNT_CEILING = 4e15
 local find = string.find
 
 -- Most counts are small, so a batch meets the same few again and again.
-local counts = {}
+local known_counts = {}
 
 function fixed.open(_, value)
   if not value then
     return 0, false
   end
   -- Only what INCRBY accepts too, so that no write can fail halfway through a batch.
-  local count = counts[value] or (value == '0' or find(value, '^[1-9]%d*$')) and value + 0
+  local count = known_counts[value] or (value == '0' or find(value, '^[1-9]%d*$')) and value + 0
   if count and count < EXACT then
-    counts[value] = count
+    known_counts[value] = count
     return count, count
   end
 end

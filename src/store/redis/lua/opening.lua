@@ -20,16 +20,16 @@
 local keys = KEYS
 local timing, limits, limit_of, demands = cmsgpack.unpack(ARGV[1])
 
-local now = time_or(timing[1])
-if #limit_of == 0 or now < timing[2] or now >= timing[3] then
-  return cmsgpack.pack(now, '', {})
+local batch_time = time_or(timing[1])
+if #limit_of == 0 or batch_time < timing[2] or batch_time >= timing[3] then
+  return cmsgpack.pack(batch_time, '', {})
 end
 local values = call('MGET', unpack(keys, 1, #limit_of))
 
 -- Where every counter has room for all that the batch asks of it, all pass, and no decision need be read.
 local function has_room_for_all()
   for key = 1, #demands do
-    local used = fixed.open(limits[1], values[key], now)
+    local used = fixed.open(limits[1], values[key])
     if not used or used + demands[key] > limits[limit_of[key]][2] then
       return false
     end
@@ -37,10 +37,10 @@ local function has_room_for_all()
   return #demands > 0
 end
 
-if now <= timing[4] and has_room_for_all() then
+if batch_time <= timing[4] and has_room_for_all() then
   for key = 1, #demands do
-    local found = values[key] and counts[values[key]]
-    fixed.write(keys[key], (found or 0) + demands[key], found, limits[limit_of[key]], now)
+    local found = values[key] and known_counts[values[key]]
+    fixed.write(keys[key], (found or 0) + demands[key], found, limits[limit_of[key]])
   end
-  return cmsgpack.pack(now, string.rep('+', timing[5]), values)
+  return cmsgpack.pack(batch_time, string.rep('+', timing[5]), values)
 end
