@@ -107,8 +107,8 @@ fn it_names_what_it_cannot_feed_or_read() {
     assert_eq!(report["unfed"], json!([{ "rule": "sms", "reason": "the log has no phone" }]));
 
     let line = combined("198.51.100.7", 0, "/", 200);
-    let report = replay(POLICY, format!("web-1  | {line}{}", line.replace('\n', "\r").repeat(3)));
-    assert_eq!([&report["requests"], &report["unreadable"]], [0, 2]);
+    let report = replay(POLICY, format!("{line}web-1  | {line}{}", line.replace('\n', "\r").repeat(3)));
+    assert_eq!([&report["requests"], &report["unreadable"]], [1, 2]);
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn a_missing_secret_and_different_secrets_are_told_of() {
             command.args(["--store", &redis.url(), "--store-timeout", "30s"]).env("TIDEGATE_SECRET", secret)
         })
     };
-    let [first, second] = ["s3cret", "s3cret\n"].map(with_secret);
+    let [first, second] = ["a long enough secret", "a long enough secret\n"].map(with_secret);
     assert_eq!([first.check_user("ada").status(), second.check_user("ada").status()], [200, 429]);
     second.await_metric("tidegate_secret_mismatch", 0);
     assert_eq!(second.log_lines("TIDEGATE_SECRET"), [""; 0]);
@@ -28,6 +28,7 @@ fn a_missing_secret_and_different_secrets_are_told_of() {
     assert_eq!(without.log_lines("TIDEGATE_SECRET is not set").len(), 1);
     without.await_metric("tidegate_secret_mismatch", 1);
     assert!(without.log_lines("different TIDEGATE_SECRET")[0].contains("ERROR"));
+    assert_eq!(with_secret("s3cret").log_lines("short enough to guess").len(), 1);
 }
 
 #[test]
