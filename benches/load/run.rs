@@ -59,7 +59,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Prints a table. Shares are of the first entrant's rate.
+    /// Prints a table. Shares are of the first entrant's rate, or of a faster constant server's.
     pub fn compare(self, title: &str, entrants: &[Entrant<'_>]) -> Vec<Run> {
         let mut runs: Vec<Vec<Run>> = entrants.iter().map(|_| Vec::new()).collect();
         for _ in 0..self.rounds.max(1) {
@@ -71,12 +71,14 @@ impl Schedule {
         let medians: Vec<_> =
             runs.into_iter().zip(entrants).map(|(runs, entrant)| median(runs, entrant.load)).collect();
 
+        let yardsticks = entrants.iter().zip(&medians).filter(|(entrant, _)| entrant.name.starts_with("Constant"));
+        let whole = yardsticks.map(|(_, run)| run.per_second).fold(medians[0].per_second, f64::max);
         println!("\n| {title} | Per second | Share | p50 ms | p99 ms | Server µs | Redis µs | Peak MB |");
         println!("|---|--:|--:|--:|--:|--:|--:|--:|");
         for (Entrant { name, target, .. }, Run { per_second, p50, p99, server_cpu, redis_cpu, .. }) in
             entrants.iter().zip(&medians)
         {
-            let share = 100.0 * per_second / medians[0].per_second;
+            let share = 100.0 * per_second / whole;
             let costs = [*server_cpu, *redis_cpu, target.peak_megabytes()].map(shown).join(" | ");
             println!("| {name} | {per_second:.0} | {share:.0}% | {p50:.2} | {p99:.2} | {costs} |");
         }

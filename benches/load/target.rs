@@ -61,9 +61,10 @@ impl Target {
         Self { _started: (None, cluster.nodes), ..target }
     }
 
+    /// The load does not connect again, so its connections must outlast the longest run.
     fn tidegate(name: &str, policy: &str, store: &str, redis_urls: Vec<String>) -> Self {
         let tidegate = Tidegate::start(policy, |command| {
-            command.args(["--store", store]).env("TIDEGATE_SECRET", "only for benchmarks")
+            command.args(["--store", store, "--max-connection-age", "1h"]).env("TIDEGATE_SECRET", "only for benchmarks")
         });
         let running = Self::running(name, local(tidegate.grpc), redis_urls);
         Self { tidegate: Some(tidegate), ..running }
