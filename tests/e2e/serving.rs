@@ -114,7 +114,9 @@ fn old_connections_are_renewed_so_that_a_new_instance_gets_traffic() {
     client.rate_limit(Vec::new());
     balancer.target.store(new.grpc, SeqCst);
     eventually("the new instance is asked", || {
-        client.rate_limit(Vec::new());
+        // Tonic's client cancels a call that it has queued, and not yet sent, when the connection ends.
+        let answer = client.call::<_, ()>(SHOULD_RATE_LIMIT, tonic::Request::new(rate_limit_request(Vec::new())));
+        assert!(answer.as_ref().err().is_none_or(|status| status.code() == tonic::Code::Cancelled), "{answer:?}");
         new.remaining() < 1_000_000
     });
 
