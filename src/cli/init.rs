@@ -66,7 +66,7 @@ impl Init {
                 .map_err(Failure::in_file(path))?;
         }
         say(format_args!(
-            "Wrote policy.yaml, {} and {} in {}. Each begins with how to run it.",
+            "Wrote policy.yaml, {} and {} in `{}`. Each begins with how to run it.",
             envoy.0,
             nginx.0,
             self.dir.display()
