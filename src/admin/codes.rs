@@ -8,7 +8,7 @@ use super::{Admin, AdminError, Question, subject};
 use crate::{
     limit::seconds_up,
     policy::{Codes, Policy},
-    request::{Attributes, Datum, Kind, Request},
+    request::{Attributes, Request, mask_phone},
     store::Call,
 };
 
@@ -59,8 +59,7 @@ impl Admin {
             };
             let (wrong, counted_for) =
                 self.codes.wrong_guesses(&policy.domain, &purpose.name, &number, forgets).await?;
-            let (is_locked, masked) =
-                (wrong >= purpose.attempts, Kind::Phone(None).mask(&Datum::Text(number.as_bytes().into())));
+            let (is_locked, masked) = (wrong >= purpose.attempts, mask_phone(&number));
             rows.push(json!({
                 "rule": format!("codes.{}", purpose.name),
                 "limit": format!("{} wrong guesses", purpose.attempts),

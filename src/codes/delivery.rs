@@ -10,12 +10,7 @@ use super::{
     gateway::{Failure, Gateway, Sms},
     vault::{DeadLetter, DeliveryState, Parcel, Queue},
 };
-use crate::{
-    engine::Usage,
-    policy::Outcome,
-    request::{Datum, Kind},
-    throttle::Throttle,
-};
+use crate::{engine::Usage, policy::Outcome, request::mask_phone, throttle::Throttle};
 
 /// How often the list may fail. The pauses between double from the first.
 const ROUNDS: u32 = 5;
@@ -163,7 +158,7 @@ impl<'c> Delivery<'c> {
         };
         let (is_sent, desk) = (provider.is_some(), &self.couriers.desk);
         let state = DeliveryState { state: state.into(), provider, error: self.last_error.take().filter(|_| !is_sent) };
-        let to = Kind::Phone(None).mask(&Datum::Text(self.envelope.number.as_bytes().into()));
+        let to = mask_phone(&self.envelope.number);
         self.report(&ending, &state, &to);
         let dead_letter = matches!(ending, Ending::Failed | Ending::Expired).then(|| DeadLetter {
             at: format!("{:.3}", jiff::Timestamp::now()),

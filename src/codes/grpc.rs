@@ -1,31 +1,26 @@
 //! `tidegate.v1.Codes`.
 
-use std::collections::HashMap;
-
 use tonic::{Response, Status};
 
 use super::{CodeError, Desk, call::Answer};
-use crate::{
-    doors::{
-        self, check,
-        proto::tidegate::v1::{
-            CheckResponse, CodeResponse, Delivery, DeliveryRequest, SendRequest, VerifyRequest, codes_server::Codes,
-        },
+use crate::doors::{
+    check,
+    proto::tidegate::v1::{
+        CheckResponse, CodeResponse, Delivery, DeliveryRequest, SendRequest, VerifyRequest, codes_server::Codes,
     },
-    request::{Field, Request},
 };
 
 #[tonic::async_trait]
 impl Codes for Desk {
     async fn send(&self, call: tonic::Request<SendRequest>) -> Result<Response<CodeResponse>, Status> {
         let SendRequest { domain, purpose, attributes, captcha_token } = call.get_ref();
-        let (office, request) = (self.office(domain)?, request_of(&call, attributes, captcha_token));
+        let (office, request) = (self.office(domain)?, check::grpc_request(&call, attributes, captcha_token));
         Ok(response_of(&Desk::send(self, &office, purpose, request).await?))
     }
 
     async fn verify(&self, call: tonic::Request<VerifyRequest>) -> Result<Response<CodeResponse>, Status> {
         let VerifyRequest { domain, purpose, attributes, captcha_token, code } = call.get_ref();
-        let (office, request) = (self.office(domain)?, request_of(&call, attributes, captcha_token));
+        let (office, request) = (self.office(domain)?, check::grpc_request(&call, attributes, captcha_token));
         Ok(response_of(&Desk::verify(self, &office, purpose, code.as_bytes(), request).await?))
     }
 
@@ -33,18 +28,6 @@ impl Codes for Desk {
         let found = self.delivery_state(&call.get_ref().id).await?;
         let (provider, error) = (found.provider.unwrap_or_default(), found.error.unwrap_or_default());
         Ok(Response::new(Delivery { state: found.state, provider, error }))
-    }
-}
-
-fn request_of<'c, T>(
-    call: &'c tonic::Request<T>,
-    attributes: &'c HashMap<String, String>,
-    token: &'c str,
-) -> Request<'c> {
-    let attributes = attributes.iter().map(|(name, value)| Field::new(name.as_bytes(), value.as_bytes()));
-    Request {
-        supplied: attributes.chain([check::token_field(token.as_bytes())]).collect(),
-        ..doors::request_of_call(call)
     }
 }
 

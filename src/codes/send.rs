@@ -54,14 +54,13 @@ impl Desk {
         if purpose.route(recipient.country).is_empty() {
             return Err(Objection::Invalid(Flaw::Unpriced(purpose.to)));
         }
-        let settlements = || decision.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref());
-        let awaits_verification = settlements().any(|settlement| settlement.names(Outcome::VERIFIED));
+        let awaits_verification = decision.settlements().any(|settlement| settlement.names(Outcome::VERIFIED));
         let envelope = Envelope {
             purpose: purpose.name.clone(),
             number: recipient.number,
             country: recipient.country.into(),
             ticket: decision.ticket.clone(),
-            settles_when_sent: !awaits_verification && !settlements().all(Settlement::is_only_for_names),
+            settles_when_sent: !awaits_verification && !decision.settlements().all(Settlement::is_only_for_names),
         };
         let holder = recipient.holder;
         let posting = || -> Result<_, Unsealable> {

@@ -24,9 +24,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use self::{
-    grpc::{
-        GrpcResponse, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes, request_of as request_of_call, serve_envoy,
-    },
+    grpc::{GrpcResponse, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes, serve_envoy},
     held::take_hold,
     http::{
         HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body,

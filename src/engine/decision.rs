@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Hold, Refusal, Standing, StoreDown, Verdict, challenge::Token};
 use crate::{
-    policy::{Action, Bandwidth, Policy},
+    policy::{Action, Bandwidth, Policy, Settlement},
     store::{OnStoreError, Plan, Reading, ticket},
 };
 
@@ -38,6 +38,11 @@ impl<'p> Decision<'p> {
     pub fn delay(&self) -> Duration {
         let enforced = self.standings.iter().filter(|standing| self.refusal.is_none() && !standing.limit.shadow);
         enforced.filter_map(|standing| Some(standing.reading?.delay)).max().unwrap_or_default()
+    }
+
+    /// Of the limits that await the request's outcome.
+    pub fn settlements(&self) -> impl Iterator<Item = &'p Settlement> {
+        self.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref())
     }
 
     /// The names of the rules that have tagged the request, each once.

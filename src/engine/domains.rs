@@ -131,8 +131,7 @@ impl Domain {
         if let Some(refusal) = &decision.refusal {
             self.note_refusal(decision, refusal, request);
         }
-        let mut settlements = decision.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref());
-        if decision.ticket.is_some() && !settlements.all(Settlement::is_only_for_names) {
+        if decision.ticket.is_some() && !decision.settlements().all(Settlement::is_only_for_names) {
             self.outcomes.ticket_issued();
         }
         for (charge, standing) in decision.plan.charges.iter().zip(&decision.standings) {

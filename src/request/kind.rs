@@ -71,6 +71,10 @@ impl Kind {
     }
 }
 
+pub fn mask_phone(e164: &str) -> String {
+    Kind::Phone(None).mask(&Datum::Text(e164.as_bytes().into()))
+}
+
 /// Through upper case first, so that `ß` and `ss`, or the two Greek sigmas, come out alike.
 pub fn fold_case(text: &str) -> String {
     if text.is_ascii() {

@@ -24,7 +24,7 @@ pub use attributes::{Attributes, Datum, Origin, Unusable, Value};
 pub use body::{Body, MAX_BODY_BYTES, scalar_text};
 pub use digest::Digester;
 pub use forwarded::ClientIp;
-pub use kind::Kind;
+pub use kind::{Kind, mask_phone};
 pub use pairs::{query_pairs, split_joined};
 pub use phone::{Region, country_of, digits_of};
 pub use schema::{Attribute, AttributeId, Routes, Schema, Source};

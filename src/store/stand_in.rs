@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Call, Charge, Key, MemoryStore, Mode, OnStoreError, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError,
-    known::KnownRefusals,
+    known::KnownRefusals, ready,
 };
 use crate::limit::Clock;
 
@@ -57,7 +57,7 @@ impl Store for StandIn {
 
     fn redeem(&self, ticket: Key, _deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
         let redeemed = self.memory.redeem_now(&ticket).map(|receipts| Redeemed { receipts, store: self });
-        Box::pin(future::ready(Ok(redeemed.into_iter().collect())))
+        ready(redeemed.into_iter().collect())
     }
 
     fn swap<'a>(

@@ -19,7 +19,7 @@ use crate::{
     limit::Algorithm,
     outbound::{self, Web},
     policy::{Account, Codes, Problem, SmsProvider},
-    request::{Datum, Kind},
+    request::{Datum, mask_phone},
     store::{Charge, KeyBuilder, Plan, escape_name},
     throttle::Throttle,
 };
@@ -175,7 +175,7 @@ impl Gateway {
 
     async fn call(&self, sms: &Sms<'_>) -> Result<(), Failure> {
         let Some((api, client)) = &self.api else {
-            let (to, text) = (Kind::Phone(None).mask(&Datum::Text(sms.to.as_bytes().into())), sms.fill(sms.wording));
+            let (to, text) = (mask_phone(sms.to), sms.fill(sms.wording));
             tracing::warn!(to, text, "the `log` provider prints codes, so use it only for local trials");
             return Ok(());
         };

@@ -1,5 +1,7 @@
 //! `tidegate.v1.Tidegate`.
 
+use std::collections::HashMap;
+
 use tonic::{Response, Status};
 
 use super::{Answer, Remaining, token_field};
@@ -24,15 +26,9 @@ impl Tidegate for Doors {
         let message = call.get_ref();
         let domain = self.domain(message.domain.as_bytes(), "check")?;
         let request = Request {
-            supplied: message
-                .attributes
-                .iter()
-                .map(|(name, value)| Field::new(name.as_bytes(), value.as_bytes()))
-                .chain([token_field(message.captcha_token.as_bytes())])
-                .collect(),
             costs: message.cost.map(Cost::of).into_iter().collect(),
             dry_run: message.dry_run,
-            ..grpc::request_of(&call)
+            ..grpc_request(&call, &message.attributes, &message.captcha_token)
         };
         Ok(Response::new(grpc_response(&self.engine.decide(&domain, &request).await?)))
     }
@@ -49,6 +45,15 @@ impl Tidegate for Doors {
         Doors::report(self, message.ticket.as_bytes(), &report, "report").await?;
         Ok(Response::new(ReportResponse {}))
     }
+}
+
+pub fn grpc_request<'c, T>(
+    call: &'c tonic::Request<T>,
+    attributes: &'c HashMap<String, String>,
+    token: &'c str,
+) -> Request<'c> {
+    let attributes = attributes.iter().map(|(name, value)| Field::new(name.as_bytes(), value.as_bytes()));
+    Request { supplied: attributes.chain([token_field(token.as_bytes())]).collect(), ..grpc::request_of(call) }
 }
 
 pub fn grpc_response(decision: &Decision<'_>) -> CheckResponse {

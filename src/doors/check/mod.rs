@@ -6,7 +6,10 @@ mod http;
 use serde::{Serialize, Serializer, ser::Error};
 use serde_json::value::RawValue;
 
-pub use self::{grpc::grpc_response, http::http_response};
+pub use self::{
+    grpc::{grpc_request, grpc_response},
+    http::http_response,
+};
 use crate::{
     engine::Decision,
     limit::{Money, micros, seconds_up},

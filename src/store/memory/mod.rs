@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::{
-    Call, Charge, Key, Listed, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError,
+    Call, Charge, Key, Listed, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError, ready,
     table::Table,
     transaction::{self, View},
 };
@@ -180,7 +180,7 @@ impl Store for MemoryStore {
 
     fn redeem(&self, ticket: Key, _deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
         let redeemed = self.redeem_now(&ticket).map(|receipts| Redeemed { receipts, store: self });
-        Box::pin(future::ready(Ok(redeemed.into_iter().collect())))
+        ready(redeemed.into_iter().collect())
     }
 
     fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, _deadline: Instant) -> Call<'a, bool> {
@@ -197,7 +197,7 @@ impl Store for MemoryStore {
         let (notes, now) = (&mut self.shards[self.home(key)].lock().notes, self.clock.now());
         let earlier = notes.take(key.name().as_bytes(), now);
         notes.write(key.name().as_bytes(), note.into(), now + lifetime, false, now);
-        Box::pin(future::ready(Ok(earlier)))
+        ready(earlier)
     }
 }
 

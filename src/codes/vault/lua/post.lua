@@ -25,10 +25,10 @@ end
 local depth = call('XLEN', queue_key)
 if depth >= queue_size + 0 then
   return { 'full', 0, '' }
-elseif depth == 0 and call('EXISTS', queue_key) == 0 then
-  call('XGROUP', 'CREATE', queue_key, 'couriers', '0', 'MKSTREAM')
-end
-if depth == 0 then
+elseif depth == 0 then
+  if call('EXISTS', queue_key) == 0 then
+    call('XGROUP', 'CREATE', queue_key, 'couriers', '0', 'MKSTREAM')
+  end
   call('EXPIRE', queue_key, QUEUE_KEPT)
 end
 if ticket ~= '' and select(2, tickets:gsub(' ', ' ')) < max_tickets + 0 then
