@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Admin, AdminError, Question, subject};
+use super::{Admin, AdminError, Question, counters::Row, subject};
 use crate::{
     limit::seconds_up,
     policy::{Codes, Policy},
@@ -45,7 +45,7 @@ impl Admin {
         policy: &Policy,
         request: &Request<'_>,
         forgets: bool,
-    ) -> Result<Vec<Value>, AdminError> {
+    ) -> Result<Vec<Row>, AdminError> {
         let named = request.supplied.iter().find(|field| field.name == Codes::PURPOSE.as_bytes());
         let mut rows = Vec::new();
         for purpose in policy.codes.iter().flat_map(|codes| &codes.purposes) {
@@ -60,37 +60,26 @@ impl Admin {
             let (wrong, counted_for) =
                 self.codes.wrong_guesses(&policy.domain, &purpose.name, &number, forgets).await?;
             let (is_locked, masked) = (wrong >= purpose.attempts, mask_phone(&number));
-            rows.push(json!({
-                "rule": format!("codes.{}", purpose.name),
-                "limit": format!("{} wrong guesses", purpose.attempts),
-                "key": format!("{}={masked}", policy.schema[purpose.to].name),
-                "used": wrong,
-                "remaining": purpose.attempts.saturating_sub(wrong),
-                "reset": seconds_up(counted_for),
-                "banned": is_locked,
-                "ban_ends_in": is_locked.then(|| seconds_up(counted_for)),
-            }));
+            rows.push(Row {
+                rule: format!("codes.{}", purpose.name),
+                limit: format!("{} wrong guesses", purpose.attempts),
+                key: format!("{}={masked}", policy.schema[purpose.to].name),
+                used: Some(wrong.into()),
+                remaining: Some(purpose.attempts.saturating_sub(wrong).into()),
+                reset: Some(seconds_up(counted_for)),
+                banned: is_locked,
+                ban_ends_in: is_locked.then(|| seconds_up(counted_for)),
+            });
         }
         Ok(rows)
     }
 
-    /// A lock refuses what the rules allow.
-    pub(super) async fn explain_lock(
-        &self,
-        policy: &Policy,
-        question: &Question,
-        explanation: &mut Value,
-    ) -> Result<(), AdminError> {
-        if explanation["decision"] != "allow" || !question.attributes.contains_key(Codes::PURPOSE) {
-            return Ok(());
+    /// The row of the lock that stands on the question's number and purpose, if any.
+    pub(super) async fn lock_on(&self, policy: &Policy, question: &Question) -> Result<Option<Row>, AdminError> {
+        if !question.attributes.contains_key(Codes::PURPOSE) {
+            return Ok(None);
         }
         let rows = self.guesses(policy, &subject::request_with(&question.attributes), false).await?;
-        if let Some(lock) = rows.iter().find(|row| row["banned"] == true) {
-            explanation["decision"] = "ban".into();
-            explanation["rule"] = lock["rule"].clone();
-            explanation["message"] = "Wrong guesses have locked this number.".into();
-            explanation["retry_after"] = lock["ban_ends_in"].clone();
-        }
-        Ok(())
+        Ok(rows.into_iter().find(|row| row.banned))
     }
 }

@@ -1,6 +1,7 @@
 //! `inspect` and `reset`: one client's counters and bans.
 
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Number, Value, json};
 
 use super::{
     Admin, AdminError,
@@ -9,7 +10,7 @@ use super::{
 use crate::{
     engine::{Inspected, Standing},
     limit::{Wait, seconds_up},
-    policy::Policy,
+    policy::{Policy, Selection},
     request::{AttributeId, Attributes},
 };
 
@@ -34,13 +35,11 @@ impl Admin {
             // A number's prefix and country have other clients too, so they are shown but not reset.
             let usable =
                 if resets || named.is_empty() { named.clone() } else { schema.iter().map(|(id, _)| id).collect() };
-            let orders = self.engine.domains.orders(&domain);
-            let is_blocked =
-                orders.is_some_and(|orders| orders.block(&attributes, schema, &self.engine.digester) == Ok(true));
+            let blocked = matches!(self.engine.select(&domain, &attributes), Selection::Blocked(_));
             let shown =
                 attributes.describe(named.iter().filter_map(|&id| Some((id, attributes.get(id).ok()?.first()?))));
             let inspecting = self.engine.counters_of(&domain, &attributes, &usable);
-            (named, is_blocked || policy.block.holds(&attributes) == Ok(true), shown, inspecting)
+            (named, blocked, shown, inspecting)
         };
         let counters = self.engine.inspect(inspecting).await?;
         let guesses = self.guesses(policy, &request, resets).await?;
@@ -57,26 +56,40 @@ impl Admin {
             );
         }
         let rows: Vec<_> =
-            counters.iter().map(|Inspected { standing, key, .. }| describe(standing, key)).chain(guesses).collect();
+            counters.iter().map(|Inspected { standing, key, .. }| Row::of(standing, key)).chain(guesses).collect();
         Ok(
             json!({ "domain": policy.domain, "blocked": blocked, "counters": rows, "incomplete": incomplete(policy, &named, &counters) }),
         )
     }
 }
 
-pub fn describe(standing: &Standing<'_>, key: &str) -> Value {
-    let (limit, reading) = (standing.limit, standing.reading);
-    let ban = reading.and_then(|reading| reading.ban);
-    json!({
-        "rule": standing.rule.name,
-        "limit": limit.describe(),
-        "key": key,
-        "used": reading.map(|reading| limit.figure(reading.used)),
-        "remaining": reading.map(|reading| limit.figure(reading.remaining)),
-        "reset": reading.map(|reading| seconds_up(reading.reset)),
-        "banned": ban.is_some(),
-        "ban_ends_in": ban.and_then(seconds_of),
-    })
+/// One counter, as operators see it. The numbers are missing while the store is down.
+#[derive(Serialize)]
+pub struct Row {
+    pub rule: String,
+    pub limit: String,
+    pub key: String,
+    pub used: Option<Number>,
+    pub remaining: Option<Number>,
+    pub reset: Option<u64>,
+    pub banned: bool,
+    pub ban_ends_in: Option<u64>,
+}
+
+impl Row {
+    pub fn of(&Standing { rule, limit, reading, .. }: &Standing<'_>, key: &str) -> Self {
+        let ban = reading.and_then(|reading| reading.ban);
+        Self {
+            rule: rule.name.clone(),
+            limit: limit.describe(),
+            key: key.into(),
+            used: reading.map(|reading| limit.figure(reading.used)),
+            remaining: reading.map(|reading| limit.figure(reading.remaining)),
+            reset: reading.map(|reading| seconds_up(reading.reset)),
+            banned: ban.is_some(),
+            ban_ends_in: ban.and_then(seconds_of),
+        }
+    }
 }
 
 pub fn seconds_of(wait: Wait) -> Option<u64> {

@@ -4,12 +4,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    AdminError, counters,
+    Admin, AdminError,
+    counters::Row,
+    reasons::why_not,
     subject::{self, Named},
 };
 use crate::{
-    engine::{Decision, Domain, Engine, Standing},
-    policy::{Condition, Flaw, Policy, Rule, Selection},
+    engine::{Decision, Domain, Engine, Verdict},
     request::{Attribute, AttributeId, Attributes, Body, Cost, Field, Kind, Request, Unusable},
 };
 
@@ -25,48 +26,98 @@ pub struct Question {
     pub cost: Option<u64>,
 }
 
+#[derive(Serialize)]
+pub struct Explanation {
+    #[serde(flatten)]
+    ruling: Ruling,
+    tags: Vec<String>,
+    attributes: Vec<Value>,
+    /// The names that the policy does not declare.
+    ignored: Vec<String>,
+    rules: Vec<RuleReport>,
+}
+
+#[derive(Serialize)]
+struct Ruling {
+    decision: &'static str,
+    rule: Option<String>,
+    message: Option<String>,
+    retry_after: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct RuleReport {
+    name: String,
+    applies: bool,
+    reason: Option<String>,
+    key: Option<String>,
+    counters: Vec<Counter>,
+}
+
+#[derive(Serialize)]
+struct Counter {
+    #[serde(flatten)]
+    row: Row,
+    fits: bool,
+}
+
+impl Admin {
+    /// A locked number is refused even where the rules allow it.
+    pub(super) async fn explain(&self, question: &Question) -> Result<Explanation, AdminError> {
+        let domain = self.domain(&question.domain)?;
+        let explanation = explain(&self.engine, &domain, question, true).await?;
+        if explanation.ruling.decision == Verdict::Allow.name()
+            && let Some(lock) = self.lock_on(&domain.policy, question).await?
+        {
+            return Ok(Explanation { ruling: Ruling::of_lock(lock), ..explanation });
+        }
+        Ok(explanation)
+    }
+}
+
+impl Ruling {
+    fn of(decision: &Decision<'_>) -> Self {
+        let refusal = decision.refusal.as_ref();
+        Self {
+            decision: decision.verdict().name(),
+            rule: refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| rule.name.clone()),
+            message: refusal.map(|refusal| refusal.message.clone()),
+            retry_after: refusal.and_then(|refusal| refusal.retry_after),
+        }
+    }
+
+    fn of_lock(lock: Row) -> Self {
+        let message = Some("Wrong guesses have locked this number.".into());
+        Self { decision: Verdict::Ban.name(), rule: Some(lock.rule), message, retry_after: lock.ban_ends_in }
+    }
+}
+
 /// It charges nothing. Unless the store `is_live`, its counters mean nothing and are left out.
 pub async fn explain(
     engine: &Engine,
     domain: &Domain,
     question: &Question,
     is_live: bool,
-) -> Result<Value, AdminError> {
+) -> Result<Explanation, AdminError> {
     let (policy, request) = (&domain.policy, request_of(question)?);
     let decision = engine.decide(domain, &request).await?;
     let attributes = Attributes::new(&policy.schema, &request);
-    let orders = engine.domains.orders(domain);
-    let selection = match orders.map(|orders| orders.block(&attributes, &policy.schema, &engine.digester)) {
-        Some(Ok(true)) => None,
-        _ => Some(policy.select(&attributes)),
-    };
+    let selection = engine.select(domain, &attributes);
     let rules = policy.rules.iter().enumerate().map(|(index, rule)| {
-        let why_not = why_not(policy, index, selection.as_ref(), &attributes);
-        let (key, of_rule) =
-            (policy.describe_key(Some(rule), &request), standings_of(&decision, index).filter(|_| is_live));
-        let describe = |standing| {
-            let mut counter = counters::describe(standing, &key);
-            counter["fits"] = (!standing.is_over()).into();
-            counter
-        };
-        let (key, counters) = (why_not.is_none().then_some(&key), of_rule.map(describe).collect::<Value>());
-        json!({ "name": rule.name, "applies": why_not.is_none(), "reason": why_not, "key": key, "counters": counters })
+        let (reason, key) =
+            (why_not(policy, index, &selection, &attributes), policy.describe_key(Some(rule), &request));
+        let standings = decision.standings.iter().filter(|standing| is_live && standing.rule_index == index);
+        let counters = standings.map(|standing| Counter { row: Row::of(standing, &key), fits: !standing.is_over() });
+        let (applies, counters) = (reason.is_none(), counters.collect());
+        RuleReport { name: rule.name.clone(), applies, reason, key: applies.then_some(key), counters }
     });
-    let refusal = decision.refusal.as_ref();
-    Ok(json!({
-        "decision": decision.verdict().name(),
-        "rule": refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| &rule.name),
-        "message": refusal.map(|refusal| &refusal.message),
-        "retry_after": refusal.and_then(|refusal| refusal.retry_after),
-        "tags": decision.tags(),
-        "attributes": policy.schema.iter().map(|(id, attribute)| as_read(id, attribute, &attributes)).collect::<Value>(),
-        "ignored": question.attributes.keys().filter(|name| policy.schema.find(name).is_none()).collect::<Vec<_>>(),
-        "rules": rules.collect::<Value>(),
-    }))
-}
-
-fn standings_of<'d>(decision: &'d Decision<'_>, rule: usize) -> impl Iterator<Item = &'d Standing<'d>> {
-    decision.standings.iter().filter(move |standing| standing.rule_index == rule)
+    Ok(Explanation {
+        ruling: Ruling::of(&decision),
+        tags: decision.tags().into_iter().map(String::from).collect(),
+        attributes: policy.schema.iter().map(|(id, attribute)| as_read(id, attribute, &attributes)).collect(),
+        ignored: question.attributes.keys().filter(|name| policy.schema.find(name).is_none()).cloned().collect(),
+        rules: rules.collect(),
+    })
 }
 
 fn request_of(question: &Question) -> Result<Request<'_>, AdminError> {
@@ -94,61 +145,4 @@ fn as_read(id: AttributeId, attribute: &Attribute, attributes: &Attributes<'_>) 
         Err(Unusable::Ambiguous(_)) => (None, "ambiguous"),
     };
     json!({ "name": attribute.name, "value": value, "state": state })
-}
-
-/// `selection` is `None` where an operator's block leaves no rule a say.
-fn why_not(
-    policy: &Policy,
-    index: usize,
-    selection: Option<&Selection<'_, '_>>,
-    attributes: &Attributes<'_>,
-) -> Option<String> {
-    let rule = &policy.rules[index];
-    let matches = match selection {
-        None => return Some("an operator has blocked the request".into()),
-        Some(Selection::Blocked) => return Some("the request is on the `block` list".into()),
-        Some(&Selection::Doubtful(unusable)) => return Some(Flaw::from(unusable).describe(&policy.schema)),
-        Some(Selection::Rules { matches, .. }) => matches,
-    };
-    let replaces_it = |other: &&Rule| {
-        !other.shadow && other.replaces.contains(&index) && matches!(other.key_for(attributes), Ok(Some(_)))
-    };
-    Some(match rule.key_for(attributes) {
-        Ok(None) => why_unmatched(policy, rule, attributes),
-        Err(flaw) => flaw.describe(&policy.schema),
-        Ok(Some(_)) if matches.binary_search_by_key(&index, |found| found.rule).is_ok() => return None,
-        Ok(Some(_)) => match policy.rules.iter().find(replaces_it) {
-            Some(other) => format!("`{}` replaces it", other.name),
-            None => "the request is on the `allow` list".into(),
-        },
-    })
-}
-
-fn why_unmatched(policy: &Policy, rule: &Rule, attributes: &Attributes<'_>) -> String {
-    let is_missing = |id: &AttributeId| attributes.get(*id).is_ok_and(<[_]>::is_empty);
-    if let Some(when) = rule.when.as_ref().filter(|when| when.holds(attributes) == Ok(false)) {
-        let name =
-            |id: AttributeId| format!("{}{}", policy.schema[id].name, if is_missing(&id) { " (missing)" } else { "" });
-        return format!(
-            "`when` does not match {}",
-            nearest_miss(when, attributes).into_iter().map(name).collect::<Vec<_>>().join(", ")
-        );
-    }
-    match rule.key.iter().find(|choices| choices.iter().all(is_missing)) {
-        Some(choices) if rule.unless.holds(attributes) != Ok(true) => {
-            format!("its key needs {}", policy.schema.either(choices))
-        }
-        _ => "`unless` matches".into(),
-    }
-}
-
-/// The attributes that fail, in the alternative where the fewest do.
-fn nearest_miss(condition: &Condition, attributes: &Attributes<'_>) -> Vec<AttributeId> {
-    let failures = condition.alternatives.iter().map(|tests| {
-        let failing = tests.iter().filter(|(id, patterns)| {
-            attributes.get(*id).is_ok_and(|values| !values.iter().any(|value| patterns.matches(&value.datum)))
-        });
-        failing.map(|&(id, _)| id).collect::<Vec<_>>()
-    });
-    failures.min_by_key(Vec::len).unwrap_or_default()
 }

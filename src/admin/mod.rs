@@ -8,6 +8,7 @@ mod counters;
 mod explain;
 mod guard;
 mod orders;
+mod reasons;
 mod routes;
 mod status;
 mod subject;

@@ -155,8 +155,7 @@ impl OrderBook {
                 }
             }
         }
-        let orders =
-            by_domain.into_iter().map(|(domain, (blocks, ceilings))| (domain, Orders::new(blocks, ceilings).into()));
+        let orders = by_domain.into_iter().map(|(domain, (blocks, ceilings))| (domain, Orders::new(blocks, ceilings)));
         self.domains.replace_orders(orders.collect());
         copy.next_end = copy.in_force().filter_map(|(_, order)| order.until).min();
     }

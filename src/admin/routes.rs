@@ -1,19 +1,19 @@
 //! The admin API over HTTP. `docs/openapi.yaml` describes it.
 
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{Method, StatusCode, header};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Admin, AdminError, Question, console, explain};
+use super::{Admin, AdminError, console};
 use crate::{
-    doors::{HttpRequest, HttpResponse, json_response, read_body},
+    doors::{HttpRequest, HttpResponse, error_response, json_response, read_body},
     request::query_pairs,
 };
 
 impl Admin {
     pub async fn answer(&self, request: HttpRequest) -> HttpResponse {
-        self.route(request).await.unwrap_or_else(|error| error_response(&error))
+        self.route(request).await.unwrap_or_else(Into::into)
     }
 
     async fn route(&self, request: HttpRequest) -> Result<HttpResponse, AdminError> {
@@ -35,13 +35,7 @@ impl Admin {
             ("budgets", Method::GET) => self.budgets().await,
             ("dead-letters", Method::GET) => self.dead_letters(parameter("domain").as_deref()).await?,
             ("status" | "bans" | "budgets" | "dead-letters", _) => return Err(AdminError::WrongMethod("GET")),
-            ("explain", Method::POST) => {
-                let question: Question = read(body).await?;
-                let domain = self.domain(&question.domain)?;
-                let mut explanation = explain(&self.engine, &domain, &question, true).await?;
-                self.explain_lock(&domain.policy, &question, &mut explanation).await?;
-                explanation
-            }
+            ("explain", Method::POST) => json!(self.explain(&read(body).await?).await?),
             ("inspect", Method::POST) => self.inspect(&read(body).await?).await?,
             ("reset", Method::POST) => self.reset(&read(body).await?).await?,
             ("block", Method::POST) => self.block(read(body).await?).await?,
@@ -62,19 +56,23 @@ async fn read<T: DeserializeOwned>(body: Incoming) -> Result<T, AdminError> {
     serde_json::from_slice(&body).map_err(|error| AdminError::BadRequest(error.to_string()))
 }
 
-fn error_response(error: &AdminError) -> HttpResponse {
-    let (status, code, advice) = match *error {
-        AdminError::NoToken => (StatusCode::UNAUTHORIZED, "unauthorized", Some((header::WWW_AUTHENTICATE, "Bearer"))),
-        AdminError::NotLocal => (StatusCode::FORBIDDEN, "forbidden", None),
-        AdminError::NoSuchRoute => (StatusCode::NOT_FOUND, "no_such_route", None),
-        AdminError::WrongMethod(right) => {
-            (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", Some((header::ALLOW, right)))
-        }
-        AdminError::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request", None),
-        AdminError::NotFound(_) => (StatusCode::NOT_FOUND, "not_found", None),
-        AdminError::Store(_) | AdminError::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", None),
-    };
-    let mut response = json_response(status, &json!({ "error": code, "message": error.to_string() }));
-    response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response
+impl From<AdminError> for HttpResponse {
+    fn from(error: AdminError) -> Self {
+        let (status, code, advice) = match error {
+            AdminError::NoToken => {
+                (StatusCode::UNAUTHORIZED, "unauthorized", Some((header::WWW_AUTHENTICATE, "Bearer")))
+            }
+            AdminError::NotLocal => (StatusCode::FORBIDDEN, "forbidden", None),
+            AdminError::NoSuchRoute => (StatusCode::NOT_FOUND, "no_such_route", None),
+            AdminError::WrongMethod(right) => {
+                (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", Some((header::ALLOW, right)))
+            }
+            AdminError::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request", None),
+            AdminError::NotFound(_) => (StatusCode::NOT_FOUND, "not_found", None),
+            AdminError::Store(_) | AdminError::StoreDown(_) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", None)
+            }
+        };
+        error_response(status, code, &error, advice)
+    }
 }

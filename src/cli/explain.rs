@@ -46,7 +46,7 @@ impl Explain {
                 Arc::new(MemoryStore::new(NonZeroUsize::MIN, Arc::new(SystemClock))),
                 Duration::from_secs(1),
             );
-            admin::explain(&engine, &domain, &question, false).await.map_err(Failure::of)?
+            json!(admin::explain(&engine, &domain, &question, false).await.map_err(Failure::of)?)
         };
         client.remote.print(&answer, in_words);
         Ok(())

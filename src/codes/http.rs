@@ -1,6 +1,6 @@
 //! `POST /v1/codes/send`, `POST /v1/codes/verify` and `GET /v1/codes/ID`.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::borrow::Cow;
 
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,6 @@ use super::{CodeError, Desk};
 use crate::{
     doors::{self, HttpError, HttpRequest, HttpResponse, Scalar, admit_application, check},
     policy::Codes,
-    request::{Field, Request},
 };
 
 const PREFIX: &str = "/v1/codes/";
@@ -20,7 +19,7 @@ struct Question<'b> {
     domain: Cow<'b, str>,
     purpose: Cow<'b, str>,
     #[serde(borrow)]
-    attributes: Option<BTreeMap<Cow<'b, str>, Scalar<'b>>>,
+    attributes: check::JsonAttributes<'b>,
     #[serde(borrow)]
     captcha_token: Option<Scalar<'b>>,
     #[serde(borrow)]
@@ -57,11 +56,7 @@ impl Desk {
         let question: Question<'_> = doors::parse_json(&body)?;
 
         let office = self.office(&question.domain)?;
-        let attributes =
-            question.attributes.iter().flatten().map(|(name, value)| Field::new(name.as_bytes(), &value.0));
-        let token = question.captcha_token.as_ref().map(|token| check::token_field(&token.0));
-        let request =
-            Request { supplied: attributes.chain(token).collect(), ..doors::request_of_headers(&head.headers) };
+        let request = check::http_request(&head.headers, &question.attributes, question.captcha_token.as_ref());
         let answer = match (verifies, &question.code) {
             (false, None) => self.send(&office, &question.purpose, request).await?,
             (true, Some(code)) => self.verify(&office, &question.purpose, &code.0, request).await?,

@@ -1,6 +1,8 @@
 //! Errors on the HTTP port, and their statuses.
 
-use http::{HeaderValue, StatusCode, header};
+use std::error::Error;
+
+use http::{HeaderName, HeaderValue, StatusCode, header};
 
 use super::{HttpResponse, UnknownDomain, json_response, outcomes::ReportError};
 use crate::engine::StoreDown;
@@ -55,10 +57,19 @@ impl From<HttpError> for HttpResponse {
             HttpError::UnknownDomain(_) => (StatusCode::NOT_FOUND, "unknown_domain"),
             HttpError::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
         };
-        let mut response = json_response(status, &serde_json::json!({ "error": code, "message": error.to_string() }));
-        if let HttpError::WrongMethod(right) = error {
-            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(right));
-        }
-        response
+        let advice = if let HttpError::WrongMethod(right) = error { Some((header::ALLOW, right)) } else { None };
+        error_response(status, code, &error, advice)
     }
+}
+
+/// The shape of every port's errors. `advice` is a header that tells the caller what to do instead.
+pub fn error_response(
+    status: StatusCode,
+    code: &str,
+    error: &dyn Error,
+    advice: Option<(HeaderName, &'static str)>,
+) -> HttpResponse {
+    let mut response = json_response(status, &serde_json::json!({ "error": code, "message": error.to_string() }));
+    response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
 }

@@ -27,10 +27,10 @@ pub use self::{
     grpc::{GrpcResponse, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes, serve_envoy},
     held::take_hold,
     http::{
-        HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body,
-        request_of as request_of_headers, serve_http, text_response,
+        HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body, serve_http,
+        text_response,
     },
-    http_error::HttpError,
+    http_error::{HttpError, error_response},
     patience::{Patience, deadline},
     rls::{Answering, OtherDomains},
 };

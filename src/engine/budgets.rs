@@ -138,8 +138,7 @@ impl Engine {
     /// Keeps the gauges true through refunds, new windows and other instances' spending. A budget
     /// with a key has no counter of this name, so its reading tells only of the window.
     pub async fn read_budgets<'d>(&self, domain: &'d Domain) -> Vec<Standing<'d>> {
-        let orders = self.domains.orders(domain);
-        let standing = |(index, rule, limit)| Standing::new(index, rule, limit, orders.as_deref());
+        let standing = |(index, rule, limit)| Standing::new(index, rule, limit, self.amount_in_force(domain, limit));
         let mut standings: Vec<_> = domain.budgets().map(standing).collect();
         for standings in standings.chunks_mut(MAX_UNCLAIMED) {
             let read = |standing: &Standing<'_>| {

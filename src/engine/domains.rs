@@ -151,7 +151,7 @@ impl Domain {
 pub struct Domains {
     by_name: ArcSwap<HashMap<Box<[u8]>, Arc<Domain>>>,
     /// Apart from the policies, so that they stand through a reload.
-    orders: ArcSwap<HashMap<String, Arc<Orders>>>,
+    orders: ArcSwap<HashMap<String, Orders>>,
 }
 
 impl Domains {
@@ -164,12 +164,13 @@ impl Domains {
         self.by_name.load().get(name).cloned()
     }
 
-    pub fn replace_orders(&self, by_domain: HashMap<String, Arc<Orders>>) {
+    pub fn replace_orders(&self, by_domain: HashMap<String, Orders>) {
         self.orders.store(by_domain.into());
     }
 
-    pub fn orders(&self, domain: &Domain) -> Option<Arc<Orders>> {
-        self.orders.load().get(&domain.policy.domain).cloned()
+    /// `None` where operators have ordered nothing for the domain.
+    pub(super) fn read_orders<T>(&self, domain: &Domain, read: impl FnOnce(&Orders) -> T) -> Option<T> {
+        self.orders.load().get(&domain.policy.domain).map(read)
     }
 
     pub fn all(&self) -> Vec<Arc<Domain>> {

@@ -55,7 +55,7 @@ impl Engine {
         attributes: &Attributes<'_>,
         usable: &[AttributeId],
     ) -> Vec<Inspected<'d>> {
-        let (policy, orders) = (&domain.policy, self.domains.orders(domain));
+        let policy = &domain.policy;
         let namer = Namer { schema: &policy.schema, digester: &self.digester };
         let part = |&attribute: &AttributeId| {
             let values =
@@ -71,7 +71,7 @@ impl Engine {
                 continue;
             };
             for limit in &rule.limits {
-                let standing = Standing::new(rule_index, rule, limit, orders.as_deref());
+                let standing = Standing::new(rule_index, rule, limit, self.amount_in_force(domain, limit));
                 let charge = Charge::new(namer.key(&limit.key_stem, &values), standing.algorithm(), 1)
                     .off_path(limit.place.unleased());
                 counters.push(Inspected {

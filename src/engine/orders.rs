@@ -3,7 +3,11 @@
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use crate::request::{AddressSet, AttributeId, Attributes, Datum, Digester, Schema, Unusable};
+use super::{Domain, Engine};
+use crate::{
+    policy::{Blocker, Limit, Selection},
+    request::{AddressSet, AttributeId, Attributes, Datum, Digester, Schema, Unusable},
+};
 
 /// One attribute of a block. Text is known only by its digest, since it may be private.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,7 +23,25 @@ pub struct Orders {
     /// By the attribute and the digest of one of their tests.
     blocks: HashMap<String, HashMap<String, Vec<Vec<Test>>>>,
     /// By the budgets' key stems.
-    pub(super) ceilings: HashMap<String, u64>,
+    ceilings: HashMap<String, u64>,
+}
+
+impl Engine {
+    /// The rules that have a say in a request, unless an operator or the policy blocks it.
+    pub fn select<'v, 'a>(&self, domain: &Domain, attributes: &'v Attributes<'a>) -> Selection<'v, 'a> {
+        let block = |orders: &Orders| orders.block(attributes, &domain.policy.schema, &self.digester);
+        match self.domains.read_orders(domain, block) {
+            Some(Ok(true)) => Selection::Blocked(Blocker::Operator),
+            Some(Err(unusable)) => Selection::Doubtful(unusable),
+            Some(Ok(false)) | None => domain.policy.select(attributes),
+        }
+    }
+
+    /// The limit's own, unless an operator has set another for this window.
+    pub(super) fn amount_in_force(&self, domain: &Domain, limit: &Limit) -> u64 {
+        let ceiling = |orders: &Orders| orders.ceilings.get(&limit.key_stem).copied();
+        limit.budget.as_ref().and_then(|_| self.domains.read_orders(domain, ceiling)?).unwrap_or(limit.amount)
+    }
 }
 
 impl Orders {
@@ -40,7 +62,7 @@ impl Orders {
 
     /// Repeating a field is no way round a block. But a value that cannot be read matches none, or
     /// blocking one phone number would refuse every upload.
-    pub fn block(&self, attributes: &Attributes<'_>, schema: &Schema, digester: &Digester) -> Result<bool, Unusable> {
+    fn block(&self, attributes: &Attributes<'_>, schema: &Schema, digester: &Digester) -> Result<bool, Unusable> {
         let data = |id: Option<AttributeId>| match id.map(|id| attributes.get(id)) {
             Some(Err(ambiguous @ Unusable::Ambiguous(_))) => Err(ambiguous),
             values => Ok(values.and_then(Result::ok).unwrap_or_default().iter().map(|value| &value.datum)),

@@ -1,7 +1,7 @@
 //! Turns the rules that apply to a request into charges.
 
 use super::{
-    Domain, Engine, Orders, Refusal, Standing, Verdict,
+    Domain, Engine, Refusal, Standing, Verdict,
     challenge::Token,
     costs,
     decision::Draft,
@@ -18,11 +18,11 @@ use crate::{
 pub const MAX_COUNTERS: usize = 2048;
 
 pub struct Planner<'d, 'v, 'a> {
+    engine: &'v Engine,
     domain: &'d Domain,
     request: &'a Request<'a>,
     attributes: &'v Attributes<'a>,
     namer: Namer<'v>,
-    orders: Option<&'v Orders>,
     /// The request has solved a captcha.
     solved: bool,
     /// The request is on the `allow` list.
@@ -34,27 +34,21 @@ pub struct Planner<'d, 'v, 'a> {
 impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
     /// The plan, and the decision as far as it is known without the store.
     pub fn plan(domain: &'d Domain, request: &'a Request<'a>, engine: &Engine, solved: bool) -> (Plan, Draft<'d>) {
-        let (digester, orders) = (&engine.digester, engine.domains.orders(domain));
         let policy = &domain.policy;
         let attributes = Attributes::new(&policy.schema, request);
         let mut planner = Planner {
+            engine,
             domain,
             request,
             attributes: &attributes,
-            namer: Namer { schema: &policy.schema, digester },
-            orders: orders.as_deref(),
+            namer: Namer { schema: &policy.schema, digester: &engine.digester },
             solved,
             exempt: false,
             plan: Plan::default(),
             draft: Draft::new(policy),
         };
-        let selection = match orders.as_ref().map(|orders| orders.block(&attributes, &policy.schema, digester)) {
-            Some(Ok(true)) => Selection::Blocked,
-            Some(Err(unusable)) => Selection::Doubtful(unusable),
-            _ => policy.select(&attributes),
-        };
-        match selection {
-            Selection::Blocked => planner.draft.refuse(Refusal::of(Verdict::Block)),
+        match engine.select(domain, &attributes) {
+            Selection::Blocked(_) => planner.draft.refuse(Refusal::of(Verdict::Block)),
             Selection::Doubtful(unusable) => planner.invalid(None, unusable.into()),
             Selection::Rules { matches, exempt } => {
                 planner.exempt = exempt;
@@ -119,7 +113,8 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
                 match costs::cost(rule, limit, self.request.cost(part), self.attributes, self.namer) {
                     Ok(Some(cost)) => {
                         let waived = cost.negative || (self.solved && matches!(limit.action, Action::Challenge(_)));
-                        let standing = Standing { part, waived, ..Standing::new(index, rule, limit, self.orders) };
+                        let amount = self.engine.amount_in_force(self.domain, limit);
+                        let standing = Standing { part, waived, ..Standing::new(index, rule, limit, amount) };
                         self.add_charge(standing, key, cost, &values);
                     }
                     // The rule's other limits still count an invalid request as an attempt.

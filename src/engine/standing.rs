@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Orders, Verdict};
+use super::Verdict;
 use crate::{
     limit::{Algorithm, Wait},
     policy::{Action, Limit, Rule},
@@ -30,17 +30,8 @@ pub struct Standing<'p> {
 }
 
 impl<'p> Standing<'p> {
-    pub(super) fn new(rule_index: usize, rule: &'p Rule, limit: &'p Limit, orders: Option<&Orders>) -> Self {
-        let ordered = orders.filter(|_| limit.budget.is_some()).and_then(|orders| orders.ceilings.get(&limit.key_stem));
-        Self {
-            rule_index,
-            rule,
-            limit,
-            amount: *ordered.unwrap_or(&limit.amount),
-            part: 0,
-            reading: None,
-            waived: false,
-        }
+    pub(super) fn new(rule_index: usize, rule: &'p Rule, limit: &'p Limit, amount: u64) -> Self {
+        Self { rule_index, rule, limit, amount, part: 0, reading: None, waived: false }
     }
 
     pub(super) fn algorithm(&self) -> Algorithm {

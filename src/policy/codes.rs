@@ -29,8 +29,7 @@ pub struct Purpose {
     pub name: String,
     /// A phone number.
     pub to: AttributeId,
-    /// By country; `None` is every other.
-    pub routes: Vec<(Option<&'static str>, Vec<Step>)>,
+    pub routes: ByCountry<Vec<Step>>,
     pub length: u32,
     pub ttl: Duration,
     pub attempts: u64,
@@ -40,8 +39,26 @@ pub struct Purpose {
 impl Purpose {
     /// The providers to try, in order. With none, the country is not served.
     pub fn route(&self, country: &str) -> &[Step] {
-        let of = |wanted| self.routes.iter().find(|(country, _)| *country == wanted);
-        of(Some(country)).or_else(|| of(None)).map_or(&[], |(_, steps)| steps)
+        self.routes.of(Some(country)).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.routes.0.iter().flat_map(|(_, steps)| steps)
+    }
+}
+
+/// `None` is every country that is not named.
+pub type Country<'c> = Option<&'c str>;
+
+#[derive(Debug)]
+pub struct ByCountry<T>(pub Vec<(Country<'static>, T)>);
+
+impl<T> ByCountry<T> {
+    pub const EMPTY: Self = Self(Vec::new());
+
+    pub fn of(&self, country: Country<'_>) -> Option<&T> {
+        let of = |wanted| self.0.iter().find(|(country, _)| *country == wanted);
+        of(country).or_else(|| of(None)).map(|(_, value)| value)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::request::{AttributeId, Attributes, Request, Schema, Unusable, Value};
 
 #[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and lives on the stack")]
 pub enum Selection<'v, 'a> {
-    Blocked,
+    Blocked(Blocker),
     /// Whether the request is blocked depends on a value that cannot be used.
     Doubtful(Unusable),
     /// Of an exempt request's rules only the budgets apply.
@@ -15,6 +15,12 @@ pub enum Selection<'v, 'a> {
         matches: SmallVec<[Match<'v, 'a>; 3]>,
         exempt: bool,
     },
+}
+
+pub enum Blocker {
+    /// The policy's `block`.
+    List,
+    Operator,
 }
 
 pub struct Match<'v, 'a> {
@@ -67,7 +73,7 @@ impl From<Unusable> for Flaw {
 impl Policy {
     pub fn select<'v, 'a>(&self, attributes: &'v Attributes<'a>) -> Selection<'v, 'a> {
         match self.block.holds(attributes) {
-            Ok(true) => return Selection::Blocked,
+            Ok(true) => return Selection::Blocked(Blocker::List),
             Err(unusable) => return Selection::Doubtful(unusable),
             Ok(false) => {}
         }

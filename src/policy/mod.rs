@@ -20,7 +20,7 @@ pub use codes::{
 pub use condition::{Condition, Patterns};
 pub use files::{DomainClaims, Loaded, list_files, read_file};
 pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement};
-pub use matching::{Flaw, KeyPart, Match, Selection};
+pub use matching::{Blocker, Flaw, KeyPart, Match, Selection};
 pub use outcome::{Outcome, Outcomes};
 pub use problem::{FileProblem, Position, Problem, Severity};
 pub use rule::{IfMissing, Rule};

@@ -30,15 +30,7 @@ struct Shared {
 
 impl Shared {
     /// On the current runtime.
-    fn connect(&self) -> Arc<dyn Store> {
-        match &self.redis {
-            Some(redis) => Arc::new(RedisStore::start(redis)),
-            None => self.memory.clone(),
-        }
-    }
-
-    /// On the current runtime.
-    fn upkeep(&self) -> Arc<dyn Upkeep> {
+    fn connect(&self) -> Arc<dyn Upkeep> {
         match &self.redis {
             Some(redis) => Arc::new(RedisStore::start(redis)),
             None => self.memory.clone(),
@@ -90,7 +82,7 @@ impl Stores {
 
     /// The home store, and then any region's, on the current runtime.
     pub fn for_upkeep(&self) -> Vec<Arc<dyn Upkeep>> {
-        std::iter::once(&self.home).chain(&self.region).map(Shared::upkeep).collect()
+        std::iter::once(&self.home).chain(&self.region).map(Shared::connect).collect()
     }
 
     pub fn is_shared(&self) -> bool {
@@ -111,7 +103,7 @@ impl Stores {
         if self.home.redis.is_none() && self.region.is_none() {
             return home;
         }
-        let region = self.region.as_ref().map(|region| (region, region.connect()));
+        let region = self.region.as_ref().map(|region| (region, region.connect() as Arc<dyn Store>));
         let near = region.as_ref().map_or(&home, |(_, near)| near).clone();
         let leasing = Arc::new(Leasing { leases: self.leases.clone(), home: home.clone(), near });
         let split = Split {

@@ -1,6 +1,6 @@
 //! What operators ask of a store. None of it is on a request's path.
 
-use super::{Call, Key};
+use super::{Call, Key, Store};
 use crate::limit::{State, Time};
 
 /// A search pauses once it has found this many.
@@ -18,7 +18,7 @@ pub struct BanPage {
     pub next: Option<Cursor>,
 }
 
-pub trait Upkeep: Send + Sync {
+pub trait Upkeep: Store {
     fn time(&self) -> Call<'_, Time>;
 
     /// Differs after every change to the list.

@@ -39,6 +39,19 @@ fn it_says_why_each_rule_does_not_apply() {
 }
 
 #[test]
+fn an_operators_block_leaves_no_rule_a_say_and_nor_does_doubt_about_one() {
+    let instance = Tidegate::on_memory(POLICY);
+    instance.ask("block quickstart user=mallory");
+    for (headers, decision, reason) in [
+        ("-H x-user-id:mallory", "block", "an operator has blocked the request"),
+        ("-H x-user-id:mallory -H x-user-id:ada", "invalid", "The request has more than one user."),
+    ] {
+        let answer = instance.ask(&format!("explain quickstart method=POST path=/sms phone=13800138000 {headers}"));
+        assert_eq!([&answer["decision"], &answer["rules"][2]["reason"]], [decision, reason]);
+    }
+}
+
+#[test]
 fn against_an_instance_it_shows_the_counters_and_charges_nothing() {
     let redis = Redis::start();
     let instance = Tidegate::on_redis(POLICY, &redis);

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, token_field};
@@ -17,12 +17,14 @@ use crate::{
     request::{Cost, Field, Request},
 };
 
+pub type JsonAttributes<'b> = Option<BTreeMap<Cow<'b, str>, Scalar<'b>>>;
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with `domain` and `attributes`")]
 struct Question<'b> {
     domain: Cow<'b, str>,
     #[serde(borrow)]
-    attributes: Option<BTreeMap<Cow<'b, str>, Scalar<'b>>>,
+    attributes: JsonAttributes<'b>,
     #[serde(borrow)]
     cost: Option<Scalar<'b>>,
     #[serde(borrow)]
@@ -41,6 +43,16 @@ struct Outcome<'b> {
     alive: Option<bool>,
 }
 
+pub fn http_request<'c>(
+    headers: &'c HeaderMap,
+    attributes: &'c JsonAttributes<'_>,
+    captcha_token: Option<&'c Scalar<'_>>,
+) -> Request<'c> {
+    let named = attributes.iter().flatten().map(|(name, value)| Field::new(name.as_bytes(), &value.0));
+    let supplied = named.chain(captcha_token.map(|token| token_field(&token.0))).collect();
+    Request { supplied, ..request_of(headers) }
+}
+
 /// With the headers that the client should get.
 pub fn http_response(decision: &Decision<'_>, status: u16, body: &impl Serialize) -> HttpResponse {
     let mut response = json_response(StatusCode::from_u16(status).unwrap_or(StatusCode::TOO_MANY_REQUESTS), body);
@@ -57,13 +69,10 @@ impl Doors {
         let question: Question<'_> = parse_json(&body)?;
         let domain = self.domain(question.domain.as_bytes(), "check")?;
 
-        let attributes = question.attributes.iter().flatten();
-        let token = question.captcha_token.as_ref().map(|token| token_field(&token.0));
         let request = Request {
-            supplied: attributes.map(|(name, value)| Field::new(name.as_bytes(), &value.0)).chain(token).collect(),
             costs: question.cost.iter().map(|cost| Cost::parse(&cost.0)).collect(),
             dry_run: question.dry_run.unwrap_or(false),
-            ..request_of(&head.headers)
+            ..http_request(&head.headers, &question.attributes, question.captcha_token.as_ref())
         };
         let decision = self.engine.decide(&domain, &request).await?;
 

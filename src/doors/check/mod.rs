@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 pub use self::{
     grpc::{grpc_request, grpc_response},
-    http::http_response,
+    http::{JsonAttributes, http_request, http_response},
 };
 use crate::{
     engine::Decision,
@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A `captcha_token` supplies the attribute of that name.
-pub fn token_field(token: &[u8]) -> Field<'_> {
+fn token_field(token: &[u8]) -> Field<'_> {
     Field::new(b"captcha_token", token)
 }
 

@@ -8,7 +8,10 @@ use super::{
     providers, quantities,
 };
 use crate::{
-    policy::{Account, Codes, Problem, Purpose, SmsProvider, Step},
+    policy::{
+        Account, Codes, Problem, Purpose, SmsProvider, Step,
+        codes::{ByCountry, Country},
+    },
     request::{Attribute, AttributeId, Kind, Schema},
 };
 
@@ -19,9 +22,6 @@ const TTL: Duration = Duration::from_mins(5);
 const MAX_TTL: Duration = Duration::from_hours(24);
 const ATTEMPTS: u64 = 5;
 const LOCK: Duration = Duration::from_mins(30);
-
-/// `None` is every country that is not named.
-type Country = Option<&'static str>;
 
 /// `None` where the policy has no codes, or their errors are reported. It declares their attributes.
 pub fn read(policy: &Fields<'_>, schema: &mut Schema, report: &mut Report) -> Option<Codes> {
@@ -53,7 +53,7 @@ pub fn read(policy: &Fields<'_>, schema: &mut Schema, report: &mut Report) -> Op
             codes.purposes.push(purpose);
         }
     }
-    let steps = codes.purposes.iter().flat_map(|purpose| &purpose.routes).flat_map(|(_, steps)| steps);
+    let steps = codes.purposes.iter().flat_map(Purpose::steps);
     let used: BTreeSet<_> = steps.map(|step| step.provider).collect();
     for (_, (name, _)) in provider_nodes.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
         report
@@ -96,7 +96,7 @@ fn doubt(purpose: &Purpose, providers: &[SmsProvider]) -> Option<(&'static str, 
     let at_tencent = |step: &Step| {
         if let Account::Tencent(account) = &providers[step.provider].account { Some(account) } else { None }
     };
-    if purpose.length > 6 && purpose.routes.iter().flat_map(|(_, steps)| steps).any(|step| at_tencent(step).is_some()) {
+    if purpose.length > 6 && purpose.steps().any(|step| at_tencent(step).is_some()) {
         return Some(("Tencent's templates for codes take at most six digits", "shorten `length`"));
     }
     let is_unsigned = purpose.route("CN").iter().filter_map(at_tencent).any(|account| account.sign_name.is_none());
@@ -111,17 +111,17 @@ fn phone_attribute(node: &Node, schema: &Schema) -> Result<AttributeId, Problem>
 }
 
 /// Settles what each provider is given in each country, so that a gap shows now and not at a send.
-fn read_routes(fields: &Fields<'_>, providers: &[SmsProvider]) -> Result<Vec<(Country, Vec<Step>)>, Problem> {
+fn read_routes(fields: &Fields<'_>, providers: &[SmsProvider]) -> Result<ByCountry<Vec<Step>>, Problem> {
     let listed = fields.require("providers", "list them in order, as in `[main, backup]`")?;
-    let lists = ByCountry::read(listed)?;
-    let texts = fields.read("text", ByCountry::read)?.unwrap_or_default();
-    let mut templates: Vec<_> = providers.iter().map(|_| ByCountry::default()).collect();
+    let lists = by_country(listed)?;
+    let texts = fields.read("text", by_country)?.unwrap_or(ByCountry::EMPTY);
+    let mut templates: Vec<_> = providers.iter().map(|_| ByCountry::EMPTY).collect();
     for (name, ids) in fields.read("templates", |node| node.entries("a map of providers"))?.unwrap_or_default() {
         let index = provider_index(name, providers)?;
         if !providers[index].account.takes_templates() {
             return Err(name.problem("this provider takes a text, not a template", "give it in `text`"));
         }
-        templates[index] = ByCountry::read(ids)?;
+        templates[index] = by_country(ids)?;
     }
 
     let tables = templates.iter().chain([&lists, &texts]);
@@ -129,18 +129,18 @@ fn read_routes(fields: &Fields<'_>, providers: &[SmsProvider]) -> Result<Vec<(Co
     let mut routes = Vec::new();
     for country in countries {
         let mut steps: Vec<Step> = Vec::new();
-        for name in lists.of(country).map_or(&[][..], Node::items) {
+        for name in lists.of(country).map_or(&[][..], |list| list.items()) {
             let provider = provider_index(name, providers)?;
             if steps.iter().any(|step| step.provider == provider) {
                 return Err(name.problem("this provider is listed twice", "remove one: retries are automatic"));
             }
-            let given = (texts.of(country), templates[provider].of(country));
+            let given = (texts.of(country).copied(), templates[provider].of(country).copied());
             steps.push(Step { provider, wording: wording(name, &providers[provider], given, country)? });
         }
         routes.push((country, steps));
     }
     let serves_any = routes.iter().any(|(_, steps)| !steps.is_empty());
-    serves_any.then_some(routes).ok_or_else(|| listed.problem("this purpose has no provider", "name one"))
+    serves_any.then_some(ByCountry(routes)).ok_or_else(|| listed.problem("this purpose has no provider", "name one"))
 }
 
 /// `listed` is where the purpose names the provider.
@@ -148,7 +148,7 @@ fn wording(
     listed: &Node,
     provider: &SmsProvider,
     (text, template): (Option<&Node>, Option<&Node>),
-    country: Country,
+    country: Country<'_>,
 ) -> Result<String, Problem> {
     let (name, place) = (&provider.name, country.unwrap_or("the default route"));
     let has_code =
@@ -188,31 +188,21 @@ fn provider_index(node: &Node, providers: &[SmsProvider]) -> Result<usize, Probl
 }
 
 /// One value for all countries, or a table of them with perhaps a `default`.
-#[derive(Default)]
-struct ByCountry<'n>(Vec<(Country, &'n Node)>);
-
-impl<'n> ByCountry<'n> {
-    fn read(node: &'n Node) -> Result<Self, Problem> {
-        if !node.is_map() {
-            return Ok(Self(vec![(None, node)]));
-        }
-        let mut table = Self::default();
-        for (key, value) in node.entries("a table by country")? {
-            let country = match &*key.word("a country's code")?.to_ascii_lowercase() {
-                "default" | "*" => None,
-                "code" => return Err(key.problem("YAML reads this as a map", "put the text in quotes")),
-                _ => Some(attributes::region(key)?.id()),
-            };
-            if table.0.iter().any(|&(known, _)| known == country) {
-                return Err(key.problem("this country stands twice, in two spellings", "remove one"));
-            }
-            table.0.push((country, value));
-        }
-        Ok(table)
+fn by_country(node: &Node) -> Result<ByCountry<&Node>, Problem> {
+    if !node.is_map() {
+        return Ok(ByCountry(vec![(None, node)]));
     }
-
-    fn of(&self, country: Country) -> Option<&'n Node> {
-        let of = |wanted| self.0.iter().find(|&&(country, _)| country == wanted);
-        of(country).or_else(|| of(None)).map(|&(_, node)| node)
+    let mut table = ByCountry::EMPTY;
+    for (key, value) in node.entries("a table by country")? {
+        let country = match &*key.word("a country's code")?.to_ascii_lowercase() {
+            "default" | "*" => None,
+            "code" => return Err(key.problem("YAML reads this as a map", "put the text in quotes")),
+            _ => Some(attributes::region(key)?.id()),
+        };
+        if table.0.iter().any(|&(known, _)| known == country) {
+            return Err(key.problem("this country stands twice, in two spellings", "remove one"));
+        }
+        table.0.push((country, value));
     }
+    Ok(table)
 }

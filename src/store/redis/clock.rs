@@ -1,6 +1,6 @@
 //! Tracks Redis's clock, so that instances whose own clocks differ agree on windows and deadlines.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::limit::Time;
 
@@ -25,4 +25,9 @@ impl StoreClock {
     pub fn deadline(&self, deadline: Instant) -> Time {
         self.time + deadline.saturating_duration_since(self.answered)
     }
+}
+
+/// Reads the answer to `TIME`.
+pub fn time_of((seconds, micros): (u64, u64)) -> Time {
+    Time(micros) + Duration::from_secs(seconds)
 }

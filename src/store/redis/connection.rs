@@ -14,8 +14,12 @@ use redis::{
     aio::{ConnectionLike, MultiplexedConnection},
 };
 
-use super::{clock::StoreClock, directory::Node, script::Script};
-use crate::{limit::Time, store::StoreError};
+use super::{
+    clock::{StoreClock, time_of},
+    directory::Node,
+    script::Script,
+};
+use crate::store::StoreError;
 
 /// Short enough that a node which returns is found within seconds.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -59,8 +63,8 @@ impl Connection {
         let mut redis = client.get_multiplexed_async_connection_with_config(&config).await?;
         let (sent, ask) = (Instant::now(), redis::cmd("TIME"));
         let answer = tokio::time::timeout(CONNECT_TIMEOUT, ask.query_async(&mut redis)).await;
-        let (seconds, micros) = answer.map_err(|_| StoreError::TimedOut)??;
-        let clock = StoreClock { time: Time(micros) + Duration::from_secs(seconds), sent, answered: Instant::now() };
+        let time = time_of(answer.map_err(|_| StoreError::TimedOut)??);
+        let clock = StoreClock { time, sent, answered: Instant::now() };
         Ok(Self { redis, closed, clock: Arc::new(clock.into()), asking: false })
     }
 

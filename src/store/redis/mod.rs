@@ -93,7 +93,7 @@ impl RedisStore {
         Self { deployment: deployment.clone(), router: Router::start(deployment.clone()) }
     }
 
-    /// Runs another module's script, at most once. Its keys must be of one shard. `ARGV[1]` is the
+    /// Runs a script beside the batches, at most once. Its keys must be of one shard. `ARGV[1]` is the
     /// deadline in Redis's microseconds, and `arguments` adds the others.
     pub async fn run<T: FromRedisValue>(
         &self,
@@ -183,21 +183,15 @@ impl Store for RedisStore {
             let Some(receipts) = self.read_ticket("GET", ticket, deadline).await? else {
                 return Ok(false);
             };
-            let (Renewal { lifetime, slots }, keyspace) = (terms(&receipts), &self.deployment.keyspace);
-            let arguments = &|command: &mut Cmd| {
-                command.arg(1 + slots.len()).arg(keyspace.name(ticket));
-                for (key, ..) in &slots {
-                    command.arg(keyspace.name(key));
-                }
+            let Renewal { lifetime, slots } = terms(&receipts);
+            let keys: Vec<_> = std::iter::once(ticket).chain(slots.iter().map(|(key, ..)| key)).cloned().collect();
+            let arguments = |command: &mut Cmd| {
                 command.arg(self.deployment.given_time().unwrap_or_default().0).arg(micros(lifetime));
                 for &(_, amount, expire_after) in &slots {
                     command.arg(amount).arg(micros(expire_after));
                 }
             };
-            let renewing = self.router.call(self.deployment.slot(ticket), 0, deadline, |lane, detour| async move {
-                lane.connection(detour).await?.run(&script::RENEW, arguments, deadline).await
-            });
-            renewing.await
+            self.run(&script::RENEW, &keys, arguments, deadline).await
         })
     }
 }

@@ -1,10 +1,8 @@
 //! The operators' list is one hash, and bans are found with `SCAN`.
 
-use std::time::Duration;
-
 use futures_util::future::try_join_all;
 
-use super::{RedisStore, values};
+use super::{RedisStore, clock::time_of, values};
 use crate::{
     limit::Time,
     store::{BanPage, Call, Cursor, Key, Listed, StoreError, Upkeep, patience, upkeep::FULL_PAGE},
@@ -45,11 +43,8 @@ fn list_key() -> Key {
 
 impl Upkeep for RedisStore {
     fn time(&self) -> Call<'_, Time> {
-        Box::pin(async move {
-            let (seconds, micros) =
-                self.query(self.deployment.slot(&list_key()), &redis::cmd("TIME"), patience()).await?;
-            Ok(Time(micros) + Duration::from_secs(seconds))
-        })
+        let slot = self.deployment.slot(&list_key());
+        Box::pin(async move { self.query(slot, &redis::cmd("TIME"), patience()).await.map(time_of) })
     }
 
     fn list_version(&self) -> Call<'_, Option<String>> {

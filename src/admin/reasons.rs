@@ -1,0 +1,63 @@
+//! Why a rule does not apply to a request, in words.
+
+use crate::{
+    policy::{Blocker, Condition, Flaw, Policy, Rule, Selection},
+    request::{AttributeId, Attributes},
+};
+
+/// `None` if the rule at `index` applies.
+pub fn why_not(
+    policy: &Policy,
+    index: usize,
+    selection: &Selection<'_, '_>,
+    attributes: &Attributes<'_>,
+) -> Option<String> {
+    let rule = &policy.rules[index];
+    let matches = match selection {
+        Selection::Blocked(Blocker::Operator) => return Some("an operator has blocked the request".into()),
+        Selection::Blocked(Blocker::List) => return Some("the request is on the `block` list".into()),
+        &Selection::Doubtful(unusable) => return Some(Flaw::from(unusable).describe(&policy.schema)),
+        Selection::Rules { matches, .. } => matches,
+    };
+    let replaces_it = |other: &&Rule| {
+        !other.shadow && other.replaces.contains(&index) && matches!(other.key_for(attributes), Ok(Some(_)))
+    };
+    Some(match rule.key_for(attributes) {
+        Ok(None) => why_unmatched(policy, rule, attributes),
+        Err(flaw) => flaw.describe(&policy.schema),
+        Ok(Some(_)) if matches.binary_search_by_key(&index, |found| found.rule).is_ok() => return None,
+        Ok(Some(_)) => match policy.rules.iter().find(replaces_it) {
+            Some(other) => format!("`{}` replaces it", other.name),
+            None => "the request is on the `allow` list".into(),
+        },
+    })
+}
+
+fn why_unmatched(policy: &Policy, rule: &Rule, attributes: &Attributes<'_>) -> String {
+    let is_missing = |id: &AttributeId| attributes.get(*id).is_ok_and(<[_]>::is_empty);
+    if let Some(when) = rule.when.as_ref().filter(|when| when.holds(attributes) == Ok(false)) {
+        let name =
+            |id: AttributeId| format!("{}{}", policy.schema[id].name, if is_missing(&id) { " (missing)" } else { "" });
+        return format!(
+            "`when` does not match {}",
+            nearest_miss(when, attributes).into_iter().map(name).collect::<Vec<_>>().join(", ")
+        );
+    }
+    match rule.key.iter().find(|choices| choices.iter().all(is_missing)) {
+        Some(choices) if rule.unless.holds(attributes) != Ok(true) => {
+            format!("its key needs {}", policy.schema.either(choices))
+        }
+        _ => "`unless` matches".into(),
+    }
+}
+
+/// The attributes that fail, in the alternative where the fewest do.
+fn nearest_miss(condition: &Condition, attributes: &Attributes<'_>) -> Vec<AttributeId> {
+    let failures = condition.alternatives.iter().map(|tests| {
+        let failing = tests.iter().filter(|(id, patterns)| {
+            attributes.get(*id).is_ok_and(|values| !values.iter().any(|value| patterns.matches(&value.datum)))
+        });
+        failing.map(|&(id, _)| id).collect::<Vec<_>>()
+    });
+    failures.min_by_key(Vec::len).unwrap_or_default()
+}
