@@ -91,7 +91,7 @@ pub struct Record {
 pub struct Malformed;
 
 /// How long until a cost fits, if nothing else is charged meanwhile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Wait {
     For(Duration),
     /// The cost is larger than the capacity, or the ban has no end.

@@ -8,7 +8,7 @@ use smallvec::smallvec;
 
 use super::{Malformed, Record, Time, Wait};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct BanTerms {
     /// For the first offence, the second and so on. The last repeats. There is at least one.
     pub durations: Vec<Wait>,

@@ -1,10 +1,13 @@
 //! Writes a batch as the script's keys and arguments. `lua/opening.lua` describes them.
 
+use std::time::Duration;
+
+use indexmap::IndexSet;
 use rmp::encode::ByteBuf;
 
 use super::{batch::Batch, clock::StoreClock, keyspace::Keyspace};
 use crate::{
-    limit::{Algorithm, MAX_COUNT, Time, Wait, Window, micros},
+    limit::{Algorithm, BanTerms, MAX_COUNT, Time, Wait, Window, micros},
     store::{Charge, Effect, Mode},
 };
 
@@ -90,9 +93,8 @@ fn plain_demands(batch: &Batch<'_>) -> Option<Vec<u64>> {
 }
 
 fn write_decisions(packed: &mut Packer, batch: &Batch<'_>, clock: &StoreClock) {
-    let (mut extras, mut extra_count) = (Packer(ByteBuf::new()), 0);
-    let (mut position, mut next_ticket) = (0, batch.counters.len() + batch.marks.len());
-    packed.begin_list(3 * (batch.size() + batch.charges()));
+    let (mut extras, mut tickets) = (Extras::default(), batch.counters.len() + batch.marks.len()..);
+    packed.begin_list(4 * (batch.size() + batch.charges()));
     for placed in batch.jobs() {
         let plan = &placed.job.plan;
         let mode = match plan.mode {
@@ -100,33 +102,15 @@ fn write_decisions(packed: &mut Packer, batch: &Batch<'_>, clock: &StoreClock) {
             Mode::Refused => 2,
             Mode::DryRun => 3,
         };
-        packed.numbers(&[clock.deadline(placed.job.deadline).0, mode, plan.charges.len() as u64]);
-        if plan.ticket.is_some() || plan.max_delay.is_some() {
-            let [ticket, lifetime] =
-                plan.ticket.as_ref().map_or([0; 2], |&(_, life)| [lua_index(next_ticket), micros(life)]);
-            extras.number(lua_index(position));
-            extras.begin_list(2 + usize::from(plan.max_delay.is_some()));
-            extras.numbers(&[ticket, lifetime]);
-            extras.numbers(plan.max_delay.map(micros).as_slice());
-            (extra_count, next_ticket) = (extra_count + 1, next_ticket + usize::from(plan.ticket.is_some()));
-        }
+        let ticket = plan.ticket.as_ref().and_then(|&(_, lifetime)| Some((tickets.next()?, lifetime)));
+        let extra = extras.of_decision(ticket, plan.max_delay);
+        packed.numbers(&[clock.deadline(placed.job.deadline).0, mode, plan.charges.len() as u64, extra]);
         for (charge, &slot) in plan.charges.iter().zip(placed.counters) {
-            position += 3;
-            packed.numbers(&[lua_index(slot), charge.cost, role(charge)]);
-            if charge.ban.is_some()
-                || charge.pass.is_some()
-                || charge.receipt
-                || matches!(charge.effect, Effect::Refund(_))
-            {
-                extras.number(lua_index(position));
-                write_extra(&mut extras, charge, |mark| lua_index(batch.counters.len() + placed.marks[mark]));
-                extra_count += 1;
-            }
+            let extra = extras.of_charge(charge, |mark| lua_index(batch.counters.len() + placed.marks[mark]));
+            packed.numbers(&[lua_index(slot), charge.cost, role(charge), extra]);
         }
-        position += 3;
     }
-    rmp::encode::write_map_len(&mut packed.0, extra_count).ok();
-    packed.0.as_mut_vec().extend_from_slice(extras.0.as_slice());
+    extras.write(packed);
 }
 
 fn role(charge: &Charge) -> u64 {
@@ -142,21 +126,54 @@ fn role(charge: &Charge) -> u64 {
     }
 }
 
-fn write_extra(packed: &mut Packer, charge: &Charge, key_of_mark: impl Fn(usize) -> u64) {
-    let terms = charge.ban.as_ref().and_then(|ban| ban.terms.as_ref());
-    packed.begin_list(5 + usize::from(terms.is_some()));
-    packed.numbers(&[
-        charge.ban.as_ref().map_or(0, |ban| key_of_mark(ban.mark)),
-        charge.pass.map_or(0, |pass| key_of_mark(pass.mark)),
-        charge.pass.and_then(|pass| pass.grant).map_or(0, micros),
-        if let Effect::Refund(charged) = charge.effect { charged.0 } else { 0 },
-        charge.receipt.into(),
-    ]);
-    if let Some(terms) = terms {
-        packed.begin_list(1 + terms.durations.len());
-        packed.number(micros(terms.forget_after));
-        for &duration in &terms.durations {
-            packed.number(if let Wait::For(duration) = duration { micros(duration) } else { Time::NEVER.0 });
+/// What few decisions and charges have. Each is told where its fields begin, or 0 if it has none.
+#[derive(Default)]
+struct Extras<'b> {
+    fields: Vec<u64>,
+    ban_terms: IndexSet<&'b BanTerms>,
+}
+
+impl<'b> Extras<'b> {
+    /// A ticket is its place among the keys, and its lifetime.
+    fn of_decision(&mut self, ticket: Option<(usize, Duration)>, max_delay: Option<Duration>) -> u64 {
+        if ticket.is_none() && max_delay.is_none() {
+            return 0;
+        }
+        let [key, lifetime] = ticket.map_or([0; 2], |(key, lifetime)| [lua_index(key), micros(lifetime)]);
+        self.add(&[key, lifetime, max_delay.map_or(Time::NEVER.0, micros)])
+    }
+
+    fn of_charge(&mut self, charge: &'b Charge, key_of_mark: impl Fn(usize) -> u64) -> u64 {
+        let charged_at = if let Effect::Refund(charged) = charge.effect { Some(charged.0) } else { None };
+        if charge.ban.is_none() && charge.pass.is_none() && !charge.receipt && charged_at.is_none() {
+            return 0;
+        }
+        let terms = charge.ban.as_ref().and_then(|ban| ban.terms.as_deref());
+        let terms = terms.map_or(0, |terms| lua_index(self.ban_terms.insert_full(terms).0));
+        self.add(&[
+            charge.ban.as_ref().map_or(0, |ban| key_of_mark(ban.mark)),
+            charge.pass.map_or(0, |pass| key_of_mark(pass.mark)),
+            charge.pass.and_then(|pass| pass.grant).map_or(0, micros),
+            charged_at.unwrap_or(0),
+            charge.receipt.into(),
+            terms,
+        ])
+    }
+
+    fn add(&mut self, fields: &[u64]) -> u64 {
+        self.fields.extend_from_slice(fields);
+        lua_index(self.fields.len() - fields.len())
+    }
+
+    fn write(&self, packed: &mut Packer) {
+        packed.list(&self.fields);
+        packed.begin_list(self.ban_terms.len());
+        for terms in &self.ban_terms {
+            packed.begin_list(1 + terms.durations.len());
+            packed.number(micros(terms.forget_after));
+            for &duration in &terms.durations {
+                packed.number(if let Wait::For(duration) = duration { micros(duration) } else { Time::NEVER.0 });
+            }
         }
     }
 }

@@ -15,7 +15,7 @@ use proptest::test_runner::TestRunner;
 use self::histories::{History, Step};
 use super::{keyspace::Keyspace, values};
 use crate::{
-    limit::{Algorithm, Clock, Counter, Mark, Record, Slots, Time, Wait, Window, seconds_up},
+    limit::{Algorithm, Clock, Counter, Mark, Record, Slots, Time, Wait, Window, micros, seconds_up},
     store::{
         Charge, Effect, Key, MemoryStore, Mode, Plan, Readings, Receipts, Renewal, Store,
         transaction::{self, View},
@@ -76,8 +76,17 @@ impl Model {
                 None => values::list_state(value.as_deref()),
             };
             assert_eq!(state.as_ref(), Ok(&record.state), "{algorithm:?}");
-            let expected =
-                if record.expires == Time::NEVER { -1 } else { (record.expires.0 / 1000 + 1000).cast_signed() };
+            let kept_until = match *algorithm {
+                Some(Algorithm::Sliding { period, .. } | Algorithm::Distinct { period, .. })
+                    if !record.state.is_empty() =>
+                {
+                    let (period, step) = (micros(period), micros(period) / 64);
+                    (record.expires.0 - period) / step * step + step + period
+                }
+                _ => record.expires.0,
+            };
+            assert!(kept_until >= record.expires.0);
+            let expected = if record.expires == Time::NEVER { -1 } else { (kept_until / 1000 + 1000).cast_signed() };
             assert_eq!(expires, expected, "{algorithm:?}");
         }
         let stored: Vec<String> = redis::cmd("KEYS").arg(format!("{prefix}*")).query(redis).unwrap();

@@ -4,11 +4,15 @@ local concurrent = {
   open = sliding.open,
   charge = sliding.charge,
   give_back = sliding.give_back,
-  write = sliding.write,
 } --[[@as Algorithm<number[]>]]
 
 function concurrent.delay(used, _, limit)
   return floor((used - 1) / limit[4]) * limit[5]
+end
+
+-- A reload may change `expire_after`, so the expiry that it has is never kept.
+function concurrent.write(key, _, log, limit, now)
+  write_list(key, log, #log > 0 and log[#log - 1] + limit[3] or now)
 end
 
 function concurrent.refund(total, cost, log, limit, now, taken)

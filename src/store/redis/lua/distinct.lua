@@ -31,7 +31,7 @@ function distinct.open(limit, value, now)
   while first < #log and log[first] <= now - limit[3] do
     first = first + 3
   end
-  return (#log - first + 1) / 3, first == 1 and log or { unpack(log, first) }
+  return (#log - first + 1) / 3, first == 1 and log or { unpack(log, first) }, log[#log - 2]
 end
 
 function distinct.needs(value, log)
@@ -48,9 +48,10 @@ function distinct.charge(count, value, log, limit, now)
   if not index and count > limit[2] then
     remove_entry(log, 1)
   end
-  table.insert(log, at)
-  table.insert(log, value)
-  table.insert(log, earlier_uses + 1)
+  local length = #log
+  log[length + 1] = at
+  log[length + 2] = value
+  log[length + 3] = earlier_uses + 1
   return #log / 3
 end
 
@@ -73,7 +74,7 @@ function distinct.refund(_, value, log, limit, now, charged)
   return #log / 3
 end
 
-function distinct.write(key, _, log, limit, now)
-  write_list(key, log, #log > 0 and log[#log - 2] + limit[3] or now)
+function distinct.write(key, _, log, limit, now, found_latest)
+  write_log(key, log, limit[3], log[#log - 2], found_latest, now)
 end
 

@@ -8,10 +8,11 @@
 --   limits     a list for each limit: its algorithm's number, its capacity, then its own numbers
 --   limit_of   for each counter and mark, the index of its limit
 --   demands    for each counter, the sum of its costs; empty unless all are plain charges to fixed windows
--- ARGV[2]  two more.
---   decisions  for each: deadline, mode, number of charges; then for each charge: key, cost, role
---   extras     what few decisions and charges have, by the index where they begin in `decisions`.
---              batch.lua names their fields. A key of 0 is none.
+-- ARGV[2]  three more. They are few and flat, since a table takes long to unpack, however short.
+--   decisions  for each: deadline, mode, number of charges, extra; then for each charge: key, cost, role, extra
+--   extras     what few decisions and charges have. An `extra` is where its fields begin here, or 0.
+--              batch.lua names the fields. A key of 0 is none.
+--   ban_terms  a list for each ban: how long an offence is remembered, then each duration
 --
 -- The script returns, in MessagePack, its time, the verdicts, and the values that the keys held. The
 -- verdicts are a byte for each decision: `+` passed, `-` did not, `t` was past its deadline, `!` met

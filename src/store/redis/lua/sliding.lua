@@ -6,11 +6,13 @@ local sliding = {} --[[@as Algorithm<number[]>]]
 local RESOLUTION = 64
 
 -- Charges in the same slice of time share an entry.
----@param time number
+---@param one number
+---@param other number
 ---@param limit Limit
----@return number
-local function slice(time, limit)
-  return limit[2] <= RESOLUTION and time or floor(time / floor(limit[3] / RESOLUTION))
+---@return boolean
+local function share_slice(one, other, limit)
+  local width = (limit[3] - limit[3] % RESOLUTION) / RESOLUTION
+  return one == other or (limit[2] > RESOLUTION and one - one % width == other - other % width)
 end
 
 -- Takes up to `amount` off the entry at `index`, and returns what it took.
@@ -39,7 +41,7 @@ function sliding.open(limit, value, now)
   for i = first + 1, length, 2 do
     total = total + log[i]
   end
-  return total, first == 1 and log or { unpack(log, first) }
+  return total, first == 1 and log or { unpack(log, first) }, log[length - 1]
 end
 
 function sliding.charge(total, cost, log, limit, now)
@@ -47,7 +49,7 @@ function sliding.charge(total, cost, log, limit, now)
   if last > 0 and log[last] > now then
     at = log[last]
   end
-  if last > 0 and slice(log[last], limit) == slice(at, limit) then
+  if last > 0 and share_slice(log[last], at, limit) then
     total, amount = total - log[last + 1], amount + log[last + 1]
   else
     last = last + 2
@@ -72,12 +74,13 @@ end
 
 function sliding.refund(total, cost, log, limit, _, charged)
   for i = 1, #log, 2 do
-    if slice(log[i], limit) == slice(charged, limit) then
+    if share_slice(log[i], charged, limit) then
       return total - take_from_entry(log, i, cost)
     end
   end
 end
 
-function sliding.write(key, _, log, limit, now)
-  write_list(key, log, #log > 0 and log[#log - 1] + limit[3] or now)
+function sliding.write(key, _, log, limit, now, found_latest)
+  write_log(key, log, limit[3], log[#log - 1], found_latest, now)
 end
+
