@@ -42,7 +42,7 @@ impl<'p> Decision<'p> {
 
     /// Of the limits that await the request's outcome.
     pub fn settlements(&self) -> impl Iterator<Item = &'p Settlement> {
-        self.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref())
+        self.standings.iter().filter_map(|standing| standing.limit.settlement.as_deref())
     }
 
     /// The names of the rules that have tagged the request, each once.
@@ -110,8 +110,7 @@ impl<'p> Draft<'p> {
             return Err(StoreDown);
         }
 
-        let has_receipts =
-            || plan.charges.iter().zip(readings).any(|(charge, reading)| charge.receipt && reading.is_some());
+        let has_receipts = || plan.receipted(readings).next().is_some();
         let ticket = plan
             .ticket
             .as_ref()

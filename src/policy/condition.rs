@@ -1,11 +1,15 @@
 //! `when`, `unless`, `allow` and `block`: alternatives, each a set of tests that must all hold.
 
+use smallvec::SmallVec;
+
 use crate::request::{AddressSet, AttributeId, Attributes, Datum, Unusable, Wildcards};
+
+pub type Tests = SmallVec<[(AttributeId, Patterns); 2]>;
 
 /// With no alternatives, it holds for no request.
 #[derive(Debug, Default)]
 pub struct Condition {
-    pub alternatives: Vec<Vec<(AttributeId, Patterns)>>,
+    pub alternatives: SmallVec<[Tests; 1]>,
 }
 
 #[derive(Debug)]

@@ -18,7 +18,7 @@ enum Clue<'p> {
 }
 
 type Rules = SmallVec<[usize; 2]>;
-type ByText = HashMap<Box<[u8]>, Rules>;
+type ByText = HashMap<SmallVec<[u8; 24]>, Rules>;
 
 #[derive(Debug, Default)]
 pub struct RuleIndex {

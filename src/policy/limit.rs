@@ -28,7 +28,7 @@ pub struct Limit {
     pub action: Action,
     pub shadow: bool,
     pub counts_attempts: bool,
-    pub settlement: Option<Settlement>,
+    pub settlement: Option<Box<Settlement>>,
     pub status: Option<u16>,
     pub message: Option<String>,
     pub on_store_error: OnStoreError,

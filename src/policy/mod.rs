@@ -17,7 +17,7 @@ pub use bandwidth::Bandwidth;
 pub use codes::{
     Account, AliyunAccount, Codes, Credentials, Purpose, SmsProvider, Step, TencentAccount, TwilioAccount,
 };
-pub use condition::{Condition, Patterns};
+pub use condition::{Condition, Patterns, Tests};
 pub use files::{DomainClaims, Loaded, list_files, read_file};
 pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement};
 pub use matching::{Blocker, Flaw, KeyPart, Match, Selection};

@@ -1,20 +1,25 @@
 //! Rules.
 
+use smallvec::SmallVec;
+
 use super::{Bandwidth, Condition, Limit};
 use crate::request::{AttributeId, Schema};
 
+/// A key's parts. Each is the first of its attributes that the request has.
+pub type RuleKey = SmallVec<[SmallVec<[AttributeId; 2]>; 2]>;
+
+/// Its short lists and patterns lie in place. Among thousands of rules, each pointer followed is a cache miss.
 #[derive(Debug)]
 pub struct Rule {
     pub name: String,
     /// Absent, the rule matches every request.
     pub when: Option<Condition>,
     pub unless: Condition,
-    /// The key's parts. Each is the first of its attributes that the request has.
-    pub key: Vec<Vec<AttributeId>>,
+    pub key: RuleKey,
     pub if_missing: IfMissing,
     /// Indices of the rules that are skipped where this one applies.
     pub replaces: Vec<usize>,
-    pub limits: Vec<Limit>,
+    pub limits: SmallVec<[Limit; 1]>,
     pub bandwidth: Option<Bandwidth>,
     /// The rule only observes, and so may change no answer in any way.
     pub shadow: bool,

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::entry::{Entry, Vocabulary};
 use crate::{
-    policy::{Condition, CostSource, IfMissing, Limit, Policy, Rule},
+    policy::{Condition, CostSource, IfMissing, Limit, Policy, Rule, Tests},
     request::{AttributeId, Attributes, Schema, Source},
 };
 
@@ -33,7 +33,7 @@ pub fn set_aside_unfed(policy: &mut Policy, sample: &[Entry], vocabulary: &Vocab
                     logged.schema[choices[0]].name
                 ));
             }
-            let is_fed = |limit: &Limit| {
+            let is_fed = |limit: &mut Limit| {
                 let lack = logged.lacks_for_limit(limit);
                 reasons.extend(
                     lack.iter().map(|lack| format!("`{}` is left out, since the log has no {lack}", limit.label)),
@@ -85,14 +85,15 @@ impl<'s> Logged<'s> {
     }
 
     fn lacks_for(&self, rule: &Rule) -> Option<String> {
-        let lack_in = |tests: &Vec<_>| tests.iter().map(|&(id, _)| id).find(|&id| !self.has(id));
+        let lack_in = |tests: &Tests| tests.iter().map(|&(id, _)| id).find(|&id| !self.has(id));
         let for_when = rule
             .when
             .as_ref()
             .and_then(|when| when.alternatives.iter().map(lack_in).collect::<Option<Vec<_>>>()?.pop());
-        let for_conditions = for_when.or_else(|| rule.unless.alternatives.iter().find_map(lack_in)).map(|id| vec![id]);
-        let for_key = rule.key.iter().find(|choices| !choices.iter().any(|&id| self.has(id))).cloned();
-        for_key.or(for_conditions).map(|choices| self.schema.either(&choices))
+        let for_conditions =
+            for_when.or_else(|| rule.unless.alternatives.iter().find_map(lack_in)).map(|id| self.schema.either(&[id]));
+        let for_key = rule.key.iter().find(|choices| !choices.iter().any(|&id| self.has(id)));
+        for_key.map(|choices| self.schema.either(choices)).or(for_conditions)
     }
 
     fn lacks_for_limit(&self, limit: &Limit) -> Option<String> {

@@ -1,15 +1,25 @@
 //! Text patterns, in which `*` stands for any run of bytes.
 
+use std::ops::Range;
+
 use foldhash::HashSet;
-use memchr::memmem;
+use memchr::{memchr, memmem, memrchr};
+use smallvec::SmallVec;
 
 /// Matches a text that any of its patterns matches, in time linear in the text for each pattern
 /// that has a wildcard. Patterns without one cost a single look-up together.
 #[derive(Debug, Default)]
 pub struct Wildcards {
+    /// The first pattern, which is mostly the only one, and all others that have a wildcard.
+    listed: SmallVec<[Pattern; 1]>,
     exact: HashSet<Box<[u8]>>,
-    /// Each pattern's literal pieces, as its wildcards part them.
-    pieces: Vec<Box<[Box<[u8]>]>>,
+}
+
+#[derive(Debug)]
+struct Pattern {
+    text: SmallVec<[u8; 32]>,
+    /// From its first wildcard to its last.
+    open: Option<Range<usize>>,
 }
 
 /// Text that whatever matches a pattern has.
@@ -22,8 +32,9 @@ pub enum Literal<'p> {
 
 impl Wildcards {
     pub fn insert(&mut self, pattern: &[u8]) {
-        if pattern.contains(&b'*') {
-            self.pieces.push(pattern.split(|&byte| byte == b'*').map(Box::from).collect());
+        let open = memchr(b'*', pattern).zip(memrchr(b'*', pattern)).map(|(first, last)| first..last + 1);
+        if open.is_some() || self.listed.is_empty() {
+            self.listed.push(Pattern { text: pattern.into(), open });
         } else {
             self.exact.insert(pattern.into());
         }
@@ -31,15 +42,11 @@ impl Wildcards {
 
     /// One for each pattern, unless that both starts and ends with a wildcard.
     pub fn literals(&self) -> impl Iterator<Item = Option<Literal<'_>>> {
-        let longer_end = self.pieces.iter().map(|pieces| match (pieces.first()?, pieces.last()?) {
-            (first, last) if first.len() < last.len() => Some(Literal::End(last)),
-            (first, _) => (!first.is_empty()).then_some(Literal::Start(first)),
-        });
-        self.exact.iter().map(|text| Some(Literal::Whole(text))).chain(longer_end)
+        self.exact.iter().map(|text| Some(Literal::Whole(text))).chain(self.listed.iter().map(Pattern::literal))
     }
 
     pub fn matches(&self, text: &[u8]) -> bool {
-        self.exact.contains(text) || self.pieces.iter().any(|pieces| rest_after(pieces, text).is_some())
+        self.exact.contains(text) || self.listed.iter().any(|pattern| pattern.matches(text))
     }
 }
 
@@ -51,13 +58,31 @@ impl<'p> FromIterator<&'p [u8]> for Wildcards {
     }
 }
 
-/// What the last wildcard stands for, if the pattern matches.
-fn rest_after<'t>(pieces: &[Box<[u8]>], text: &'t [u8]) -> Option<&'t [u8]> {
-    let [first, middle @ .., last] = pieces else {
-        return None;
-    };
-    let between = text.strip_prefix(&**first)?.strip_suffix(&**last)?;
-    middle.iter().try_fold(between, |rest, piece| Some(&rest[memmem::find(rest, piece)? + piece.len()..]))
+impl Pattern {
+    /// Its literal start, what lies between, and its literal end. `None` if it has no wildcard.
+    fn parts(&self) -> Option<[&[u8]; 3]> {
+        let Range { start, end } = self.open.clone()?;
+        Some([&self.text[..start], &self.text[start..end], &self.text[end..]])
+    }
+
+    fn literal(&self) -> Option<Literal<'_>> {
+        match self.parts() {
+            None => Some(Literal::Whole(&self.text)),
+            Some([start, _, end]) if start.len() < end.len() => Some(Literal::End(end)),
+            Some([start, ..]) => (!start.is_empty()).then_some(Literal::Start(start)),
+        }
+    }
+
+    fn matches(&self, text: &[u8]) -> bool {
+        let Some([start, open, end]) = self.parts() else {
+            return *self.text == *text;
+        };
+        let mut pieces = open.split(|&byte| byte == b'*').filter(|piece| !piece.is_empty());
+        let between = text.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+        between.is_some_and(|between| {
+            pieces.try_fold(between, |rest, piece| Some(&rest[memmem::find(rest, piece)? + piece.len()..])).is_some()
+        })
+    }
 }
 
 #[cfg(test)]

@@ -142,7 +142,7 @@ impl Charge {
     }
 
     /// Whether the request is refused when this charge cannot be counted.
-    pub fn fails_closed(&self) -> bool {
+    fn fails_closed(&self) -> bool {
         self.enforced && self.on_store_error == OnStoreError::Deny
     }
 }
@@ -169,6 +169,12 @@ impl Plan {
 
     pub fn takes_slots(&self) -> bool {
         self.mode == Mode::Decide && self.charges.iter().any(|charge| charge.algorithm.has_slots())
+    }
+
+    /// The charges that the ticket records, each with what it counted.
+    pub fn receipted<'p>(&'p self, readings: &'p [Option<Reading>]) -> impl Iterator<Item = (&'p Charge, u64)> {
+        let charges = self.charges.iter().zip(readings).filter(|(charge, _)| charge.receipt);
+        charges.filter_map(|(charge, reading)| Some((charge, reading.as_ref()?.counted)))
     }
 
     /// The plan that takes back what this one counted, except its attempts.

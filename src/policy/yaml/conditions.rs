@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
+use smallvec::{SmallVec, smallvec};
 
 use super::{
     Report, attributes,
@@ -15,7 +16,7 @@ use crate::{
 
 /// A map of attributes to patterns, or a list of such maps.
 pub fn read_list(node: &Node, schema: &Schema, report: &mut Report) -> Result<Condition, Problem> {
-    let mut alternatives = Vec::new();
+    let mut alternatives = SmallVec::new();
     // Entries that test one attribute become one test, so that a long list is one look-up.
     let mut single_tests = BTreeMap::<AttributeId, Vec<&Node>>::new();
     for entry in node.items() {
@@ -40,7 +41,7 @@ pub fn read_list(node: &Node, schema: &Schema, report: &mut Report) -> Result<Co
         }
     }
     for (id, patterns) in single_tests {
-        alternatives.push(vec![read_test(id, patterns, schema, report)?]);
+        alternatives.push(smallvec![read_test(id, patterns, schema, report)?]);
     }
     Ok(Condition { alternatives })
 }

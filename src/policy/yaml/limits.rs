@@ -146,7 +146,8 @@ fn read_limit(
         key_stem: String::new(),
         amount: numbers.amount,
         period: numbers.period,
-        settlement: consequences::read_settlement(options, &numbers.algorithm, &cost, is_budget, context)?,
+        settlement: consequences::read_settlement(options, &numbers.algorithm, &cost, is_budget, context)?
+            .map(Box::new),
         algorithm: numbers.algorithm,
         budget: is_budget.then(|| read_budget(options)).transpose()?,
         counts_attempts: !is_budget && !has_slots && read_counting(options, &action)?,

@@ -8,8 +8,8 @@ use super::{
     options,
 };
 use crate::{
-    policy::{Condition, IfMissing, Problem, Rule},
-    request::{AttributeId, Schema},
+    policy::{Condition, IfMissing, Problem, Rule, rule::RuleKey},
+    request::Schema,
 };
 
 const MAX_RULES: usize = 100_000;
@@ -100,7 +100,17 @@ fn read_rule(
     };
 
     let limits::Entries { limits, bandwidth, shadow } = limits::read_all(fields, name, context, report);
-    let rule = Rule { name: name.into(), when, unless, key, if_missing, replaces, limits, bandwidth, shadow };
+    let rule = Rule {
+        name: name.into(),
+        when,
+        unless,
+        key,
+        if_missing,
+        replaces,
+        limits: limits.into_iter().collect(),
+        bandwidth,
+        shadow,
+    };
     check_effect(&rule, fields, report)?;
     Ok(rule)
 }
@@ -136,16 +146,16 @@ fn read_condition(node: &Node, schema: &Schema, report: &mut Report) -> Result<C
     conditions::read_list(node, schema, report)
 }
 
-fn read_key(nodes: &[Node], schema: &Schema) -> Result<Vec<Vec<AttributeId>>, Problem> {
+fn read_key(nodes: &[Node], schema: &Schema) -> Result<RuleKey, Problem> {
     let mut seen = HashSet::default();
-    let mut parts = Vec::new();
+    let mut parts = RuleKey::new();
     for node in nodes {
         for part in node.word("an attribute")?.split(',') {
             let choice = |name| match attributes::resolve(node, name, schema)? {
                 id if seen.insert(id) => Ok(id),
                 id => Err(node.problem(format!("`{}` stands twice in this key", schema[id].name), "remove one")),
             };
-            parts.push(part.split('|').map(choice).collect::<Result<Vec<_>, _>>()?);
+            parts.push(part.split('|').map(choice).collect::<Result<_, _>>()?);
         }
     }
     // The order of the parts is no part of a counter's name.

@@ -24,14 +24,10 @@ pub struct Leasing {
 impl Leasing {
     /// If this fails, the charges stand.
     async fn write_ticket(&self, plan: &Plan, readings: &Readings, deadline: Instant) {
-        let with_receipts = plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.receipt);
-        let note = |(charge, reading): (&Charge, &Reading)| Charge {
-            effect: Effect::Note,
-            cost: reading.counted,
-            replicas: 0,
-            ..charge.clone()
-        };
-        let notes = Plan { charges: with_receipts.map(note).collect(), ticket: plan.ticket.clone(), ..Plan::default() };
+        let note =
+            |(charge, cost): (&Charge, u64)| Charge { effect: Effect::Note, cost, replicas: 0, ..charge.clone() };
+        let charges = plan.receipted(readings).map(note).collect();
+        let notes = Plan { charges, ticket: plan.ticket.clone(), ..Plan::default() };
         self.near.apply(&notes.into(), deadline).await.ok();
     }
 }

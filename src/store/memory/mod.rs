@@ -122,8 +122,7 @@ impl MemoryStore {
         let Some((key, lifetime)) = &plan.ticket else {
             return;
         };
-        let with_receipts = plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.receipt);
-        let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.counted)).collect();
+        let counters = plan.receipted(readings).map(|(charge, counted)| (charge.key.clone(), counted)).collect();
         let tickets = &mut self.shards[self.home(key)].lock().tickets;
         tickets.write(
             key.name().as_bytes(),
