@@ -142,7 +142,7 @@ impl Domain {
     }
 
     pub(super) fn review_budget(&self, charge: &Charge, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
-        self.observer.read_budget(&self.policy, standing);
+        self.observer.read_budget(standing);
         self.alerts.notice(charge, standing, describe_key);
     }
 }
@@ -157,7 +157,7 @@ pub struct Domains {
 impl Domains {
     pub fn replace(&self, domains: impl IntoIterator<Item = Arc<Domain>>) {
         let by_name = domains.into_iter().map(|domain| (domain.policy.domain.as_bytes().into(), domain));
-        self.by_name.store(Arc::new(by_name.collect()));
+        self.by_name.swap(Arc::new(by_name.collect())).values().for_each(|old| old.observer.publish_counts());
     }
 
     pub fn get(&self, name: &[u8]) -> Option<Arc<Domain>> {
@@ -175,6 +175,10 @@ impl Domains {
 
     pub fn all(&self) -> Vec<Arc<Domain>> {
         self.by_name.load().values().cloned().collect()
+    }
+
+    pub fn publish_counts(&self) {
+        self.all().iter().for_each(|domain| domain.observer.publish_counts());
     }
 
     pub(super) fn any_has_slots(&self) -> bool {

@@ -1,5 +1,5 @@
 //! Decides. It turns a request into a plan, has the store apply it, and reads the verdict from the
-//! result. It knows no protocol and no Redis.
+//! result. It knows no door's protocol and no Redis.
 
 mod budgets;
 mod challenge;

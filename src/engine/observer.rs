@@ -14,6 +14,9 @@ pub trait Observer: Send + Sync {
     /// `decision` is `None` where the store was down and the caller got an error.
     fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration) {}
 
+    /// Metrics are about to be read, or the policy has been replaced. No request waits for this.
+    fn publish_counts(&self) {}
+
     /// A rule has counted or tested this client address.
     fn saw_address(&self, policy: &Policy, address: IpAddr) {}
 
@@ -32,7 +35,7 @@ pub trait Observer: Send + Sync {
     /// A request succeeded, but its outcome lacks this usage, so its estimate stands.
     fn missed_usage(&self, policy: &Policy, name: &str) {}
 
-    fn read_budget(&self, policy: &Policy, standing: &Standing<'_>) {}
+    fn read_budget(&self, standing: &Standing<'_>) {}
 
     /// No other instance raises the same alert.
     fn alert(&self, policy: &Policy, alert: &Alert) {}

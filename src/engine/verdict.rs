@@ -13,7 +13,8 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub const COUNT: usize = Self::Block as usize + 1;
+    pub const ALL: [Self; 7] =
+        [Self::Allow, Self::Challenge, Self::Unavailable, Self::Reject, Self::Ban, Self::Invalid, Self::Block];
 
     pub fn name(self) -> &'static str {
         self.defaults().0

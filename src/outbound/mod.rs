@@ -6,7 +6,7 @@ mod captcha;
 mod prometheus;
 mod reporter;
 mod traces;
-mod verdict_series;
+mod verdict_counts;
 mod web;
 mod webhook;
 

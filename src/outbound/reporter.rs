@@ -1,10 +1,6 @@
 //! Counts and logs one domain's decisions.
 
-use std::{
-    net::IpAddr,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use metrics::Histogram;
@@ -14,7 +10,7 @@ use super::{
     address_watch::AddressWatch,
     budget_gauges::BudgetGauges,
     traces::Tracer,
-    verdict_series::{Label, Series},
+    verdict_counts::{Label, VerdictCounts},
     webhook::Webhook,
 };
 use crate::{
@@ -27,16 +23,11 @@ use crate::{
 /// How often a mistake in the set-up is logged again.
 const REMINDER: Duration = Duration::from_mins(10);
 
-struct RuleReport {
-    decisions: Series,
-    log: Throttle,
-}
-
 pub struct Reporter {
-    requests: Series,
+    counts: VerdictCounts,
     duration: Histogram,
     /// One for each rule, and a last one for decisions that no rule made.
-    rules: Box<[OnceLock<Box<RuleReport>>]>,
+    logs: Box<[Throttle]>,
     addresses: Mutex<AddressWatch>,
     address_warning: Throttle,
     body_warning: Throttle,
@@ -55,9 +46,9 @@ impl Reporter {
             budgets.map(move |limit| (limit.key_stem.as_str().into(), BudgetGauges::new(&policy.domain, rule, limit)))
         });
         Self {
-            requests: Series::default(),
+            counts: VerdictCounts::new(policy),
             duration: metrics::histogram!("tidegate_decision_duration_seconds"),
-            rules: (0..=policy.rules.len()).map(|_| OnceLock::new()).collect(),
+            logs: (0..=policy.rules.len()).map(|_| Throttle::new(10, Duration::from_secs(10))).collect(),
             addresses: Mutex::default(),
             address_warning: Throttle::new(1, REMINDER),
             body_warning: Throttle::new(1, REMINDER),
@@ -70,22 +61,14 @@ impl Reporter {
     }
 
     fn report_rule(&self, policy: &Policy, request: &Request<'_>, rule: Option<usize>, label: Label, reason: &str) {
-        let report = self.rules[rule.unwrap_or(policy.rules.len())].get_or_init(|| {
-            Box::new(RuleReport { decisions: Series::default(), log: Throttle::new(10, Duration::from_secs(10)) })
-        });
-        let rule = rule.map(|index| &policy.rules[index]);
-        let (domain, name) = (policy.domain.as_str(), rule.map_or("", |rule| &rule.name));
-        report.decisions.increment(label, |verdict| {
-            let (domain, name) = (domain.to_owned(), name.to_owned());
-            metrics::counter!("tidegate_decisions_total", "domain" => domain, "rule" => name, "verdict" => verdict)
-        });
-
-        let (_, verdict) = label.index_and_name();
+        self.counts.count_decision(rule, label);
+        let (log, rule) = (&self.logs[rule.unwrap_or(policy.rules.len())], rule.map(|index| &policy.rules[index]));
+        let (domain, name, verdict) = (policy.domain.as_str(), rule.map_or("", |rule| &rule.name), label.name());
         let request_id = Datum::Text(request.id.into());
         let key = || policy.describe_key(rule, request);
         if label == Label::Allow {
             tracing::debug!(domain, rule = name, verdict, key = key(), %request_id, "allowed");
-        } else if let Some(suppressed) = report.log.admit() {
+        } else if let Some(suppressed) = log.admit() {
             let event = match label {
                 Label::Shadow => "would refuse",
                 Label::Tag => "tagged",
@@ -100,16 +83,11 @@ impl Observer for Reporter {
     fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration) {
         self.duration.record(took);
         let label = decision.map_or(Label::Error, |decision| Label::of_verdict(decision.verdict()));
-        self.requests.increment(label, |verdict| {
-            metrics::counter!("tidegate_requests_total", "domain" => policy.domain.clone(), "verdict" => verdict)
-        });
+        self.counts.count_request(label);
         if let Some(tracer) = &self.tracer {
             let rule = decision.and_then(|decision| decision.refusal.as_ref()?.rule).map_or("", |(_, rule)| &rule.name);
-            let attributes = [
-                ("tidegate.domain", &*policy.domain),
-                ("tidegate.verdict", label.index_and_name().1),
-                ("tidegate.rule", rule),
-            ];
+            let attributes =
+                [("tidegate.domain", &*policy.domain), ("tidegate.verdict", label.name()), ("tidegate.rule", rule)];
             tracer.record(request.trace, took, decision.is_none(), &attributes);
         }
         let Some(decision) = decision else {
@@ -133,6 +111,10 @@ impl Observer for Reporter {
                 report(Some(standing.rule_index), label, &standing.limit.label);
             }
         }
+    }
+
+    fn publish_counts(&self) {
+        self.counts.publish();
     }
 
     fn saw_address(&self, policy: &Policy, address: IpAddr) {
@@ -202,7 +184,7 @@ impl Observer for Reporter {
         }
     }
 
-    fn read_budget(&self, _: &Policy, standing: &Standing<'_>) {
+    fn read_budget(&self, standing: &Standing<'_>) {
         if let (Some(gauges), Some(reading)) = (self.budgets.get(standing.limit.key_stem.as_str()), standing.reading) {
             gauges.record(reading, standing.amount);
         }

@@ -37,6 +37,7 @@ impl AdminPort {
 
     fn render_metrics(&self) -> String {
         let has_trees = self.trees.forest().is_some_and(|forest| forest.len() > 0);
+        self.api.engine.domains.publish_counts();
         let mut text = self.metrics.render();
         text.extend(has_trees.then(|| Exposition::default().render(&self.trees.stats)));
         text

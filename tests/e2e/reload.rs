@@ -37,6 +37,8 @@ fn a_write_a_rename_and_sighup_each_reload() {
     await_remaining(&tidegate, 29);
 
     tidegate.await_metric(SUCCESSES, 2);
+    // No scrape came between the request and the reload.
+    tidegate.await_metric(r#"tidegate_requests_total{domain="quickstart",verdict="allow"}"#, 1);
     tidegate.process.signal("HUP");
     tidegate.await_metric(SUCCESSES, 3);
     await_remaining(&tidegate, 29);

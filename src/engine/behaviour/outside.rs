@@ -10,7 +10,7 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    engine::{Alert, Decision, Observer, Standing, Verification, Verifier, Verifying},
+    engine::{Alert, Decision, Observer, Verification, Verifier, Verifying},
     policy::Policy,
     request::{AttributeId, Request},
 };
@@ -59,8 +59,6 @@ impl Observer for Outside {
     fn missed_usage(&self, _: &Policy, name: &str) {
         self.0.lock().push(format!("no usage {name}"));
     }
-
-    fn read_budget(&self, _: &Policy, _: &Standing<'_>) {}
 
     fn alert(&self, _: &Policy, alert: &Alert) {
         self.0.lock().push(format!("{} at {} {}", alert.level, alert.spent, alert.key).trim().into());
