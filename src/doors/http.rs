@@ -44,7 +44,7 @@ pub async fn serve_http(doors: &Doors, request: HttpRequest) -> Result<HttpRespo
 
 /// Even a proxy's config that let a client choose the path must not open an application's route to it.
 pub fn admit_application(request: &HttpRequest, method: &'static str) -> Result<(), HttpError> {
-    if request.headers().contains_key(nginx::PEER) {
+    if request.headers().contains_key(&nginx::PEER) {
         return Err(HttpError::Proxied);
     }
     (request.method() == method).then_some(()).ok_or(HttpError::WrongMethod(method))

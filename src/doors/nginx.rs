@@ -15,9 +15,11 @@ use crate::{
     request::{Body, Field, MAX_BODY_BYTES, Request, query_pairs},
 };
 
-pub const PEER: HeaderName = HeaderName::from_static("x-tidegate-peer");
+pub static PEER: HeaderName = HeaderName::from_static("x-tidegate-peer");
 /// A connection has none.
-const METHOD: &str = "x-tidegate-method";
+static METHOD: HeaderName = HeaderName::from_static("x-tidegate-method");
+static HOST: HeaderName = HeaderName::from_static("x-tidegate-host");
+static URI: HeaderName = HeaderName::from_static("x-tidegate-uri");
 const STATUS: HeaderName = HeaderName::from_static("x-tidegate-status");
 const BODY: HeaderName = HeaderName::from_static("x-tidegate-body");
 const TICKET: HeaderName = HeaderName::from_static("x-tidegate-ticket");
@@ -81,14 +83,14 @@ fn supplied(head: &Parts) -> Supplied<'_> {
 }
 
 fn request_of<'a>(head: &'a Parts, supplied: &'a Supplied<'_>, body: Body<'a>) -> Request<'a> {
-    let header = |name: &str| head.headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
+    let header = |name| head.headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
     Request {
         supplied: supplied.iter().map(|(name, value)| Field::new(name, value)).collect(),
         headers: head.headers.iter().map(|(name, value)| Field::new(name.as_ref(), value.as_bytes())).collect(),
-        peer: header(PEER.as_str()),
-        method: header(METHOD),
-        host: header("x-tidegate-host"),
-        target: header("x-tidegate-uri"),
+        peer: header(&PEER),
+        method: header(&METHOD),
+        host: header(&HOST),
+        target: header(&URI),
         body,
         holds: true,
         ..super::http::request_of(&head.headers)
@@ -100,7 +102,7 @@ fn bodiless_response(decision: &Decision<'_>, head: &Parts) -> HttpResponse {
     let headers = response.headers_mut();
     headers.extend(reply::headers(decision));
     headers.extend(reply::tags(decision));
-    headers.extend(bandwidth::for_nginx(decision, !head.headers.contains_key(METHOD)));
+    headers.extend(bandwidth::for_nginx(decision, !head.headers.contains_key(&METHOD)));
     headers.extend(decision.ticket.as_ref().and_then(|ticket| Some((TICKET, HeaderValue::try_from(ticket).ok()?))));
     response
 }

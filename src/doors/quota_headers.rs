@@ -23,12 +23,12 @@ const IN_STRINGS: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
 #[derive(Clone, Copy)]
 pub struct Shown<'d> {
     pub standing: &'d Standing<'d>,
-    reading: Reading,
+    reading: &'d Reading,
 }
 
 impl<'d> Shown<'d> {
     pub fn of(standing: &'d Standing<'d>) -> Option<Self> {
-        standing.reading.filter(|_| standing.limit.is_public()).map(|reading| Self { standing, reading })
+        standing.reading.as_ref().filter(|_| standing.limit.is_public()).map(|reading| Self { standing, reading })
     }
 
     pub fn remaining(&self) -> u64 {

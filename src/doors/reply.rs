@@ -5,12 +5,11 @@ use std::fmt::Write;
 use http::{HeaderName, HeaderValue, header};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
-use smallvec::SmallVec;
 
 use super::quota_headers;
 use crate::engine::{Decision, Refusal};
 
-pub type Headers = SmallVec<[(HeaderName, HeaderValue); 4]>;
+pub type Headers = Vec<(HeaderName, HeaderValue)>;
 
 pub const NO_STORE: (HeaderName, HeaderValue) = (header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
 pub const TAGS: &str = "x-tidegate-tags";

@@ -10,6 +10,7 @@ use std::{
 
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream},
@@ -27,8 +28,9 @@ const MAX_HEADERS: usize = 1100;
 const MAX_HEADER_BYTES: u32 = 1 << 20;
 /// Longer than NGINX keeps an idle connection, so that it never writes to one being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
-/// Finds the gRPC callers that have gone without a word.
-const PING_INTERVAL: Duration = Duration::from_mins(1);
+/// Finds the callers that have gone without a word. HTTP/2's own pings would cost each call three clock reads.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_mins(1)).with_interval(Duration::from_secs(5));
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -96,7 +98,7 @@ impl Listener {
             Self::Tcp(listener) => {
                 let (stream, _) = listener.accept().await?;
                 // This fails only if the peer has gone, which the first read shows too.
-                stream.set_nodelay(true).ok();
+                stream.set_nodelay(true).and_then(|()| SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)).ok();
                 stream.into_std().map(Socket::Tcp)
             }
             Self::Unix(listener) => listener.accept().await?.0.into_std().map(Socket::Unix),
@@ -122,7 +124,7 @@ pub fn listen_udp(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
     let socket = std::net::UdpSocket::bind(address)?;
     socket.set_nonblocking(true)?;
     // A burst of outcomes waits here or is lost. The kernel may grant less.
-    socket2::SockRef::from(&socket).set_recv_buffer_size(8 << 20).ok();
+    SockRef::from(&socket).set_recv_buffer_size(8 << 20).ok();
     Ok(socket)
 }
 
@@ -131,6 +133,8 @@ pub fn http1() -> http1::Builder {
     builder
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
+        // Answers are small, and one buffer takes a shorter way through the kernel than a list of them.
+        .writev(false)
         .max_headers(MAX_HEADERS)
         .max_buf_size(MAX_HEADER_BYTES as usize);
     builder
@@ -139,8 +143,6 @@ pub fn http1() -> http1::Builder {
 pub fn http2() -> http2::Builder<TokioExecutor> {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
-        .timer(TokioTimer::new())
-        .keep_alive_interval(PING_INTERVAL)
         .auto_date_header(false)
         .max_header_list_size(MAX_HEADER_BYTES)
         // Envoy sends all of a thread's calls down one connection.

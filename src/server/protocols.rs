@@ -1,6 +1,6 @@
 //! Serves the doors on one connection, and waits out their holds.
 
-use std::{convert::Infallible, future, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{HeaderMap, HeaderValue, header};
@@ -9,9 +9,10 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    sync::{mpsc, watch},
+    sync::watch,
 };
 use tonic::service::Routes;
 use tower::ServiceExt;
@@ -109,31 +110,34 @@ async fn serve_until_held(
     pages: &Pages,
     closing: &mut watch::Receiver<bool>,
 ) -> Option<(Hold, Vec<u8>)> {
-    let (hand_over, mut held) = mpsc::channel(1);
+    let held = &Mutex::new(None);
     let service = service_fn(|request| {
-        let (busy, answering, hand_over) = (visit.begin_call(), pages(request), hand_over.clone());
+        let (busy, answering) = (visit.begin_call(), pages(request));
         async move {
             let mut response = answering.await;
             if let Some(hold) = take_hold(response.extensions_mut()) {
-                hand_over.send(Box::new((hold, last_answer(response.headers())))).await.ok();
-                return future::pending().await;
+                *held.lock() = Some((hold, last_answer(response.headers())));
+                return Err(Held);
             }
             // Closing an old connection while it is idle could cross a request on its way.
             if busy.is_last() {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
-            Ok::<_, Infallible>(response)
+            Ok(response)
         }
     });
     let enough = async {
         closing.wait_for(|&closing| closing).await.ok();
     };
     let connection = connections::http1().serve_connection(TokioIo::new(stream), service);
-    tokio::select! {
-        () = visit.serve(connection, http1::Connection::graceful_shutdown, enough) => None,
-        held = held.recv() => held.map(|held| *held),
-    }
+    visit.serve(connection, http1::Connection::graceful_shutdown, enough).await;
+    held.lock().take()
 }
+
+/// An error makes the HTTP library let go of the socket, with nothing written.
+#[derive(Debug, thiserror::Error)]
+#[error("the answer is held back")]
+struct Held;
 
 /// A held request has passed, so its answer is a 200 with no body.
 fn last_answer(headers: &HeaderMap) -> Vec<u8> {

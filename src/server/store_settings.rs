@@ -25,7 +25,7 @@ pub struct StoreSettings {
 
     /// Holds the store's password, as the variable `TIDEGATE_STORE_PASSWORD` may
     #[arg(long, env = "TIDEGATE_STORE_PASSWORD_FILE", value_name = "FILE")]
-    pub store_password_file: Option<PathBuf>,
+    store_password_file: Option<PathBuf>,
 
     /// A store nearby, for limits with `scope: region`
     #[arg(long, env = "TIDEGATE_REGION_STORE", value_name = "URL", hide_env_values = true, value_parser = StoreUrlParser)]
@@ -33,15 +33,15 @@ pub struct StoreSettings {
 
     /// Holds its password, as the variable `TIDEGATE_REGION_STORE_PASSWORD` may
     #[arg(long, env = "TIDEGATE_REGION_STORE_PASSWORD_FILE", value_name = "FILE", requires = "region_store")]
-    pub region_store_password_file: Option<PathBuf>,
+    region_store_password_file: Option<PathBuf>,
 
     /// The sentinels' ACL user
     #[arg(long, env = "TIDEGATE_SENTINEL_USER", value_name = "NAME")]
-    pub sentinel_user: Option<String>,
+    sentinel_user: Option<String>,
 
     /// Holds the sentinels' password, as the variable `TIDEGATE_SENTINEL_PASSWORD` may
     #[arg(long, env = "TIDEGATE_SENTINEL_PASSWORD_FILE", value_name = "FILE")]
-    pub sentinel_password_file: Option<PathBuf>,
+    sentinel_password_file: Option<PathBuf>,
 
     /// The authorities that sign the stores' certificates, in place of the system's
     #[arg(long, env = "TIDEGATE_STORE_CA", value_name = "FILE")]
@@ -53,7 +53,7 @@ pub struct StoreSettings {
 
     /// Its key
     #[arg(long, env = "TIDEGATE_STORE_KEY", value_name = "FILE", requires = "store_cert")]
-    pub store_key: Option<PathBuf>,
+    store_key: Option<PathBuf>,
 
     /// The longest that a decision waits for Redis
     #[arg(long, env = "TIDEGATE_STORE_TIMEOUT", value_name = "TIME", default_value = "250ms", value_parser = timeout)]

@@ -44,21 +44,23 @@ impl Router {
         attempt: impl Fn(Arc<Lane>, Detour) -> F,
     ) -> Result<T, StoreError> {
         let following = async {
-            let (mut node, mut detour, mut attempts) = (self.primary(slot).await?, Detour::None, 0);
+            let (mut lane, mut detour, mut attempts) = (self.lane_to_primary(slot, replicas).await?, Detour::None, 0);
             loop {
-                let error = match attempt(self.lane(&node, replicas), detour).await {
+                let error = match attempt(lane.clone(), detour).await {
                     Ok(answer) => return Ok(answer),
                     Err(error) => error,
                 };
                 self.deployment.directory.doubt();
                 // With no host, a redirection means the host that gave it.
-                let resolve =
-                    |named: Node| if named.host.is_empty() { Node { port: named.port, ..node.clone() } } else { named };
-                (node, detour) = match error {
+                let lane_to = |named: Node| {
+                    let host = if named.host.is_empty() { lane.node.host.clone() } else { named.host };
+                    self.lane(&Node { host, port: named.port }, replicas)
+                };
+                (lane, detour) = match error {
                     _ if self.deployment.access.url.layout != Layout::Cluster => return Err(error.into()),
-                    CallError::Moved(named) => (resolve(named), Detour::None),
-                    CallError::Ask(named) => (resolve(named), Detour::Asking),
-                    CallError::TryAgain => (self.primary(slot).await?, Detour::Alone),
+                    CallError::Moved(named) => (lane_to(named), Detour::None),
+                    CallError::Ask(named) => (lane_to(named), Detour::Asking),
+                    CallError::TryAgain => (self.lane_to_primary(slot, replicas).await?, Detour::Alone),
                     _ => return Err(error.into()),
                 };
                 attempts += 1;
@@ -76,17 +78,15 @@ impl Router {
         Ok(map.primaries().into_iter().map(|(_, slot)| slot).collect())
     }
 
-    async fn primary(&self, slot: u16) -> Result<Node, StoreError> {
+    async fn lane_to_primary(&self, slot: u16, replicas: u8) -> Result<Arc<Lane>, StoreError> {
         let findings = &self.deployment.directory.findings;
-        if findings.borrow().is_none() {
-            Box::pin(findings.subscribe().wait_for(Option::is_some)).await.ok();
-        }
-        match &*findings.borrow() {
-            Some(Ok(map)) => {
-                map.primary(slot).cloned().ok_or_else(|| StoreError::Unreachable("no node serves this slot".into()))
+        loop {
+            if let Some(found) = &*findings.borrow() {
+                let node = found.as_ref().map_err(StoreError::clone)?.primary(slot);
+                let node = node.ok_or_else(|| StoreError::Unreachable("no node serves this slot".into()))?;
+                return Ok(self.lane(node, replicas));
             }
-            Some(Err(error)) => Err(error.clone()),
-            None => Err(StoreError::TimedOut),
+            Box::pin(findings.subscribe().wait_for(Option::is_some)).await.ok();
         }
     }
 
