@@ -1,4 +1,4 @@
-//! Loads Tidegate, beside a tonic server that answers a constant and any other rate-limit services.
+//! Loads Tidegate, beside a tonic server that answers a constant, a bare counter, and any other rate-limit services.
 //!
 //!     cargo bench --bench load
 //!     cargo bench --bench load -- --scenario flood
@@ -8,7 +8,6 @@
 #![allow(clippy::cast_precision_loss, reason = "counts are far below 2^52")]
 
 mod caller;
-mod constant;
 mod generator;
 mod mock;
 mod plot;
@@ -21,6 +20,7 @@ mod scenarios;
 mod support;
 mod target;
 mod workload;
+mod yardsticks;
 
 use std::{fs, net::SocketAddr, path::PathBuf, thread};
 
@@ -33,6 +33,7 @@ use self::{
     support::{cluster::Cluster, redis::Redis},
     target::Target,
     workload::Workload,
+    yardsticks::Yardstick,
 };
 
 #[global_allocator]
@@ -81,13 +82,23 @@ struct Options {
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
 
-    /// Be the constant server
-    #[arg(long, hide = true, num_args = 2, value_names = ["PORT", "THREADS"])]
-    serve_constant: Vec<u16>,
+    /// Only the servers whose names hold this, as for a profile. May repeat
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
+
+    #[command(subcommand)]
+    role: Option<Role>,
 
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+/// The benchmark starts its yardsticks as copies of itself.
+#[derive(clap::Subcommand)]
+enum Role {
+    #[command(hide = true)]
+    Yardstick(Yardstick),
 }
 
 fn peer(text: &str) -> Result<(String, SocketAddr), &'static str> {
@@ -98,8 +109,8 @@ fn peer(text: &str) -> Result<(String, SocketAddr), &'static str> {
 fn main() {
     let options = Options::parse();
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
-    if let [port, threads] = options.serve_constant[..] {
-        return constant::serve(port, threads.into());
+    if let Some(Role::Yardstick(yardstick)) = &options.role {
+        return yardstick.serve();
     }
     if let Some(scenario) = options.scenario {
         return scenario.run(&Redis::launch(&options.redis_program, &[]), options.schedule);
@@ -118,13 +129,18 @@ fn compare(workload: Workload, options: &Options) -> Vec<(String, f64)> {
     let redis = options.redis.clone().or(own_redis.as_ref().map(Redis::url)).unwrap();
 
     let (policy, cores) = (workload.policy(), thread::available_parallelism().unwrap().get());
-    let mut targets =
-        vec![Target::constant(cores), Target::constant(1), Target::in_memory(policy), Target::on_redis(policy, &redis)];
+    let yardsticks = |store| [1, cores].map(|threads| Target::yardstick(threads, store));
+    let mut targets = Vec::from(yardsticks(None));
+    targets.extend([Target::in_memory(policy), Target::on_redis(policy, &redis)]);
     targets
         .extend(options.cluster.then(|| Target::on_cluster(policy, Cluster::launch(&options.redis_program, 3, false))));
-    let peers = options.peer.iter().filter(|_| !matches!(workload, Workload::Sms));
-    targets
-        .extend(peers.map(|(name, address)| Target::running(name, *address, options.redis.iter().cloned().collect())));
+    if !matches!(workload, Workload::Sms) {
+        targets.extend(["memory", &redis].into_iter().flat_map(|store| yardsticks(Some(store))));
+        let redis_urls = || options.redis.iter().cloned().collect();
+        targets.extend(options.peer.iter().map(|(name, address)| Target::running(name, *address, redis_urls())));
+    }
+    targets.retain(|target| options.only.is_empty() || options.only.iter().any(|text| target.name.contains(text)));
+    assert!(!targets.is_empty(), "--only matches no server's name");
 
     let source = workload.source();
     let load = |target: &Target| Load { connections, in_flight, pace, ..Load::closed(target.address) };

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use procfs::CurrentSI;
+
 use crate::{
     generator::{Load, Source, percentile},
     target::Target,
@@ -62,6 +64,7 @@ impl Schedule {
     /// Prints a table. Shares are of the first entrant's rate, or of a faster constant server's.
     pub fn compare(self, title: &str, entrants: &[Entrant<'_>]) -> Vec<Run> {
         let mut runs: Vec<Vec<Run>> = entrants.iter().map(|_| Vec::new()).collect();
+        let before = cpu_ticks();
         for _ in 0..self.rounds.max(1) {
             for (Entrant { target, load, source, .. }, runs) in entrants.iter().zip(&mut runs) {
                 load.run(source, WARM_UP);
@@ -88,8 +91,23 @@ impl Schedule {
             }
             target.report_store_failures();
         }
+        let after = cpu_ticks();
+        let stolen = 100.0 * (after.stolen - before.stolen) as f64 / (after.all - before.all) as f64;
+        println!("The host withheld {stolen:.1}% of the cores' time.");
         medians
     }
+}
+
+struct Ticks {
+    all: u64,
+    /// A virtual core was ready to run, and its host ran something else.
+    stolen: u64,
+}
+
+fn cpu_ticks() -> Ticks {
+    let time = procfs::KernelStats::current().unwrap().total;
+    let (stolen, waiting) = (time.steal.unwrap_or(0), [time.iowait, time.irq, time.softirq].into_iter().flatten());
+    Ticks { all: time.user + time.nice + time.system + time.idle + waiting.sum::<u64>() + stolen, stolen }
 }
 
 /// By rate or, where that is set, by latency.

@@ -40,11 +40,18 @@ impl Target {
         Self { name: name.into(), address, server, redis_urls, tidegate: None, _started: (None, Vec::new()) }
     }
 
-    pub fn constant(threads: usize) -> Self {
+    /// With a store it is the bare counter, and with none the constant server.
+    pub fn yardstick(threads: usize, store: Option<&str>) -> Self {
         let (port, mut command) = (free_port(), Command::new(env::current_exe().unwrap()));
-        let process = Process::start(command.args(["--serve-constant", &port.to_string(), &threads.to_string()]), port);
-        let name = format!("Constant, {threads} thread{}", if threads == 1 { "" } else { "s" });
-        Self { _started: (Some(process), Vec::new()), ..Self::running(&name, local(port), Vec::new()) }
+        let process =
+            Process::start(command.args(["yardstick", &port.to_string(), &threads.to_string()]).args(store), port);
+        let (kind, redis_urls) = match store {
+            None => ("Constant", Vec::new()),
+            Some("memory") => ("Bare in memory", Vec::new()),
+            Some(url) => ("Bare on Redis", vec![url.into()]),
+        };
+        let name = format!("{kind}, {threads} thread{}", if threads == 1 { "" } else { "s" });
+        Self { _started: (Some(process), Vec::new()), ..Self::running(&name, local(port), redis_urls) }
     }
 
     pub fn in_memory(policy: &str) -> Self {

@@ -11,7 +11,8 @@ use crate::{
     workload::{address, message, user},
 };
 
-/// Requests spread over all of the rules, and meet none of the networks, which lie on both sides of them.
+/// Each size is of the rules, of those that the requests are spread over, and of the networks. Requests
+/// meet none of the networks, which lie on both sides of them.
 pub fn rules(redis: &Redis, schedule: Schedule) {
     let rule = |n| {
         format!(
@@ -19,15 +20,15 @@ pub fn rules(redis: &Redis, schedule: Schedule) {
         )
     };
     let network = |n: u32| Ipv4Addr::from_bits((if n.is_multiple_of(2) { 190 << 24 } else { 199 << 24 }) + (n << 8));
-    let sizes = [(10, 10), (10_000, 10), (10, 100_000)];
-    let policies = sizes.map(|(rules, networks)| {
+    let sizes = [(10, 10, 10), (10_000, 10, 10), (10_000, 10_000, 10), (10, 10, 100_000)];
+    let policies = sizes.map(|(rules, _, networks)| {
         let rules = (0..rules).map(rule).collect::<Vec<_>>().join(",\n  ");
         let networks = (0..networks).map(|n| format!("{}/24", network(n))).collect::<Vec<_>>().join(", ");
         format!("domain: bench\nattributes: {{ user: {{}} }}\nblock: {{ ip: [{networks}] }}\nrules: [{rules}]")
     });
-    let sources = sizes.map(|(rules, _)| {
+    let sources = sizes.map(|(_, in_use, _)| {
         at_random(|client| {
-            let (path, address) = (format!("/api/{}/items", client % rules), address(client).to_string());
+            let (path, address) = (format!("/api/{}/items", client % in_use), address(client).to_string());
             message(
                 "bench",
                 &[("method", "GET"), ("path", &path), ("remote_address", &address), ("user", &user(client))],
@@ -36,11 +37,12 @@ pub fn rules(redis: &Redis, schedule: Schedule) {
     });
     let in_memory = policies.each_ref().map(|policy| Target::in_memory(policy));
     for targets in [in_memory, policies.each_ref().map(|policy| Target::on_redis(policy, &redis.url()))] {
-        let entrant = |index: usize| Entrant {
-            name: format!("{} rules, {} networks", sizes[index].0, sizes[index].1),
-            ..targets[index].entrant(&sources[index])
+        let entrant = |index: usize| {
+            let (rules, in_use, networks) = sizes[index];
+            let name = format!("{rules} rules, {in_use} in use, {networks} networks");
+            Entrant { name, ..targets[index].entrant(&sources[index]) }
         };
-        schedule.compare(&targets[0].name, &[0, 1, 2].map(entrant));
+        schedule.compare(&targets[0].name, &[0, 1, 2, 3].map(entrant));
     }
 }
 

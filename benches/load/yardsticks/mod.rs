@@ -1,0 +1,74 @@
+//! The servers that Tidegate is measured against. They have every trick that its transport has, and no router.
+
+mod bare;
+#[path = "../../../src/doors/codec.rs"]
+mod codec;
+
+use std::{
+    convert::Infallible,
+    future,
+    net::{Ipv4Addr, TcpListener},
+    thread,
+};
+
+use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse, rate_limit_response::Code};
+use futures_util::FutureExt;
+use hyper::{server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::{net::TcpStream, runtime};
+use tonic::{Request, Response, server::Grpc};
+
+#[derive(clap::Args)]
+pub struct Yardstick {
+    port: u16,
+    threads: usize,
+    /// `memory` or a URL for the bare counter. With none, the answer is a constant
+    store: Option<String>,
+}
+
+impl Yardstick {
+    pub fn serve(&self) {
+        match self.store.as_deref() {
+            None => self.answer_with(|| |_| future::ready(ok())),
+            Some("memory") => self.answer_with(|| |request| future::ready(bare::count_in_memory(&request))),
+            Some(url) => self.answer_with(|| {
+                let batcher = bare::Batcher::start(url);
+                move |request| batcher.count(request)
+            }),
+        }
+    }
+
+    /// `equip` gives each thread its way to answer, and may spawn tasks on it.
+    fn answer_with<A, F>(&self, equip: impl Fn() -> A)
+    where
+        A: Fn(RateLimitRequest) -> F + Copy + Send + 'static,
+        F: Future<Output = RateLimitResponse> + Send + 'static,
+    {
+        let start = |_| {
+            let runtime = runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            let (handle, answer) = (runtime.handle().clone(), runtime.block_on(async { equip() }));
+            thread::spawn(move || runtime.block_on(future::pending::<()>()));
+            (handle, answer)
+        };
+        let workers: Vec<_> = (0..self.threads).map(start).collect();
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, self.port)).unwrap();
+        for (stream, &(ref worker, answer)) in listener.incoming().flatten().zip(workers.iter().cycle()) {
+            stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true)).unwrap();
+            worker.spawn(async move {
+                let unary = tower::service_fn(move |call: Request<_>| {
+                    answer(call.into_inner()).map(|response| Ok(Response::new(response)))
+                });
+                let service = service_fn(move |call| async move {
+                    Ok::<_, Infallible>(Grpc::new(codec::SmallMessageCodec::default()).unary(unary, call).await)
+                });
+                let mut builder = http2::Builder::new(TokioExecutor::new());
+                builder.auto_date_header(false).max_concurrent_streams(4096).initial_connection_window_size(4 << 20);
+                builder.serve_connection(TokioIo::new(TcpStream::from_std(stream).unwrap()), service).await.ok();
+            });
+        }
+    }
+}
+
+fn ok() -> RateLimitResponse {
+    RateLimitResponse { overall_code: Code::Ok.into(), ..Default::default() }
+}
