@@ -102,6 +102,7 @@ impl Desk {
         Ok(Call { office, purpose, decision, recipient, deadline })
     }
 
+    /// The engine reads only the attributes that its rules need, and a decision keeps none of them.
     fn recipient(&self, office: &Office, purpose: &Purpose, request: &Request<'_>) -> Result<Recipient, Flaw> {
         let attributes = Attributes::new(&office.domain.policy.schema, request);
         let [Value { datum: Datum::Text(e164), .. }] = attributes.get(purpose.to)? else {

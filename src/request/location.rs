@@ -45,7 +45,7 @@ pub fn host(authority: &[u8]) -> Cow<'_, [u8]> {
 }
 
 /// Lowers the letters of every script, and leaves bytes that are not UTF-8 as they are.
-pub fn lowercase(text: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
+fn lowercase(text: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
     if text.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
         return text;
     }

@@ -192,15 +192,31 @@ fn each_module_imports_only_those_above_it_in_the_architecture() {
     assert!(layers.len() > 8);
     for (depth, layer) in layers.iter().enumerate() {
         for module in layer {
-            let source = sources(&format!("src/{module}"));
+            let source = sources(&format!("src/{module}")) + &sources(&format!("src/{module}.rs"));
+            let imported = modules_named_in(&source);
             for other in layers[depth..].iter().flatten().filter(|other| *other != module) {
-                let imports = [format!("crate::{other}::"), format!("\n    {other}::")];
-                let is_its_own = repository().join(format!("src/{module}/{other}.rs")).exists();
-                assert!(
-                    is_its_own || !imports.iter().any(|import| source.contains(import)),
-                    "{module} imports {other}"
-                );
+                assert!(!imported.contains(other), "{module} imports {other}");
             }
         }
     }
+    assert_eq!(modules_named_in("use crate::{a::{b, c}, d}; crate::e::f(g, h);"), ["a", "d", "e"]);
+}
+
+/// The first step of each path from the crate's root.
+fn modules_named_in(source: &str) -> Vec<&str> {
+    let mut starts = Vec::new();
+    for path in source.split("crate::").skip(1) {
+        starts.push(path.trim_start_matches('{'));
+        let mut depth = 0;
+        for (at, letter) in path.char_indices() {
+            depth += i32::from(letter == '{') - i32::from(letter == '}');
+            match (depth, letter) {
+                (0, _) => break,
+                (1, ',') => starts.push(&path[at + 1..]),
+                _ => {}
+            }
+        }
+    }
+    let is_in_name = |letter: char| letter.is_alphanumeric() || letter == '_';
+    starts.into_iter().filter_map(|start| start.trim_start().split(|letter| !is_in_name(letter)).next()).collect()
 }

@@ -1,19 +1,16 @@
 //! The rate-limit service's protocol.
 
-use envoy_types::pb::{
-    envoy::{
-        extensions::common::ratelimit::v3::RateLimitDescriptor,
-        service::ratelimit::v3::{
-            RateLimitRequest, RateLimitResponse,
-            rate_limit_response::{Code, rate_limit::Unit},
-        },
+use envoy_types::pb::envoy::{
+    extensions::common::ratelimit::v3::RateLimitDescriptor,
+    service::ratelimit::v3::{
+        RateLimitRequest, RateLimitResponse,
+        rate_limit_response::{Code, rate_limit::Unit},
     },
-    google::protobuf::UInt64Value,
 };
 use tonic::Request;
 
 use crate::rig::{
-    grpc::{Client, SHOULD_RATE_LIMIT, descriptor, rate_limit_request},
+    grpc::{Client, SHOULD_RATE_LIMIT, costing, descriptor, rate_limit_request},
     tidegate::Tidegate,
 };
 
@@ -29,10 +26,6 @@ rules:
 
 fn codes_and_remaining(response: &RateLimitResponse) -> Vec<(Code, u32)> {
     response.statuses.iter().map(|status| (status.code(), status.limit_remaining)).collect()
-}
-
-fn costing(entries: &str, hits: u64) -> RateLimitDescriptor {
-    RateLimitDescriptor { hits_addend: Some(UInt64Value { value: hits }), ..descriptor(entries) }
 }
 
 #[test]
@@ -63,12 +56,12 @@ fn hits_addend_counts_at_both_levels_and_may_be_negative() {
         codes_and_remaining(&client.call(SHOULD_RATE_LIMIT, Request::new(request)).unwrap())
     };
 
-    assert_eq!(ask(3, &[descriptor("user=a"), costing("user=b", 5)]), [(Code::Ok, 7), (Code::Ok, 5)]);
-    assert_eq!(ask(3, &[costing("user=a", 0)]), [(Code::Ok, 7)]);
+    assert_eq!(ask(3, &[descriptor("user=a"), costing("user=b", 5, false)]), [(Code::Ok, 7), (Code::Ok, 5)]);
+    assert_eq!(ask(3, &[costing("user=a", 0, false)]), [(Code::Ok, 7)]);
     assert_eq!(ask(6, &[descriptor("user=a"), descriptor("user=b")]), [(Code::Ok, 7), (Code::OverLimit, 5)]);
-    let refund = RateLimitDescriptor { is_negative_hits: true, ..costing("user=b", 4) };
+    let refund = costing("user=b", 4, true);
     assert_eq!(ask(0, &[descriptor("user=a"), refund]), [(Code::Ok, 6), (Code::Ok, 9)]);
-    assert_eq!(ask(0, &[costing("user=a", u64::MAX)]), [(Code::OverLimit, 0)]);
+    assert_eq!(ask(0, &[costing("user=a", u64::MAX, false)]), [(Code::OverLimit, 0)]);
     assert_eq!(ask(0, &[descriptor("other=x"), descriptor("user=evil")]), [(Code::OverLimit, 0), (Code::Ok, 0)]);
 }
 

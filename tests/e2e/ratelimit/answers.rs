@@ -2,21 +2,21 @@
 
 use envoy_types::pb::{
     envoy::extensions::common::ratelimit::v3::RateLimitDescriptor,
-    google::protobuf::{Struct, UInt64Value, value::Kind},
+    google::protobuf::{Struct, value::Kind},
 };
 use serde_json::{Value, json};
 
 use super::{Ratelimit, YEAR, overridden, summary};
 use crate::{
-    rig::{count, grpc::descriptor, http, in_parallel},
+    rig::{
+        count,
+        grpc::{costing, descriptor},
+        http, in_parallel,
+    },
     support::redis::Redis,
 };
 
 const ALL_OR_NOTHING: &[(&str, &str)] = &[("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", "true")];
-
-fn costing(entries: &str, value: u64, is_negative_hits: bool) -> RateLimitDescriptor {
-    RateLimitDescriptor { hits_addend: Some(UInt64Value { value }), is_negative_hits, ..descriptor(entries) }
-}
 
 #[test]
 fn an_exact_value_wins_over_wildcards_in_their_order_and_those_over_the_key() {

@@ -7,6 +7,7 @@ use envoy_types::pb::envoy::{
     extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor::Entry},
     service::ratelimit::v3::{RateLimitRequest, RateLimitResponse},
 };
+use envoy_types::pb::google::protobuf::UInt64Value;
 use prost::{
     DecodeError,
     encoding::{DecodeContext, WireType},
@@ -90,4 +91,8 @@ pub fn descriptor(entries: &str) -> RateLimitDescriptor {
     let entries = entries.split(' ').map(|entry| entry.split_once('=').unwrap());
     let entries = entries.map(|(key, value)| Entry { key: key.into(), value: value.into() });
     RateLimitDescriptor { entries: entries.collect(), ..Default::default() }
+}
+
+pub fn costing(entries: &str, value: u64, is_negative_hits: bool) -> RateLimitDescriptor {
+    RateLimitDescriptor { hits_addend: Some(UInt64Value { value }), is_negative_hits, ..descriptor(entries) }
 }
