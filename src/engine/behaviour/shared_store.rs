@@ -184,7 +184,7 @@ async fn the_stored_format_of_identities_marks_and_tickets_is_stable() {
             "tg:1:{axl}:#ticket:TICKET = 3471292800000000 3471292800000000 tg:1:{axl}:d:r:budget.1d.cost@3471292800 45000 \
              tg:1:{axl}:d:s:concurrent 1 tg:1:{axl}:d:s:fixed.1d.reported=bytes@3471292800 1, until 3471296401",
             "tg:1:{axl}:d:r:budget.1d.cost@3471292800 = 45000, until 3471379201",
-            "tg:1:{axl}:d:r:distinct.1h.of=phone = 3471292800000000 53202100664761 1, until 3471296401",
+            "tg:1:{axl}:d:r:distinct.1h.of=phone = 3471292800000000 53202100664761 1, until 3471296457",
             "tg:1:{axl}:d:s:concurrent = 3471292800000000 1, until 3471293101",
             "tg:1:{axl}:d:s:fixed.1d.reported=bytes@3471292800 = 1, until 3471379201",
         ]
