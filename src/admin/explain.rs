@@ -80,7 +80,7 @@ impl Ruling {
         let refusal = decision.refusal.as_ref();
         Self {
             decision: decision.verdict().name(),
-            rule: refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| rule.name.clone()),
+            rule: decision.refusing_rule().map(String::from),
             message: refusal.map(|refusal| refusal.message.clone()),
             retry_after: refusal.and_then(|refusal| refusal.retry_after),
         }

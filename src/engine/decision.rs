@@ -29,6 +29,11 @@ impl<'p> Decision<'p> {
         self.refusal.as_ref().map_or(Verdict::Allow, |refusal| refusal.verdict)
     }
 
+    /// The name of the rule that refuses the request, if one does.
+    pub fn refusing_rule(&self) -> Option<&'p str> {
+        self.refusal.as_ref()?.rule.map(|(_, rule)| rule.name.as_str())
+    }
+
     /// The HTTP status that the client should get.
     pub fn status(&self) -> u16 {
         self.refusal.as_ref().map_or(Verdict::Allow.status(), |refusal| refusal.status)

@@ -157,7 +157,8 @@ pub struct Domains {
 impl Domains {
     pub fn replace(&self, domains: impl IntoIterator<Item = Arc<Domain>>) {
         let by_name = domains.into_iter().map(|domain| (domain.policy.domain.as_bytes().into(), domain));
-        self.by_name.swap(Arc::new(by_name.collect())).values().for_each(|old| old.observer.publish_counts());
+        self.publish_counts();
+        self.by_name.store(Arc::new(by_name.collect()));
     }
 
     pub fn get(&self, name: &[u8]) -> Option<Arc<Domain>> {

@@ -14,7 +14,7 @@ pub trait Observer: Send + Sync {
     /// `decision` is `None` where the store was down and the caller got an error.
     fn decided(&self, policy: &Policy, request: &Request<'_>, decision: Option<&Decision<'_>>, took: Duration) {}
 
-    /// Metrics are about to be read, or the policy has been replaced. No request waits for this.
+    /// Metrics are about to be read, or the policy replaced. No request waits for this.
     fn publish_counts(&self) {}
 
     /// A rule has counted or tested this client address.

@@ -13,7 +13,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub const ALL: [Self; 7] =
+    pub const ALL: [Self; Self::Block as usize + 1] =
         [Self::Allow, Self::Challenge, Self::Unavailable, Self::Reject, Self::Ban, Self::Invalid, Self::Block];
 
     pub fn name(self) -> &'static str {

@@ -85,7 +85,7 @@ impl Observer for Reporter {
         let label = decision.map_or(Label::Error, |decision| Label::of_verdict(decision.verdict()));
         self.counts.count_request(label);
         if let Some(tracer) = &self.tracer {
-            let rule = decision.and_then(|decision| decision.refusal.as_ref()?.rule).map_or("", |(_, rule)| &rule.name);
+            let rule = decision.and_then(Decision::refusing_rule).unwrap_or_default();
             let attributes =
                 [("tidegate.domain", &*policy.domain), ("tidegate.verdict", label.name()), ("tidegate.rule", rule)];
             tracer.record(request.trace, took, decision.is_none(), &attributes);

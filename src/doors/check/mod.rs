@@ -100,7 +100,7 @@ impl<'d> Answer<'d> {
         let Bandwidth { download, upload, after } = decision.bandwidth;
         Self {
             decision: decision.verdict().name(),
-            rule: refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| rule.name.as_str()),
+            rule: decision.refusing_rule(),
             message: refusal.map(|refusal| refusal.message.as_str()),
             retry_after: refusal.and_then(|refusal| refusal.retry_after),
             redirect: refusal.and_then(|refusal| refusal.redirect),
