@@ -77,8 +77,19 @@ pub struct Settings {
 impl Settings {
     /// The secret has no flag, since a process's arguments are open to every user.
     pub fn secret() -> Vec<u8> {
-        std::env::var_os("TIDEGATE_SECRET").unwrap_or_default().as_encoded_bytes().trim_ascii().into()
+        secret_variable("TIDEGATE_SECRET")
     }
+
+    /// The secret that is being replaced. It is empty where there was none, for which users write `none`.
+    pub fn previous_secret() -> Option<Vec<u8>> {
+        let written = Some(secret_variable("TIDEGATE_PREVIOUS_SECRET")).filter(|secret| !secret.is_empty())?;
+        let previous = if written.eq_ignore_ascii_case(b"none") { Vec::new() } else { written };
+        (previous != Self::secret()).then_some(previous)
+    }
+}
+
+fn secret_variable(name: &str) -> Vec<u8> {
+    std::env::var_os(name).unwrap_or_default().as_encoded_bytes().trim_ascii().into()
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -14,10 +14,13 @@ impl Script {
 }
 
 /// Joins files of the `lua` folder beside the caller. The first line makes Redis refuse the whole
-/// script while it is full or read-only.
+/// script while it is full or read-only. After `allow_oom:` it runs in a full Redis too, which is for
+/// scripts that read, free memory or write a bounded amount.
 macro_rules! join_lua {
-    ($($file:ident)*) => {
-        std::sync::LazyLock::new(|| $crate::store::Script::new(concat!("#!lua\n", $(include_str!(concat!("lua/", stringify!($file), ".lua"))),*)))
+    (allow_oom: $($file:ident)*) => { $crate::store::join_lua!("#!lua flags=allow-oom\n", $($file)*) };
+    ($($file:ident)*) => { $crate::store::join_lua!("#!lua\n", $($file)*) };
+    ($first_line:literal, $($file:ident)*) => {
+        std::sync::LazyLock::new(|| $crate::store::Script::new(concat!($first_line, $(include_str!(concat!("lua/", stringify!($file), ".lua"))),*)))
     };
 }
 pub(crate) use join_lua;
