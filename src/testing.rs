@@ -16,7 +16,7 @@ pub use support::{cluster::Cluster, redis::Redis};
 
 use crate::{
     limit::{Clock, Time},
-    store::{Deployment, RedisStore, RedisUrl},
+    store::{Cache, Deployment, RedisStore, RedisUrl},
 };
 
 pub fn time(text: &str) -> Time {
@@ -50,6 +50,15 @@ impl Clock for ManualClock {
 }
 
 pub fn redis_store(url: &str, key_prefix: &str, clock: &Arc<ManualClock>) -> RedisStore {
+    redis_store_with(url, key_prefix, clock, None)
+}
+
+pub fn redis_store_with(
+    url: &str,
+    key_prefix: &str,
+    clock: &Arc<ManualClock>,
+    cache: Option<Arc<Cache>>,
+) -> RedisStore {
     let access = url.parse::<RedisUrl>().unwrap().into();
-    RedisStore::start(&Deployment::start(access, key_prefix, Duration::from_secs(30), Some(clock.clone())))
+    RedisStore::start(&Deployment::start(access, key_prefix, Duration::from_secs(30), Some(clock.clone()), cache))
 }

@@ -1,6 +1,9 @@
 //! Operators' blocks, and the bans that limits have set.
 
-use serde::Deserialize;
+use std::net::{IpAddr, Ipv6Addr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
@@ -12,7 +15,7 @@ use super::{
 use crate::{
     limit::{Mark, Time, seconds_up},
     policy,
-    request::{AttributeId, Attributes, Datum},
+    request::{AttributeId, Attributes, Datum, Digester},
     store::{Cursor, Key},
 };
 
@@ -32,6 +35,27 @@ pub struct Lift {
     id: String,
 }
 
+/// A ban or a block, as operators see it.
+#[derive(Serialize)]
+pub struct BanRow {
+    id: String,
+    pub kind: &'static str,
+    domain: String,
+    pub rule: Option<String>,
+    key: String,
+    ends_in: Option<u64>,
+    /// It holds only while `TIDEGATE_PREVIOUS_SECRET` is set, unless its client is seen before then.
+    needs_previous_secret: bool,
+}
+
+/// Whom a block is for.
+struct Client {
+    target: Target,
+    shown: String,
+    /// An IPv6 address was named, and stands for its network.
+    is_widened: bool,
+}
+
 impl Admin {
     pub(super) async fn block(&self, Block { domain, attributes, duration }: Block) -> Result<Value, AdminError> {
         let duration = duration
@@ -39,20 +63,33 @@ impl Admin {
             .as_deref()
             .map(policy::parse_duration)
             .transpose()?;
-        let (target, shown) = self.target(&domain, &attributes)?;
-        let ends_in = duration.map(seconds_up);
+        let Client { target, shown, is_widened } = self.client(&domain, &attributes, &self.engine.digester)?;
+        let (ends_in, secret) = (duration.map(seconds_up), Some(self.engine.digester.secret_id()));
         let order = |now: Time| {
             let until = duration.map(|duration| (now + duration).0);
-            Order { domain: domain.clone(), target, shown: shown.clone(), given: now.0, until, ceiling: None }
+            Order { domain: domain.clone(), target, shown: shown.clone(), given: now.0, until, ceiling: None, secret }
         };
         self.orders.give(order).await?;
         tracing::warn!(domain, key = shown, seconds = ends_in, "an operator has blocked a client");
-        Ok(json!({ "domain": domain, "key": shown, "ends_in": ends_in }))
+        Ok(json!({ "domain": domain, "key": shown, "ends_in": ends_in, "widened": is_widened }))
     }
 
+    /// An IPv6 address with no length also ends a block of that address alone.
     pub(super) async fn unblock(&self, Subject { domain, attributes }: &Subject) -> Result<Value, AdminError> {
-        let (target, shown) = self.target(domain, attributes)?;
-        if !self.orders.withdraw(|_, order| order.domain == *domain && order.target == target).await? {
+        let digester = &self.engine.digester;
+        let Client { shown, is_widened, .. } = self.client(domain, attributes, digester)?;
+        let mut alone = attributes.clone();
+        alone
+            .iter_mut()
+            .filter(|(_, value)| is_widened && value.parse::<Ipv6Addr>().is_ok())
+            .for_each(|(_, value)| value.push_str("/128"));
+        let mut targets = Vec::new();
+        for digester in std::iter::once(digester).chain(digester.previous()) {
+            for named in [attributes, &alone] {
+                targets.push(self.client(domain, named, digester)?.target);
+            }
+        }
+        if !self.orders.withdraw(|_, order| order.domain == *domain && targets.contains(&order.target)).await? {
             return Err(AdminError::NotFound(format!(
                 "no operator has blocked exactly {shown}; `bans` lists the blocks, and `reset` lifts a ban"
             )));
@@ -64,7 +101,11 @@ impl Admin {
     /// Ends a ban or a block by its id in the list.
     pub(super) async fn lift(&self, Lift { id }: &Lift) -> Result<Value, AdminError> {
         let was_there = match Key::from_id(id).filter(Key::is_ban) {
-            Some(mark) => self.remove_ban(&mark).await?,
+            Some(mark) => {
+                let was_there = self.remove_ban(&mark).await?;
+                self.await_other_instances().await;
+                was_there
+            }
             None => self.orders.withdraw(|known, _| known == id).await?,
         };
         if !was_there {
@@ -83,6 +124,11 @@ impl Admin {
         Ok(was_there)
     }
 
+    /// Once this returns, no instance would bring back what was lifted or cleared if Redis failed.
+    pub(super) async fn await_other_instances(&self) {
+        tokio::time::sleep(self.stores.iter().map(|store| store.time_to_spread()).max().unwrap_or_default()).await;
+    }
+
     /// One page. The first has the blocks too.
     pub(super) async fn bans(&self, domain: Option<&str>, cursor: Option<&str>) -> Result<Value, AdminError> {
         domain.map(|name| self.domain(name)).transpose()?;
@@ -95,28 +141,40 @@ impl Admin {
 
         let orders = if cursor.is_none() { self.orders.in_force().await } else { Vec::new() };
         let blocks = orders.into_iter().filter(|(_, order, _)| order.ceiling.is_none() && is_wanted(&order.domain));
-        let blocks = blocks.map(|(id, order, lasts)| {
-            json!({ "id": id, "kind": "block", "domain": order.domain, "rule": null, "key": order.shown, "ends_in": seconds_of(lasts) })
-        });
-        let bans = page.marks.iter().filter_map(|(key, state)| {
-            let (lasts, (rule, values)) = (Mark::open(state, now).ok()?.remaining()?, key.rule_and_values());
-            let domain = String::from_utf8(key.domain()).ok().filter(|name| is_wanted(name))?;
-            let kind = if key.stem().ends_with(".shadow") { "shadow" } else { "ban" };
-            Some(json!({ "id": key.id(), "kind": kind, "domain": domain, "rule": rule, "key": values, "ends_in": seconds_of(lasts) }))
-        });
+        let mut rows: Vec<_> = blocks
+            .map(|(id, order, lasts)| {
+                let has_digest = matches!(&order.target, Target::Client { digests, .. } if !digests.is_empty());
+                let needs_previous_secret = has_digest && self.is_another_secret(order.secret.as_deref());
+                let (Order { domain, shown: key, .. }, ends_in) = (order, seconds_of(lasts));
+                BanRow { id, kind: "block", domain, rule: None, key, ends_in, needs_previous_secret }
+            })
+            .collect();
+        for (key, state) in &page.marks {
+            if let Some(row) = BanRow::of(key, state, now).filter(|row| is_wanted(&row.domain)) {
+                let is_in_doubt = key.has_digest() && self.engine.digester.previous().is_some();
+                let needs_previous_secret =
+                    is_in_doubt && self.is_another_secret(store.secret_of(key).await?.as_deref());
+                rows.push(BanRow { needs_previous_secret, ..row });
+            }
+        }
         let next =
             page.next.map(|next| (index, next)).or((index + 1 < self.stores.len()).then_some((index + 1, (0, 0))));
         let next = next.map(|(index, (node, cursor))| format!("{index}.{node}.{cursor}"));
-        Ok(json!({ "bans": blocks.chain(bans).collect::<Value>(), "next": next }))
+        Ok(json!({ "bans": rows, "next": next }))
     }
 
-    /// With how it is shown.
-    fn target(&self, domain: &str, named: &Named) -> Result<(Target, String), AdminError> {
+    /// What has no record of its secret is older than any change of secret that is under way.
+    fn is_another_secret(&self, id: Option<&str>) -> bool {
+        id.map_or(self.engine.digester.previous().is_some(), |id| id != self.engine.digester.secret_id())
+    }
+
+    fn client(&self, domain: &str, named: &Named, digester: &Digester) -> Result<Client, AdminError> {
         subject::require_some(named)?;
         let (domain, request) = (self.domain(domain)?, subject::request_with(named));
         let schema = &domain.policy.schema;
         let (attributes, mut network, mut digests, mut shown) =
             (Attributes::new(schema, &request), None, Vec::new(), Vec::new());
+        let mut is_widened = false;
         for (name, text) in named {
             if subject::declared(name, schema)? == AttributeId::IP && text.contains('/') {
                 network = Some(policy::parse_network(text)?);
@@ -124,21 +182,43 @@ impl Admin {
             }
             let id = subject::readable(name, schema, &attributes)?;
             for value in attributes.get(id).unwrap_or_default() {
-                match &value.datum {
-                    Datum::Address(address) => network = Some((*address).into()),
-                    Datum::Text(text) => {
-                        digests.push((schema[id].name.clone(), self.engine.digester.digest(text).as_ref().to_owned()));
+                match value.datum {
+                    // Counters and bans take this network for one client, who can use any address in it.
+                    Datum::Address(address @ IpAddr::V6(_)) => {
+                        let whole = IpNet::new(address, schema.client_ip.ipv6_prefix).unwrap_or(address.into()).trunc();
+                        (network, is_widened) = (Some(whole), whole != address.into());
+                    }
+                    Datum::Address(address) => network = Some(address.into()),
+                    Datum::Text(ref text) => {
+                        digests.push((schema[id].name.clone(), digester.digest(text).as_ref().to_owned()));
                         shown.push(attributes.describe([(id, value)]));
                     }
                 }
             }
         }
         digests.sort_unstable();
-        shown.extend(network.map(|network| match network.prefix_len() {
-            all if all == network.max_prefix_len() => format!("ip={}", network.addr()),
+        shown.extend(network.map(|network| match network {
+            IpNet::V4(network) if network.prefix_len() == 32 => format!("ip={}", network.addr()),
             _ => format!("ip={network}"),
         }));
-        Ok((Target::Client { network: network.map(|network| network.to_string()), digests }, shown.join(",")))
+        let target = Target::Client { network: network.map(|network| network.to_string()), digests };
+        Ok(Client { target, shown: shown.join(","), is_widened })
+    }
+}
+
+impl BanRow {
+    /// `None` if the ban has ended.
+    pub fn of(key: &Key, state: &[u64], now: Time) -> Option<Self> {
+        let (lasts, (rule, values)) = (Mark::open(state, now).ok()?.remaining()?, key.rule_and_values());
+        Some(Self {
+            id: key.id(),
+            kind: if key.stem().ends_with(".shadow") { "shadow" } else { "ban" },
+            domain: String::from_utf8(key.domain()).ok()?,
+            rule: Some(rule),
+            key: values.into(),
+            ends_in: seconds_of(lasts),
+            needs_previous_secret: false,
+        })
     }
 }
 

@@ -46,7 +46,7 @@ impl Admin {
                 (Some(policy::parse_money(&change.ceiling)?.0), format!("{} {}", change.rule, limit.label));
             let order = |now: Time| {
                 let until = limit.algorithm.window(now).map(|window| window.end.0);
-                Order { domain: change.domain.clone(), target, shown, given: now.0, until, ceiling }
+                Order { domain: change.domain.clone(), target, shown, given: now.0, until, ceiling, secret: None }
             };
             self.orders.give(order).await?;
         }

@@ -1,4 +1,4 @@
-//! `inspect` and `reset`: one client's counters and bans.
+//! `inspect`: one client's counters and bans.
 
 use serde::Serialize;
 use serde_json::{Number, Value, json};
@@ -16,50 +16,21 @@ use crate::{
 
 impl Admin {
     pub(super) async fn inspect(&self, subject: &Subject) -> Result<Value, AdminError> {
-        self.examine(subject, false).await
-    }
-
-    pub(super) async fn reset(&self, subject: &Subject) -> Result<Value, AdminError> {
-        subject::require_some(&subject.attributes)?;
-        self.examine(subject, true).await
-    }
-
-    /// Tells how things stood before any reset.
-    async fn examine(&self, subject: &Subject, resets: bool) -> Result<Value, AdminError> {
         let (domain, request) = (self.domain(&subject.domain)?, subject::request_with(&subject.attributes));
         let (policy, schema) = (&domain.policy, &domain.policy.schema);
-        let (named, blocked, shown, inspecting) = {
+        let (named, blocked, counters) = {
             let attributes = Attributes::new(schema, &request);
-            let named = subject.attributes.keys().map(|name| subject::readable(name, schema, &attributes));
-            let named = named.collect::<Result<Vec<_>, _>>()?;
-            // A number's prefix and country have other clients too, so they are shown but not reset.
-            let usable =
-                if resets || named.is_empty() { named.clone() } else { schema.iter().map(|(id, _)| id).collect() };
+            let named = subject::all_readable(&subject.attributes, schema, &attributes)?;
+            // What follows from them counts too, such as a number's prefix and country.
+            let usable: Vec<_> = schema.iter().map(|(id, _)| id).filter(|_| !named.is_empty()).collect();
             let blocked = matches!(self.engine.select(&domain, &attributes), Selection::Blocked(_));
-            let shown =
-                attributes.describe(named.iter().filter_map(|&id| Some((id, attributes.get(id).ok()?.first()?))));
-            let inspecting = self.engine.counters_of(&domain, &attributes, &usable);
-            (named, blocked, shown, inspecting)
+            (named, blocked, self.engine.counters_of(&domain, &attributes, &usable))
         };
-        let counters = self.engine.inspect(inspecting).await?;
-        let guesses = self.guesses(policy, &request, resets).await?;
-        if resets {
-            self.engine.clear(&counters).await?;
-            for mark in counters.iter().filter_map(|counter| counter.mark.as_ref()) {
-                self.remove_ban(mark).await?;
-            }
-            tracing::warn!(
-                domain = policy.domain,
-                key = shown,
-                counters = counters.len(),
-                "an operator has reset a client"
-            );
-        }
-        let rows: Vec<_> =
-            counters.iter().map(|Inspected { standing, key, .. }| Row::of(standing, key)).chain(guesses).collect();
-        Ok(
-            json!({ "domain": policy.domain, "blocked": blocked, "counters": rows, "incomplete": incomplete(policy, &named, &counters) }),
-        )
+        let counters = self.engine.inspect(counters).await?;
+        let guesses = self.guesses(policy, &request, false).await?;
+        let rows: Vec<_> = Row::all(&counters).chain(guesses).collect();
+        let incomplete = incomplete(policy, &named, &counters);
+        Ok(json!({ "domain": policy.domain, "blocked": blocked, "counters": rows, "incomplete": incomplete }))
     }
 }
 
@@ -77,6 +48,10 @@ pub struct Row {
 }
 
 impl Row {
+    pub fn all(counters: &[Inspected<'_>]) -> impl Iterator<Item = Self> {
+        counters.iter().map(|Inspected { standing, key, .. }| Self::of(standing, key))
+    }
+
     pub fn of(&Standing { rule, limit, reading, .. }: &Standing<'_>, key: &str) -> Self {
         let ban = reading.and_then(|reading| reading.ban);
         Self {
@@ -97,7 +72,7 @@ pub fn seconds_of(wait: Wait) -> Option<u64> {
 }
 
 /// The rules whose keys have one of the attributes, and need others too.
-fn incomplete(policy: &Policy, named: &[AttributeId], found: &[Inspected<'_>]) -> Value {
+pub fn incomplete(policy: &Policy, named: &[AttributeId], found: &[Inspected<'_>]) -> Value {
     let missed = policy.rules.iter().enumerate().filter(|&(index, rule)| {
         rule.key.iter().flatten().any(|id| named.contains(id))
             && !rule.limits.is_empty()

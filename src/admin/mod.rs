@@ -9,6 +9,7 @@ mod explain;
 mod guard;
 mod orders;
 mod reasons;
+mod reset;
 mod routes;
 mod status;
 mod subject;

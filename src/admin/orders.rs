@@ -8,11 +8,11 @@ use std::{
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::AdminError;
 use crate::{
-    engine::{Domains, Orders, Test},
+    engine::{Domains, NewDigests, Orders, Test},
     limit::{Time, Wait},
     store::{StoreError, Upkeep},
 };
@@ -33,6 +33,9 @@ pub struct Order {
     pub until: Option<u64>,
     /// For a budget, in millionths.
     pub ceiling: Option<u64>,
+    /// The id of the secret that made the target's digests, where that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -48,6 +51,8 @@ pub struct OrderBook {
     store: Arc<dyn Upkeep>,
     domains: Arc<Domains>,
     copy: Mutex<LocalCopy>,
+    secret_id: String,
+    new_digests: NewDigests,
 }
 
 struct LocalCopy {
@@ -61,9 +66,9 @@ struct LocalCopy {
 }
 
 impl OrderBook {
-    pub fn new(store: Arc<dyn Upkeep>, domains: Arc<Domains>) -> Arc<Self> {
+    pub fn new(store: Arc<dyn Upkeep>, domains: Arc<Domains>, secret_id: String) -> Arc<Self> {
         let copy = LocalCopy { version: None, orders: Vec::new(), clock: (Time(0), Instant::now()), next_end: None };
-        Arc::new(Self { store, domains, copy: Mutex::new(copy) })
+        Arc::new(Self { store, domains, copy: Mutex::new(copy), secret_id, new_digests: NewDigests::default() })
     }
 
     /// Returns after the first reading. While the store is down, the copy stays in force.
@@ -74,6 +79,7 @@ impl OrderBook {
             loop {
                 tokio::time::sleep(POLL_INTERVAL).await;
                 book.poll().await;
+                book.adopt_new_digests().await;
             }
         });
     }
@@ -88,21 +94,33 @@ impl OrderBook {
     /// `order` is told the store's time. It takes the place of any for the same target.
     pub(super) async fn give(&self, order: impl FnOnce(Time) -> Order) -> Result<(), AdminError> {
         let order = order(self.store.time().await?);
-        self.change(Some(&order), |_, old| (&old.domain, &old.target) == (&order.domain, &order.target)).await.map(drop)
+        let is_replaced = |_: &str, old: &Order| (&old.domain, &old.target) == (&order.domain, &order.target);
+        self.change(&mut *self.fresh_copy().await?, Some(&order), is_replaced).await.map(drop)
     }
 
     /// Tells whether any was in force.
     pub(super) async fn withdraw(&self, is_it: impl Fn(&str, &Order) -> bool) -> Result<bool, AdminError> {
-        self.change(None, is_it).await
+        self.change(&mut *self.fresh_copy().await?, None, is_it).await
+    }
+
+    /// The key stems of the budgets that have a ceiling.
+    pub async fn budgets_with_ceilings(store: &dyn Upkeep) -> Result<Vec<String>, StoreError> {
+        let orders = store.list().await?.into_iter().filter_map(|(_, text)| serde_json::from_str::<Order>(&text).ok());
+        Ok(orders.filter_map(|order| if let Target::Budget(stem) = order.target { Some(stem) } else { None }).collect())
+    }
+
+    async fn fresh_copy(&self) -> Result<MutexGuard<'_, LocalCopy>, StoreError> {
+        let mut copy = self.copy.lock().await;
+        self.read(&mut copy).await?;
+        Ok(copy)
     }
 
     async fn change(
         &self,
+        copy: &mut LocalCopy,
         new: Option<&Order>,
         is_replaced: impl Fn(&str, &Order) -> bool,
     ) -> Result<bool, AdminError> {
-        let mut copy = self.copy.lock().await;
-        self.read(&mut copy).await?;
         let was_in_force = copy.in_force().any(|(id, order)| is_replaced(id, order));
         let gone = copy.orders.iter().filter(|(id, order)| is_replaced(id, order) || order.has_ended(copy.now()));
         let gone: Vec<_> = gone.map(|(id, _)| id.clone()).collect();
@@ -114,7 +132,7 @@ impl OrderBook {
         let id = format!("{:016x}", getrandom::u64().unwrap_or(copy.now().0));
         let entry = new.map(|order| (id.clone(), serde_json::to_string(order).unwrap_or_default()));
         self.store.change_list(entry.as_ref(), &gone, &id).await?;
-        self.read(&mut copy).await?;
+        self.read(copy).await?;
         Ok(was_in_force)
     }
 
@@ -126,6 +144,30 @@ impl OrderBook {
             tracing::info!(orders = copy.in_force().count(), "the operators' blocks and ceilings have changed");
         } else if copy.next_end.is_some_and(|end| end <= copy.now().0) {
             self.enforce(&mut copy);
+        }
+    }
+
+    /// Stores the blocks whose clients have been seen under the present secret. One that fails is
+    /// tried again when its client is next seen.
+    async fn adopt_new_digests(&self) {
+        let new_digests = std::mem::take(&mut *self.new_digests.lock());
+        if new_digests.is_empty() {
+            return;
+        }
+        let Ok(mut copy) = self.fresh_copy().await else {
+            return;
+        };
+        for (id, order) in copy.in_force().cloned().collect::<Vec<_>>() {
+            let Target::Client { network, digests } = &order.target else {
+                continue;
+            };
+            let renamed =
+                digests.iter().map(|(attribute, old)| Some((attribute.clone(), new_digests.get(old)?.clone())));
+            if let Some(digests) = renamed.collect::<Option<Vec<_>>>().filter(|digests| !digests.is_empty()) {
+                let target = Target::Client { network: network.clone(), digests };
+                let new = Order { target, secret: Some(self.secret_id.clone()), ..order };
+                self.change(&mut copy, Some(&new), |known, _| known == id).await.ok();
+            }
         }
     }
 
@@ -155,7 +197,9 @@ impl OrderBook {
                 }
             }
         }
-        let orders = by_domain.into_iter().map(|(domain, (blocks, ceilings))| (domain, Orders::new(blocks, ceilings)));
+        let orders = by_domain
+            .into_iter()
+            .map(|(domain, (blocks, ceilings))| (domain, Orders::new(blocks, ceilings, self.new_digests.clone())));
         self.domains.replace_orders(orders.collect());
         copy.next_end = copy.in_force().filter_map(|(_, order)| order.until).min();
     }

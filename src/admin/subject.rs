@@ -42,6 +42,14 @@ pub fn readable(name: &str, schema: &Schema, attributes: &Attributes<'_>) -> Res
     }
 }
 
+pub fn all_readable(
+    named: &Named,
+    schema: &Schema,
+    attributes: &Attributes<'_>,
+) -> Result<Vec<AttributeId>, AdminError> {
+    named.keys().map(|name| readable(name, schema, attributes)).collect()
+}
+
 pub fn require_some(attributes: &Named) -> Result<(), AdminError> {
     if attributes.is_empty() { Err(AdminError::BadRequest("name at least one attribute".into())) } else { Ok(()) }
 }

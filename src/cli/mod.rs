@@ -48,6 +48,9 @@ enum Command {
         /// Policy files, or folders of them
         #[arg(value_name = "PATH", required = true)]
         paths: Vec<PathBuf>,
+        /// The policies in force now, as files or folders. Lists the counters that the change would start afresh
+        #[arg(long, value_name = "OLD")]
+        against: Vec<PathBuf>,
     },
     /// Run a policy over access logs, to see whom it would refuse
     Replay(replay::Replay),
@@ -121,7 +124,9 @@ fn execute(command: Command) -> Result<(), Failure> {
             runtime.block_on(server::serve_as_ratelimit(settings))?;
         }
         Command::Init(init) => init.run()?,
-        Command::Validate { paths } => validate::validate(&paths).then_some(()).ok_or(Failure::Told)?,
+        Command::Validate { paths, against } => {
+            validate::validate(&paths, &against).then_some(()).ok_or(Failure::Told)?
+        }
         Command::Replay(replay) => runtime.block_on(replay.run())?,
         Command::Explain(explain) => runtime.block_on(explain.run())?,
         Command::Operate(operation) => runtime.block_on(operation.run())?,

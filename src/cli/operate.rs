@@ -10,12 +10,20 @@ use super::{
     table::{self, cell, items, table, time},
 };
 
+const NO_COUNTERS: &str = "No rule has a key of just these attributes.";
+
 #[derive(clap::Subcommand)]
 pub enum Operation {
     /// Show a client's counters and bans; with no attribute, the counters that everybody shares
     Inspect(Client),
-    /// Clear a client's counters, and lift its bans
-    Reset(Client),
+    /// Clear a client's counters, and lift its bans. Budgets are kept unless their rule is named
+    Reset {
+        #[command(flatten)]
+        client: Client,
+        /// Clear only this rule, with its budgets, and lift all of its bans that have these values
+        #[arg(long, value_name = "NAME")]
+        rule: Option<String>,
+    },
     /// Refuse a client, or a network, on every instance
     Block {
         #[command(flatten)]
@@ -87,10 +95,16 @@ impl Client {
             .ok_or_else(|| Failure::of("give each attribute one value"))
     }
 
-    async fn call(&self, route: &str, duration: Option<String>, in_words: fn(&Value) -> String) -> Result<(), Failure> {
+    /// `option` is a further field, which is left out if it has no value.
+    async fn call(
+        &self,
+        route: &str,
+        option: Option<(&str, String)>,
+        in_words: fn(&Value) -> String,
+    ) -> Result<(), Failure> {
         let mut body = json!({ "domain": self.domain, "attributes": self.attributes()? });
-        if let Some(duration) = duration {
-            body["for"] = duration.into();
+        if let Some((name, value)) = option {
+            body[name] = value.into();
         }
         self.remote.print(&self.remote.post(route, &body).await?, in_words);
         Ok(())
@@ -100,15 +114,9 @@ impl Client {
 impl Operation {
     pub async fn run(self) -> Result<(), Failure> {
         match self {
-            Self::Inspect(client) => client.call("inspect", None, |answer| standing(answer, "")).await,
-            Self::Reset(client) => client.call("reset", None, |answer| standing(answer, "Cleared, from:\n")).await,
-            Self::Block { client, duration } => {
-                client
-                    .call("block", duration, |answer| {
-                        format!("Blocked {}: {}", cell(&answer["key"]), time(&answer["ends_in"]))
-                    })
-                    .await
-            }
+            Self::Inspect(client) => client.call("inspect", None, inspected).await,
+            Self::Reset { client, rule } => client.call("reset", rule.map(|rule| ("rule", rule)), reset).await,
+            Self::Block { client, duration } => client.call("block", duration.map(|time| ("for", time)), blocked).await,
             Self::Unblock(client) => {
                 client.call("unblock", None, |answer| format!("Unblocked {}", cell(&answer["key"]))).await
             }
@@ -127,28 +135,72 @@ impl Operation {
     }
 }
 
-fn standing(answer: &Value, heading: &str) -> String {
-    let mut lines = vec![match items(&answer["counters"]).next() {
-        Some(_) => format!("{heading}{}", table::counters(items(&answer["counters"]))),
-        None => "No rule has a key of just these attributes.".into(),
-    }];
-    lines.extend(
-        items(&answer["incomplete"])
-            .map(|rule| format!("Left out: {}, whose key is {}", cell(&rule["rule"]), cell(&rule["key"]))),
-    );
-    lines.extend(
-        (answer["blocked"] == true)
-            .then(|| "This client is blocked, by an operator or by the policy's `block`.".into()),
-    );
-    lines.join("\n")
+fn inspected(answer: &Value) -> String {
+    let counters = section("", &answer["counters"], |rows| table::counters(items(rows)));
+    [counters.unwrap_or(NO_COUNTERS.into())].into_iter().chain(remarks(answer)).collect::<Vec<_>>().join("\n")
+}
+
+/// It says "Cleared" only if nothing that it knows of still shuts the client out.
+fn reset(answer: &Value) -> String {
+    let is_shut_out = answer["blocked"] == true || items(&answer["standing"]).next().is_some();
+    let heading = if is_shut_out { "These counters are empty now. They were:\n" } else { "Cleared, from:\n" };
+    let counters = |rows: &Value| table::counters(items(rows));
+    let sections = [
+        section(heading, &answer["counters"], counters),
+        section("Lifted:\n", &answer["lifted"], bans),
+        section("Budgets are kept. To empty one, add --rule and its rule:\n", &answer["kept"], counters),
+        section(
+            "Still banned. To lift a ban, add the rest of its key, or --rule and its rule:\n",
+            &answer["standing"],
+            bans,
+        ),
+    ];
+    let mut lines: Vec<_> = sections.into_iter().flatten().collect();
+    lines.extend(lines.is_empty().then(|| NO_COUNTERS.into()));
+    lines.into_iter().chain(remarks(answer)).collect::<Vec<_>>().join("\n")
+}
+
+/// `None` if there are no rows.
+fn section(heading: &str, rows: &Value, in_words: impl Fn(&Value) -> String) -> Option<String> {
+    items(rows).next().map(|_| format!("{heading}{}", in_words(rows)))
+}
+
+fn remarks(answer: &Value) -> impl Iterator<Item = String> {
+    let left_out = items(&answer["incomplete"])
+        .map(|rule| format!("Left out: {}, whose key is {}", cell(&rule["rule"]), cell(&rule["key"])));
+    let blocked =
+        (answer["blocked"] == true).then_some("This client is blocked, by an operator or by the policy's `block`.");
+    left_out.chain(blocked.map(String::from))
+}
+
+fn blocked(answer: &Value) -> String {
+    let remark = "\nThat is the address's whole network, as in limits and bans. To block one address, add /128.";
+    let remark = if answer["widened"] == true { remark } else { "" };
+    format!("Blocked {}: {}{remark}", cell(&answer["key"]), time(&answer["ends_in"]))
+}
+
+fn bans(rows: &Value) -> String {
+    let needs_previous_secret = |ban: &Value| ban["needs_previous_secret"] == true;
+    let row = |ban: &Value| {
+        let [domain, kind, rule, key] = ["domain", "kind", "rule", "key"].map(|field| cell(&ban[field]));
+        let remark = if needs_previous_secret(ban) { " (old secret)" } else { "" };
+        [domain, kind, rule, key, time(&ban["ends_in"]) + remark]
+    };
+    let table = table(["DOMAIN", "KIND", "RULE", "KEY", "FOR"], items(rows).map(row));
+    match items(rows).filter(|ban| needs_previous_secret(ban)).count() {
+        0 => table,
+        count => {
+            format!("{table}\nUnder the old secret: {count}. These hold only while it is TIDEGATE_PREVIOUS_SECRET.")
+        }
+    }
 }
 
 async fn list_bans(domain: Option<&str>, remote: &Remote) -> Result<(), Failure> {
     // By id, since a search may find a key twice.
-    let (mut bans, mut cursor) = (BTreeMap::new(), None::<String>);
+    let (mut found, mut cursor) = (BTreeMap::new(), None::<String>);
     loop {
         let page = remote.get("bans", &[("domain", domain), ("cursor", cursor.as_deref())]).await?;
-        bans.extend(
+        found.extend(
             items(&page["bans"])
                 .map(|ban| (["domain", "rule", "key", "id"].map(|field| cell(&ban[field])), ban.clone())),
         );
@@ -157,13 +209,7 @@ async fn list_bans(domain: Option<&str>, remote: &Remote) -> Result<(), Failure>
             break;
         }
     }
-    remote.print(&json!({ "bans": bans.into_values().collect::<Value>() }), |answer| {
-        let row = |ban: &Value| {
-            let [domain, kind, rule, key] = ["domain", "kind", "rule", "key"].map(|field| cell(&ban[field]));
-            [domain, kind, rule, key, time(&ban["ends_in"])]
-        };
-        table(["DOMAIN", "KIND", "RULE", "KEY", "FOR"], items(&answer["bans"]).map(row))
-    });
+    remote.print(&json!({ "bans": found.into_values().collect::<Value>() }), |answer| bans(&answer["bans"]));
     Ok(())
 }
 

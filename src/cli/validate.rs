@@ -2,26 +2,60 @@
 
 use std::path::{Path, PathBuf};
 
+use foldhash::HashMap;
+
 use super::{complain, say};
 use crate::{
     compat::Behaviour,
-    policy::{self, Loaded},
+    limit::{Clock, SystemClock},
+    policy::{self, CounterNames, FileProblem, FreshCounter, Loaded, Policy, Severity},
     server::{Catalogue, Document},
 };
 
-/// Checks the files as `serve` would load them together, and tells whether it could.
-pub fn validate(paths: &[PathBuf]) -> bool {
+/// Checks the files as `serve` would load them together, and tells whether it could. `against` names
+/// the policies that they replace.
+pub fn validate(paths: &[PathBuf], against: &[PathBuf]) -> bool {
     let (Ok(files), Ok(behaviour)) =
         (policy::list_files(paths).map_err(complain), Behaviour::from_environment().map_err(complain))
     else {
         return false;
     };
+    let Ok(old) = (!against.is_empty()).then(|| counter_names(against)).transpose().map_err(complain) else {
+        return false;
+    };
     let mut catalogue = Catalogue::new(behaviour.merges);
-    let failures = files.iter().filter(|file| !validate_file(file, &mut catalogue)).count();
+    let failures = files.iter().filter(|file| !validate_file(file, &mut catalogue, old.as_ref())).count();
     failures == 0
 }
 
-fn validate_file(file: &Path, catalogue: &mut Catalogue) -> bool {
+/// By domain.
+fn counter_names(paths: &[PathBuf]) -> Result<HashMap<String, CounterNames>, FileProblem> {
+    let mut names = HashMap::default();
+    for file in policy::list_files(paths)? {
+        let (document, problems) = Document::load(&file);
+        if let Some(error) = problems.into_iter().find(|found| found.problem.severity == Severity::Error) {
+            return Err(error);
+        } else if let Some(Document::Policy(loaded)) = document {
+            names.insert(
+                loaded.policy.domain.clone(),
+                CounterNames::default().edit(&loaded.policy, SystemClock.now()).names,
+            );
+        }
+    }
+    Ok(names)
+}
+
+/// A line for each counter that starts afresh, or one that says that none does.
+fn describe_edit(policy: &Policy, old: &HashMap<String, CounterNames>) -> String {
+    let Some(names) = old.get(&policy.domain) else {
+        return "\n  every counter starts afresh: the domain is new or renamed".into();
+    };
+    let line = |FreshCounter { rule, limit, reason }| format!("\n  starts afresh: rule {rule}, {limit}: {reason}");
+    let lines: String = names.edit(policy, SystemClock.now()).fresh.into_iter().map(line).collect();
+    if lines.is_empty() { "\n  every limit keeps its count".into() } else { lines }
+}
+
+fn validate_file(file: &Path, catalogue: &mut Catalogue, old: Option<&HashMap<String, CounterNames>>) -> bool {
     let (document, problems) = Document::load(file);
     problems.into_iter().for_each(complain);
     let summary = match document {
@@ -30,9 +64,10 @@ fn validate_file(file: &Path, catalogue: &mut Catalogue) -> bool {
             let Loaded { policy, domain_at } = *loaded;
             let limits: usize = policy.rules.iter().map(|rule| rule.limits.len()).sum();
             let (rules, limits) = (counted(policy.rules.len(), "rule"), counted(limits, "limit"));
+            let edit = old.map(|old| describe_edit(&policy, old)).unwrap_or_default();
             catalogue
                 .admit_policy(file, &policy.domain, domain_at)
-                .map(|()| format!("{}, {rules}, {limits}", policy.domain))
+                .map(|()| format!("{}, {rules}, {limits}{edit}", policy.domain))
         }
         Some(Document::Tree(tree)) => {
             let limits = counted(tree.count_rules(), "limit");

@@ -48,26 +48,17 @@ impl Office {
     }
 }
 
+#[derive(Default)]
 pub struct Offices {
     pub(super) by_domain: watch::Sender<HashMap<String, Arc<Office>>>,
-    /// The store is shared, and there is no secret to encrypt with.
-    lacks_secret: bool,
 }
 
 impl Offices {
-    pub fn new(lacks_secret: bool) -> Self {
-        Self { by_domain: watch::Sender::default(), lacks_secret }
-    }
-
     /// `None` for a policy with no codes. Fails where a variable is not set.
-    pub fn prepare(&self, domain: &Arc<Domain>, web: &Web) -> Result<Option<Arc<Office>>, Problem> {
+    pub fn prepare(domain: &Arc<Domain>, web: &Web) -> Result<Option<Arc<Office>>, Problem> {
         let Some(codes) = &domain.policy.codes else {
             return Ok(None);
         };
-        if self.lacks_secret {
-            let cause = "on Redis, codes are encrypted with TIDEGATE_SECRET, which is not set";
-            return Err(Problem::error(codes.at, cause, "give every instance the same long random one"));
-        }
         let gateways = codes.providers.iter().map(|provider| Gateway::new(&domain.policy.domain, provider, web));
         let (gateways, (bells, backlogs)) = (gateways.collect::<Result<_, _>>()?, Default::default());
         Ok(Some(Arc::new(Office { domain: domain.clone(), gateways, bells, backlogs })))

@@ -33,7 +33,16 @@ impl Namer<'_> {
                 Datum::Text(text) => key.value(&attribute.name, text),
             }
         }
-        key.finish()
+        let key = key.finish();
+        match self.previous().filter(|_| key.has_digest()) {
+            Some(previous) => key.with_previous(previous.key(stem, values)),
+            None => key,
+        }
+    }
+
+    /// While the secret is being changed, the namer of the previous one.
+    pub fn previous(self) -> Option<Self> {
+        self.digester.previous().map(|digester| Self { digester, ..self })
     }
 
     /// What stands for a value in a `distinct` limit.

@@ -33,7 +33,7 @@ pub use domains::{Domain, Domains};
 pub use holds::{Hold, Holds};
 pub use inspection::Inspected;
 pub use observer::Observer;
-pub use orders::{Orders, Test};
+pub use orders::{NewDigests, Orders, Test};
 pub use planner::MAX_COUNTERS;
 pub use refusal::Refusal;
 pub use standing::Standing;

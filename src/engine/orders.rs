@@ -1,7 +1,10 @@
 //! What operators have ordered for a domain, beside its policy: blocks, and budgets' ceilings.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use ipnet::IpNet;
+use parking_lot::Mutex;
 
 use super::{Domain, Engine};
 use crate::{
@@ -16,6 +19,9 @@ pub enum Test {
     Digest { attribute: String, digest: String },
 }
 
+/// The blocked values that have been seen since the secret changed: each old digest, with the new one.
+pub type NewDigests = Arc<Mutex<HashMap<String, String>>>;
+
 /// Any number of blocks cost a request one look-up for each attribute that they name.
 #[derive(Default)]
 pub struct Orders {
@@ -24,6 +30,7 @@ pub struct Orders {
     blocks: HashMap<String, HashMap<String, Vec<Vec<Test>>>>,
     /// By the budgets' key stems.
     ceilings: HashMap<String, u64>,
+    new_digests: NewDigests,
 }
 
 impl Engine {
@@ -46,8 +53,8 @@ impl Engine {
 
 impl Orders {
     /// A block holds where all of its tests do.
-    pub fn new(blocks: Vec<Vec<Test>>, ceilings: HashMap<String, u64>) -> Self {
-        let (mut networks, mut orders) = (Vec::new(), Self { ceilings, ..Self::default() });
+    pub fn new(blocks: Vec<Vec<Test>>, ceilings: HashMap<String, u64>, new_digests: NewDigests) -> Self {
+        let (mut networks, mut orders) = (Vec::new(), Self { ceilings, new_digests, ..Self::default() });
         for tests in blocks {
             match tests.iter().max_by_key(|test| matches!(test, Test::Digest { .. })).cloned() {
                 Some(Test::Digest { attribute, digest }) => {
@@ -67,23 +74,34 @@ impl Orders {
             Some(Err(ambiguous @ Unusable::Ambiguous(_))) => Err(ambiguous),
             values => Ok(values.and_then(Result::ok).unwrap_or_default().iter().map(|value| &value.datum)),
         };
-        let digest_of =
-            |datum: &Datum<'_>| if let Datum::Text(text) = datum { Some(digester.digest(text)) } else { None };
+        let digests_of = |datum: &Datum<'_>| {
+            let text = if let Datum::Text(text) = datum { Some(text) } else { None };
+            [Some(digester), digester.previous()].map(|digester| Some(digester?.digest(text?)))
+        };
+        let has_digest = |datum: &Datum<'_>, wanted: &str| match digests_of(datum) {
+            [Some(new), Some(old)] if old.as_ref() == wanted => {
+                self.new_digests.lock().insert(wanted.into(), new.as_ref().into());
+                true
+            }
+            [new, _] => new.is_some_and(|new| new.as_ref() == wanted),
+        };
         let is_from = |network: &dyn Fn(_) -> bool| {
             data(Some(AttributeId::IP))
                 .is_ok_and(|mut all| all.any(|datum| matches!(*datum, Datum::Address(address) if network(address))))
         };
         let holds = |test: &Test| match test {
             Test::Network(network) => is_from(&|address| network.contains(&address)),
-            Test::Digest { attribute, digest } => data(schema.find(attribute))
-                .is_ok_and(|all| all.filter_map(digest_of).any(|found| found.as_ref() == digest)),
+            Test::Digest { attribute, digest } => {
+                data(schema.find(attribute)).is_ok_and(|mut all| all.any(|datum| has_digest(datum, digest)))
+            }
         };
         if !self.networks.is_empty() && is_from(&|address| self.networks.contains(address)) {
             return Ok(true);
         }
         for (attribute, by_digest) in &self.blocks {
             let mut candidates = data(schema.find(attribute))?
-                .filter_map(digest_of)
+                .flat_map(digests_of)
+                .flatten()
                 .filter_map(|digest| by_digest.get(digest.as_ref()))
                 .flatten();
             if candidates.any(|tests| tests.iter().all(holds)) {

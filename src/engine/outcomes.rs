@@ -121,8 +121,7 @@ fn settling(domain: &Domain, receipts: &Receipts, outcome: Outcome, usage: &Usag
             (Effect::Refund(receipts.charged), counted)
         } else {
             match reported(domain, limit, outcome.status, usage)? {
-                // An attempt counts whether or not it fits.
-                used if used > counted => (Effect::Attempt, used - counted),
+                used if used > counted => (Effect::Add, used - counted),
                 used => (Effect::Refund(receipts.charged), counted - used),
             }
         };

@@ -1,5 +1,7 @@
 //! Turns the rules that apply to a request into charges.
 
+use std::num::NonZeroU64;
+
 use super::{
     Domain, Engine, Refusal, Standing, Verdict,
     challenge::Token,
@@ -9,7 +11,7 @@ use super::{
 };
 use crate::{
     limit::MAX_COUNT,
-    policy::{Action, Flaw, KeyPart, Limit, Match, Rule, Selection},
+    policy::{Action, CostSource, Flaw, KeyPart, Limit, Match, Rule, Selection},
     request::{AttributeId, Attributes, Cost, Origin, Request},
     store::{Ban, Charge, Effect, Key, Mode, Pass, Plan, ticket},
 };
@@ -152,9 +154,17 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
                 limit.place.unleased()
             },
             replicas: limit.replicas,
+            previous_fingerprint: self.previous_fingerprint(limit),
         };
         self.plan.charges.push(charge);
         self.draft.standings.push(standing);
+    }
+
+    fn previous_fingerprint(&self, limit: &Limit) -> Option<NonZeroU64> {
+        let (previous, CostSource::DistinctValue(id)) = (self.namer.previous()?, &limit.cost) else {
+            return None;
+        };
+        NonZeroU64::new(previous.fingerprint(&self.attributes.get(*id).ok()?.first()?.datum))
     }
 
     /// A ban stops every limit of its rule from counting the retries.

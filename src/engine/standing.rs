@@ -61,7 +61,8 @@ impl<'p> Standing<'p> {
             (Action::Tag, _) => Verdict::Allow,
             _ if self.fails_with(OnStoreError::Deny) => Verdict::Unavailable,
             _ if !self.is_over() => Verdict::Allow,
-            (Action::Reject, _) => Verdict::Reject,
+            // With no ban, this instance has only spent its share of the limit during an outage.
+            (Action::Reject, _) | (Action::Ban { .. }, Some(Reading { ban: None, .. })) => Verdict::Reject,
             (Action::Challenge(_), _) => Verdict::Challenge,
             (Action::Ban { .. }, Some(Reading { ban: Some(Wait::Never), .. })) => Verdict::Block,
             (Action::Ban { .. }, _) => Verdict::Ban,

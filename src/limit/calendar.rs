@@ -1,5 +1,7 @@
 //! Cuts time into fixed windows that follow a time zone's wall clock.
 
+use std::sync::Arc;
+
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 
 use super::{Period, Time};
@@ -27,6 +29,25 @@ pub enum Calendar {
     },
     /// Windows of this many seconds, above zero, from the Unix epoch.
     Epoch(u64),
+    /// A calendar that has taken another's place, as after a change of time zone.
+    Changed(Arc<(Transition, Calendar)>),
+}
+
+/// The two windows between one calendar and the next: the one that was running, and one that ends on
+/// a boundary of the new calendar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transition {
+    pub running: Window,
+    pub end: Time,
+}
+
+impl Transition {
+    /// The second window ends on the boundary that makes it nearest to a whole period.
+    pub fn after(running: Window, new: &Calendar) -> Self {
+        let next = new.window(running.end);
+        let is_mostly_over = running.end.since(next.start) > next.end.since(running.end);
+        Self { running, end: if is_mostly_over { new.window(next.end).end } else { next.end } }
+    }
 }
 
 /// 1970-01-05, the first Monday, in seconds.
@@ -41,6 +62,15 @@ impl Calendar {
             Self::Epoch(length) => {
                 let start = second - second % length.cast_signed();
                 Some((start, start + length.cast_signed()))
+            }
+            Self::Changed(ref change) => {
+                return match **change {
+                    (Transition { running, .. }, _) if (running.start..running.end).contains(&now) => running,
+                    (Transition { running, end }, _) if (running.end..end).contains(&now) => {
+                        Window { start: running.end, end }
+                    }
+                    (_, ref calendar) => calendar.window(now),
+                };
             }
         };
         let time = |second: i64| Time(second.max(0).cast_unsigned().saturating_mul(1_000_000));

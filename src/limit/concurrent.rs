@@ -39,6 +39,10 @@ impl Concurrent {
     pub fn open(slots: Slots, state: &[u64], now: Time) -> Result<Self, Malformed> {
         Ok(Self { slots, now, log: Sliding::open(slots.capacity(), slots.expire_after, state, now)? })
     }
+
+    pub fn merge(&mut self, other: &Self, times: u64) {
+        self.log.merge(&other.log, times);
+    }
 }
 
 impl Meter for Concurrent {

@@ -1,11 +1,11 @@
 //! What all algorithms share: a counter has a capacity, some of it used, and use falls with time.
 
-use std::{num::NonZeroU64, time::Duration};
+use std::{num::NonZeroU32, time::Duration};
 
 use smallvec::SmallVec;
 
 use super::{
-    Calendar, Time, Window,
+    Calendar, MAX_COUNT, Time, Window,
     concurrent::{Concurrent, Slots},
     distinct::Distinct,
     fixed::Fixed,
@@ -42,25 +42,13 @@ impl Algorithm {
         }
     }
 
-    /// One instance's share of it, rounded up.
-    pub fn share(&self, instances: NonZeroU64) -> Self {
-        let share = |amount: u64| amount.div_ceil(instances.get());
-        // These count from the second request.
-        let share_beyond_one = |amount: u64| share(amount + 1) - 1;
-        match self.clone() {
-            Self::Fixed { limit, calendar } => Self::Fixed { limit: share(limit), calendar },
-            Self::Sliding { limit, period } => Self::Sliding { limit: share(limit), period },
-            Self::Distinct { limit, period } => Self::Distinct { limit: share(limit), period },
-            Self::Rate { limit, period, burst, delay_beyond } => Self::Rate {
-                limit: share(limit),
-                period,
-                burst: share_beyond_one(burst),
-                delay_beyond: delay_beyond.map(share_beyond_one),
-            },
-            Self::Concurrent(slots) => {
-                Self::Concurrent(Slots { limit: share(slots.limit), burst: share(slots.burst), ..slots })
-            }
+    /// How one instance counts its own charges: each has only its share of a rate's draining.
+    pub fn for_one_of(&self, instances: NonZeroU32) -> Self {
+        let mut own = self.clone();
+        if let Self::Rate { period, .. } = &mut own {
+            *period = period.saturating_mul(instances.get());
         }
+        own
     }
 
     pub fn has_slots(&self) -> bool {
@@ -173,8 +161,13 @@ impl Counter {
         self.meter().used()
     }
 
+    /// How much a cost would add to the use.
+    pub fn needs(&self, cost: u64) -> u64 {
+        self.meter().needs(cost)
+    }
+
     pub fn fits(&self, cost: u64) -> bool {
-        self.used().saturating_add(self.meter().needs(cost)) <= self.capacity
+        self.used().saturating_add(self.needs(cost)) <= self.capacity
     }
 
     pub fn remaining(&self) -> u64 {
@@ -201,6 +194,11 @@ impl Counter {
         self.meter().delay_falls_to(cost, longest).map_or(Wait::Never, |time| Wait::For(time.since(self.now)))
     }
 
+    /// How long until the cost fits, with a delay of at most `max_delay`.
+    pub fn wait_within(&self, cost: u64, max_delay: Option<Duration>) -> Wait {
+        self.wait(cost).max(max_delay.map_or(Wait::NONE, |longest| self.wait_for_delay(cost, longest)))
+    }
+
     /// How long until [`Self::remaining`] next grows.
     pub fn reset(&self) -> Duration {
         let level = self.meter().used().min(self.capacity).saturating_sub(1);
@@ -214,6 +212,47 @@ impl Counter {
             self.changed = true;
         }
         cost
+    }
+
+    /// Counts a cost whether or not it fits. A cost of 0 has a counter in use stored again, which
+    /// sets its expiry by the present limit.
+    pub fn add(&mut self, cost: u64) -> u64 {
+        self.changed |= self.used() > 0;
+        self.charge(cost)
+    }
+
+    /// Adds what `other` has counted, `times` over. A counter of another kind adds nothing.
+    pub fn merge(&mut self, other: &Self, times: u64) {
+        match (&mut self.kind, &other.kind) {
+            _ if other.used() == 0 => {}
+            (Kind::Fixed(meter), Kind::Fixed(other)) => meter.charge(other.used().saturating_mul(times).min(MAX_COUNT)),
+            (Kind::Sliding(meter), Kind::Sliding(other)) => meter.merge(other, times),
+            (Kind::Rate(meter), Kind::Rate(other)) => meter.merge(other, times),
+            (Kind::Distinct(meter), Kind::Distinct(other)) => meter.merge(other, times),
+            (Kind::Concurrent(meter), Kind::Concurrent(other)) => meter.merge(other, times),
+            _ => {}
+        }
+        self.changed |= other.used() > 0;
+    }
+
+    /// The costs that would bring an empty counter to this one's use.
+    pub fn costs(&self) -> Vec<u64> {
+        match &self.kind {
+            Kind::Distinct(meter) => meter.values().collect(),
+            _ => Some(self.used()).filter(|&used| used > 0).into_iter().collect(),
+        }
+    }
+
+    /// The state of an empty counter whose charges come after this one's. A rate drains them in order.
+    pub fn empty_successor(&self) -> State {
+        if let Kind::Rate(meter) = &self.kind { meter.empty_successor() } else { State::new() }
+    }
+
+    /// For a `distinct` counter: the value `old` is known as `new` from now on.
+    pub fn rename_value(&mut self, old: u64, new: u64) {
+        if let Kind::Distinct(meter) = &mut self.kind {
+            self.changed |= meter.rename(old, new);
+        }
     }
 
     pub fn give_back(&mut self, amount: u64) {
@@ -234,7 +273,11 @@ impl Counter {
 
     /// What to store, if anything changed.
     pub fn record(&self) -> Option<Record> {
-        self.changed.then(|| Record { state: self.meter().state(), expires: self.meter().falls_to(0) })
+        self.changed.then(|| self.snapshot())
+    }
+
+    pub fn snapshot(&self) -> Record {
+        Record { state: self.meter().state(), expires: self.meter().falls_to(0) }
     }
 
     fn meter(&self) -> &dyn Meter {

@@ -10,6 +10,8 @@ use super::{Malformed, State, Time, counter::Meter};
 
 /// Each decision reads the whole log.
 pub const MAX_DISTINCT: u64 = 1000;
+/// No fingerprint is 0.
+const UNKNOWN: u64 = 0;
 
 #[derive(Clone, Copy, Debug)]
 struct Entry {
@@ -17,6 +19,13 @@ struct Entry {
     value: u64,
     /// Those not refunded. The value leaves with the last.
     uses: u64,
+}
+
+impl Entry {
+    fn join(&mut self, same_value: Self) {
+        self.at = self.at.max(same_value.at);
+        self.uses = self.uses.saturating_add(same_value.uses);
+    }
 }
 
 #[derive(Debug)]
@@ -36,6 +45,36 @@ impl Distinct {
         let newest = entries[entries.len().saturating_sub(kept)..].iter();
         let newest = newest.map(|&[at, value, uses]| Entry { at: Time(at), value, uses });
         Ok(Self { kept, period, now, log: newest.skip_while(|entry| entry.at + period <= now).collect() })
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = u64> {
+        self.log.iter().map(|entry| entry.value)
+    }
+
+    /// Each value that is new here brings `times - 1` unknown ones with it, as far as they fit.
+    pub fn merge(&mut self, other: &Self, times: u64) {
+        let mut new = Vec::new();
+        for &entry in &other.log {
+            match self.position(entry.value) {
+                Some(index) => self.log[index].join(entry),
+                None => new.push(entry),
+            }
+        }
+        self.log.extend(&new);
+        let unknown = new.iter().flat_map(|&entry| (1..times).map(move |_| Entry { value: UNKNOWN, ..entry }));
+        self.log.extend(unknown.take((self.kept - 1).saturating_sub(self.log.len())));
+        self.log.sort_by_key(|entry| entry.at);
+        self.log.drain(..self.log.len().saturating_sub(self.kept));
+    }
+
+    /// Tells whether `old` was there.
+    pub fn rename(&mut self, old: u64, new: u64) -> bool {
+        let Some(index) = self.position(old) else {
+            return false;
+        };
+        let renamed = Entry { value: new, ..self.log.remove(index) };
+        self.merge(&Self { log: vec![renamed], ..*self }, 1);
+        true
     }
 
     fn position(&self, value: u64) -> Option<usize> {

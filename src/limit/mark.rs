@@ -61,9 +61,25 @@ impl Mark {
         self.stand_until(until, terms.forget_after);
     }
 
+    /// Takes on a mark that was set elsewhere, unless this one stands as long. Merging it again changes nothing.
+    pub fn merge(&mut self, other: &Record) -> Result<(), Malformed> {
+        let Self { until, strikes, .. } = Self::open(&other.state, self.now)?;
+        if until > self.until {
+            let is_further_ban = strikes > 0 && self.remaining().is_none();
+            self.strikes = strikes.max(self.strikes + u64::from(is_further_ban));
+            self.stand_until(until, other.expires.since(until));
+        }
+        Ok(())
+    }
+
+    /// Its state, which matters for as long as it stands.
+    pub fn snapshot(&self) -> Record {
+        Record { state: smallvec![self.until.0, self.strikes], expires: self.until }
+    }
+
     /// What to store, if anything changed.
     pub fn record(&self) -> Option<Record> {
-        self.expires.map(|expires| Record { state: smallvec![self.until.0, self.strikes], expires })
+        self.expires.map(|expires| Record { expires, ..self.snapshot() })
     }
 
     fn strikes_with_this_one(&self, terms: &BanTerms) -> u64 {

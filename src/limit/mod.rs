@@ -16,7 +16,7 @@ mod rate;
 mod sliding;
 mod time;
 
-pub use calendar::{Calendar, Window};
+pub use calendar::{Calendar, Transition, Window};
 pub use concurrent::Slots;
 pub use counter::{Algorithm, Counter, Malformed, Record, State, Wait};
 pub use distinct::MAX_DISTINCT;

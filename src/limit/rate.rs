@@ -51,6 +51,20 @@ impl Rate {
         Ok(rate)
     }
 
+    /// The other's period may be up to `times` as long, and its progress counts for as much.
+    pub fn merge(&mut self, other: &Self, times: u64) {
+        let debt = other.debt.saturating_mul(times).saturating_sub(other.progress / self.period);
+        if self.debt == 0 {
+            self.progress = other.progress % self.period;
+        }
+        self.debt = self.debt.saturating_add(debt).min(self.ceiling);
+    }
+
+    /// An empty state that starts to drain when this one has.
+    pub fn empty_successor(&self) -> State {
+        smallvec![0, 0, self.falls_to(0).0]
+    }
+
     fn drain_until(&mut self, now: Time) {
         let elapsed = now.since(self.since).as_micros();
         let progress = elapsed * u128::from(self.limit) + u128::from(self.progress);

@@ -40,6 +40,15 @@ impl Sliding {
         Ok(Self { limit, period, now, log, total })
     }
 
+    /// Each of the other's charges keeps its time.
+    pub fn merge(&mut self, other: &Self, times: u64) {
+        for &Entry { at, amount } in &other.log {
+            let amount = amount.saturating_mul(times).min(self.limit + 1);
+            self.log.insert(self.log.partition_point(|entry| entry.at <= at), Entry { at, amount });
+            self.total = self.total.saturating_add(amount);
+        }
+    }
+
     /// Takes up to `amount` off the oldest entry whose time is `wanted`, and tells whether there is one.
     pub fn take_from_first(&mut self, amount: u64, wanted: impl Fn(Time) -> bool) -> bool {
         let Some(index) = self.log.iter().position(|entry| wanted(entry.at)) else {

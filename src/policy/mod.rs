@@ -3,6 +3,7 @@
 mod bandwidth;
 mod codes;
 mod condition;
+mod counter_names;
 mod files;
 mod index;
 mod limit;
@@ -18,6 +19,7 @@ pub use codes::{
     Account, AliyunAccount, Codes, Credentials, Purpose, SmsProvider, Step, TencentAccount, TwilioAccount,
 };
 pub use condition::{Condition, Patterns, Tests};
+pub use counter_names::{CounterNames, Edit, FreshCounter};
 pub use files::{DomainClaims, Loaded, list_files, read_file};
 pub use limit::{Action, Budget, CostSource, Limit, Prices, Quota, Settlement};
 pub use matching::{Blocker, Flaw, KeyPart, Match, Selection};
@@ -43,6 +45,15 @@ pub struct Policy {
     pub challenge: Option<Challenge>,
     pub webhook: Option<Webhook>,
     pub codes: Option<Codes>,
+}
+
+impl Policy {
+    /// An attribute whose values must not be recoverable from a store. A captcha token is random, and needs no secret.
+    pub fn private_attribute(&self) -> Option<&str> {
+        let token = self.challenge.as_ref().map(|challenge| challenge.token);
+        let mut attributes = self.schema.iter().filter(|&(id, _)| Some(id) != token);
+        attributes.find(|(_, attribute)| attribute.kind.is_private()).map(|(_, attribute)| attribute.name.as_str())
+    }
 }
 
 /// Which headers tell clients of their quota.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Bandwidth, Condition, Limit};
+use super::{Action, Bandwidth, Condition, Limit};
 use crate::request::{AttributeId, Schema};
 
 /// A key's parts. Each is the first of its attributes that the request has.
@@ -29,6 +29,10 @@ impl Rule {
     /// As a policy writes it: `user|ip, route`.
     pub fn describe_key(&self, schema: &Schema) -> String {
         self.key.iter().map(|choices| schema.either(choices)).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn has_ban(&self) -> bool {
+        self.limits.iter().any(|limit| matches!(limit.action, Action::Ban { .. }))
     }
 
     pub fn has_budget(&self) -> bool {

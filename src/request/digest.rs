@@ -1,6 +1,6 @@
 //! Stands in for values that must not, or cannot, appear in a key.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 /// Digests are part of stored keys, so neither this nor their length may change.
 const CONTEXT: &str = "tidegate key digest 1";
@@ -10,11 +10,26 @@ const HEX_DIGITS: usize = 32;
 #[derive(Clone)]
 pub struct Digester {
     key: [u8; blake3::KEY_LEN],
+    previous: Option<Arc<Self>>,
 }
 
 impl Digester {
     pub fn new(secret: &[u8]) -> Self {
-        Self { key: blake3::derive_key(CONTEXT, secret) }
+        Self { key: blake3::derive_key(CONTEXT, secret), previous: None }
+    }
+
+    /// `previous` is the secret that this one replaces.
+    pub fn replacing(self, previous: Option<&[u8]>) -> Self {
+        Self { previous: previous.map(|secret| Self::new(secret).into()), ..self }
+    }
+
+    pub fn previous(&self) -> Option<&Self> {
+        self.previous.as_deref()
+    }
+
+    /// It tells this secret from others, and gives nothing away.
+    pub fn secret_id(&self) -> String {
+        self.digest(b"").as_ref().into()
     }
 
     pub fn digest(&self, value: &[u8]) -> impl AsRef<str> + use<> {

@@ -7,6 +7,7 @@
 mod admin;
 mod chores;
 mod connections;
+mod counter_registry;
 mod documents;
 mod file_watch;
 mod health;

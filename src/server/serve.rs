@@ -2,6 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{
@@ -42,20 +43,20 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     let (metrics, web, digester) = (
         install_metrics()?,
         Arc::new(Web::new(settings.otlp_endpoint.as_deref()).map_err(|problem| ServeError::Traces(problem.cause))?),
-        Digester::new(&Settings::secret()),
+        Digester::new(&Settings::secret()).replacing(Settings::previous_secret().as_deref()),
     );
     let trees = Trees::new(Behaviour::from_environment()?, Naming::Tidegate(digester.clone()));
     let paths = settings.config.clone();
     let files = FileWatch::new(move || policy::list_files(&paths));
-    let mut policies =
-        Policies::load(&files.attempted, web.clone(), trees.clone(), &settings.stores).map_err(ServeError::Policy)?;
+    let stores = Stores::start(&settings.stores, &digester)?;
+    let policies = Policies::load(files.attempted.clone(), web.clone(), trees.clone(), stores.clone()).await?;
     if let Some(name) = &settings.default_domain
         && policies.domains.get(name.as_bytes()).is_none()
     {
         return Err(ServeError::DefaultDomain(name.clone()));
     }
 
-    let (stores, tls) = (Stores::start(&settings.stores)?, Tls::start(&settings.tls)?);
+    let tls = Tls::start(&settings.tls)?;
     let grpc = listen("--grpc", settings.grpc, Listener::tcp)?;
     let http = listen("--http", settings.http, Listener::tcp)?;
     let admin = listen("--admin", settings.admin, Listener::tcp)?;
@@ -108,7 +109,9 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
 
     let admin_pages = pages(Arc::new(AdminPort { metrics, trees, api, health: health.clone() }), AdminPort::answer);
     side_ports::open(admin, tls.clone().filter(|_| settings.tls.admin_tls), admin_pages);
-    tokio::spawn(files.follow(hangups, move |files, forced| policies.reload(files, forced)));
+    let policies = Arc::new(Mutex::new(policies));
+    tokio::spawn(Policies::keep_registered(policies.clone()));
+    tokio::spawn(files.follow(hangups, move |files, forced| policies.lock().reload(files, forced)));
 
     let venue = Venue::new(settings.max_connections.get(), settings.max_connection_age, tls);
     let leave = async {
@@ -124,7 +127,7 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     }
     workers.finish().await;
     couriers.finish().await;
-    stores.leases.return_all().await;
+    stores.finish().await;
     Ok(())
 }
 
@@ -143,7 +146,7 @@ async fn answer_http(both: Arc<(Arc<Doors>, Arc<Desk>)>, request: HttpRequest) -
 async fn start_admin(couriers: &Arc<Couriers>, stores: &Stores) -> Admin {
     let engine = couriers.desk().engine.clone();
     let (is_shared, stores) = (stores.is_shared(), stores.for_upkeep());
-    let orders = OrderBook::new(stores[0].clone(), engine.domains.clone());
+    let orders = OrderBook::new(stores[0].clone(), engine.domains.clone(), engine.digester.secret_id());
     orders.follow(Duration::from_secs(1)).await;
     Admin { engine, stores, is_shared, orders, codes: couriers.clone(), guard: Guard::new(Guard::token().as_deref()) }
 }

@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::OsStr,
-    num::{NonZeroU64, NonZeroUsize},
+    num::{NonZeroU32, NonZeroUsize},
     path::PathBuf,
     time::Duration,
 };
@@ -71,13 +71,13 @@ pub struct StoreSettings {
     #[arg(long, env = "TIDEGATE_MAX_QUEUED_CODES", value_name = "N", default_value = "250000")]
     pub max_queued_codes: NonZeroUsize,
 
-    /// How many instances share the store. While it is down, each allows its share of a limit
-    #[arg(long, env = "TIDEGATE_REPLICAS", value_name = "N", default_value = "1")]
-    pub replicas: NonZeroU64,
+    /// How many instances share a limit while the store is down [default: as many as the store has counted]
+    #[arg(long, env = "TIDEGATE_REPLICAS", value_name = "N")]
+    pub replicas: Option<NonZeroU32>,
 
-    /// How many share the region's store [default: --replicas]
+    /// The same for the region's store [default: --replicas, or as many as that store has counted]
     #[arg(long, env = "TIDEGATE_REGION_REPLICAS", value_name = "N", requires = "region_store")]
-    pub region_replicas: Option<NonZeroU64>,
+    pub region_replicas: Option<NonZeroU32>,
 }
 
 impl StoreSettings {

@@ -1,143 +1,199 @@
 //! Stacks the store's layers for each worker.
 
 use std::{
-    num::NonZeroUsize,
+    num::{NonZeroU32, NonZeroUsize},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{ServeError, Settings, store_settings::StoreSettings};
+use tokio::sync::watch;
+
+use super::{ServeError, store_settings::StoreSettings};
 use crate::{
     codes::{MemoryVault, RedisVault, Vault},
     limit::SystemClock,
     request::Digester,
     store::{
-        Access, Deployment, Fallback, Leases, Leasing, MemoryStore, RecentRefusals, RedisStore, Site, Split, StandIn,
-        Store, Upkeep,
+        Access, Cache, CacheSync, Deployment, Fallback, Leases, Leasing, MemoryStore, RecentRefusals, RedisStore,
+        Rekeying, Site, Split, Store, Upkeep,
     },
 };
 
-const MIN_SECRET_BYTES: usize = 16;
 const LEASE_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a stopping instance tries to write back what it admitted without Redis.
+const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One store, as all workers share it.
-struct Shared {
-    /// `None` for memory.
-    redis: Option<Arc<Deployment>>,
-    memory: Arc<MemoryStore>,
-    stand_in: Arc<StandIn>,
+enum Shared {
+    Memory(Arc<MemoryStore>),
+    Redis { deployment: Arc<Deployment>, cache: Arc<Cache> },
+}
+
+/// One thread's way to a store.
+enum Connected {
+    Memory(Arc<MemoryStore>),
+    Redis { redis: RedisStore, cache: Arc<Cache> },
 }
 
 impl Shared {
     /// On the current runtime.
-    fn connect(&self) -> Arc<dyn Upkeep> {
-        match &self.redis {
-            Some(redis) => Arc::new(RedisStore::start(redis)),
-            None => self.memory.clone(),
+    fn connect(&self) -> Connected {
+        match self {
+            Self::Memory(memory) => Connected::Memory(memory.clone()),
+            Self::Redis { deployment, cache } => {
+                Connected::Redis { redis: RedisStore::start(deployment), cache: cache.clone() }
+            }
+        }
+    }
+}
+
+impl Connected {
+    fn store(&self) -> Arc<dyn Upkeep> {
+        match self {
+            Self::Memory(memory) => memory.clone(),
+            Self::Redis { redis, .. } => Arc::new(redis.clone()),
         }
     }
 
-    fn site(&self, primary: Arc<dyn Store>) -> Site {
-        let sharded = self.redis.as_ref().is_some_and(|redis| redis.is_sharded());
-        Site { store: Arc::new(Fallback { primary, stand_in: self.stand_in.clone() }), sharded }
+    /// Puts the layers that only Redis needs over `store`, which leads to this one.
+    fn site(&self, mut store: Arc<dyn Store>, digester: &Digester) -> Site {
+        let Self::Redis { redis, cache } = self else {
+            return Site { store, sharded: false };
+        };
+        if digester.previous().is_some() {
+            store = Arc::new(Rekeying { store, redis: redis.clone(), secret_id: digester.secret_id() });
+        }
+        Site { store: Arc::new(Fallback::new(store, cache.clone())), sharded: redis.is_sharded() }
     }
 }
 
 pub struct Stores {
     home: Shared,
     region: Option<Shared>,
-    pub leases: Arc<Leases>,
+    /// The home store, and then any region's, on the runtime that started them.
+    upkeep: Vec<Arc<dyn Upkeep>>,
+    digester: Digester,
+    leases: Arc<Leases>,
     memory_vault: Arc<MemoryVault>,
     max_queued_codes: NonZeroUsize,
+    /// Becomes true at shutdown. Each cache's task holds a receiver until it has finished.
+    stopping: watch::Sender<bool>,
 }
 
 impl Stores {
     /// What runs beside the requests runs on the current runtime.
-    pub fn start(settings: &StoreSettings) -> Result<Self, ServeError> {
+    pub fn start(settings: &StoreSettings, digester: &Digester) -> Result<Arc<Self>, ServeError> {
         let (home, region) = (settings.home_access(), settings.region_access());
         let has_certificates = settings.store_ca.is_some() || settings.store_cert.is_some();
         if has_certificates && !home.iter().chain(&region).any(|access| access.url.uses_tls()) {
             return Err(ServeError::CertificatesWithoutTls);
         }
         let memory = Arc::new(MemoryStore::new(settings.max_keys, Arc::new(SystemClock)));
-        let share = |access: Option<Access>, instances| {
-            access.iter().try_for_each(Access::check)?;
-            let redis =
-                access.map(|access| Deployment::start(access, &settings.key_prefix, settings.store_timeout, None));
-            let stand_in = Arc::new(StandIn::new(memory.clone(), instances, Arc::new(SystemClock)));
-            Ok::<_, ServeError>(Shared { redis, memory: memory.clone(), stand_in })
+        let share = |access: Option<Access>, instances: Option<NonZeroU32>| {
+            let Some(access) = access else {
+                return Ok(Shared::Memory(memory.clone()));
+            };
+            access.check()?;
+            let cache = Cache::new(settings.max_keys, instances, Arc::new(SystemClock));
+            let deployment =
+                Deployment::start(access, &settings.key_prefix, settings.store_timeout, None, Some(cache.clone()));
+            Ok::<_, ServeError>(Shared::Redis { deployment, cache })
         };
         let home = share(home, settings.replicas)?;
-        let region_replicas = settings.region_replicas.unwrap_or(settings.replicas);
+        let region_replicas = settings.region_replicas.or(settings.replicas);
         let region = settings.region_store.as_ref().map(|_| share(region, region_replicas)).transpose()?;
 
-        if let Some(redis) = region.as_ref().and_then(|region| region.redis.as_ref()).map(RedisStore::start) {
-            tokio::spawn(async move { redis.watch_eviction().await });
+        let stopping = watch::Sender::new(false);
+        let connected: Vec<_> = std::iter::once(&home).chain(&region).map(Shared::connect).collect();
+        for (connected, name) in connected.iter().zip(["home", "region"]) {
+            if let Connected::Redis { redis, cache } = connected {
+                tokio::spawn(CacheSync::new(cache.clone(), redis.clone(), name).run(stopping.subscribe()));
+                tokio::spawn(redis.clone().watch_eviction());
+            }
         }
-        let leases = Leases::new(watch_home(&home, settings));
+        match &connected[0] {
+            Connected::Redis { redis, .. } => {
+                tokio::spawn(
+                    redis.clone().watch_secrets(digester.secret_id(), digester.previous().map(Digester::secret_id)),
+                );
+            }
+            Connected::Memory(_) => tracing::warn!(
+                max_keys = settings.max_keys,
+                "counting in memory: limits are per instance and start again at a restart; \
+                 share them with --store redis://HOST:PORT"
+            ),
+        }
+        let leases = Leases::new(connected[0].store());
         tokio::spawn(return_idle_leases(leases.clone()));
-        let memory_vault = Arc::new(MemoryVault::new(settings.max_keys, settings.max_queued_codes));
-        Ok(Self { home, region, leases, memory_vault, max_queued_codes: settings.max_queued_codes })
+        Ok(Arc::new(Self {
+            home,
+            region,
+            upkeep: connected.iter().map(Connected::store).collect(),
+            digester: digester.clone(),
+            leases,
+            memory_vault: Arc::new(MemoryVault::new(settings.max_keys, settings.max_queued_codes)),
+            max_queued_codes: settings.max_queued_codes,
+            stopping,
+        }))
     }
 
-    /// The home store, and then any region's, on the current runtime.
+    /// Gives leases back, and writes back what Redis lacks. Nothing may be charged afterwards.
+    pub async fn finish(&self) {
+        self.stopping.send_replace(true);
+        let writing_back = tokio::time::timeout(WRITE_BACK_TIMEOUT, self.stopping.closed());
+        _ = tokio::join!(self.leases.return_all(), writing_back);
+    }
+
+    /// The home store, and then any region's.
     pub fn for_upkeep(&self) -> Vec<Arc<dyn Upkeep>> {
-        std::iter::once(&self.home).chain(&self.region).map(Shared::connect).collect()
+        self.upkeep.clone()
     }
 
     pub fn is_shared(&self) -> bool {
-        self.home.redis.is_some()
+        matches!(self.home, Shared::Redis { .. })
+    }
+
+    pub fn has_region(&self) -> bool {
+        self.region.is_some()
+    }
+
+    pub fn has_redis(&self) -> bool {
+        self.caches().next().is_some()
+    }
+
+    pub fn expect_bans(&self) {
+        self.caches().for_each(Cache::expect_bans);
     }
 
     /// The counters and the codes, which share connections. Their tasks run on the current runtime.
     pub fn for_worker(&self) -> (Arc<dyn Store>, Arc<dyn Vault>) {
-        match self.home.redis.as_ref().map(RedisStore::start) {
-            Some(redis) => {
-                (self.layered(Arc::new(redis.clone())), Arc::new(RedisVault::new(redis, self.max_queued_codes)))
-            }
-            None => (self.layered(self.home.memory.clone()), self.memory_vault.clone()),
-        }
+        let home = self.home.connect();
+        let vault: Arc<dyn Vault> = match &home {
+            Connected::Redis { redis, .. } => Arc::new(RedisVault::new(redis.clone(), self.max_queued_codes)),
+            Connected::Memory(_) => self.memory_vault.clone(),
+        };
+        (self.layered(&home), vault)
     }
 
-    fn layered(&self, home: Arc<dyn Store>) -> Arc<dyn Store> {
-        if self.home.redis.is_none() && self.region.is_none() {
-            return home;
+    fn layered(&self, home: &Connected) -> Arc<dyn Store> {
+        if !self.is_shared() && !self.has_region() {
+            return home.store();
         }
-        let region = self.region.as_ref().map(|region| (region, region.connect() as Arc<dyn Store>));
-        let near = region.as_ref().map_or(&home, |(_, near)| near).clone();
-        let leasing = Arc::new(Leasing { leases: self.leases.clone(), home: home.clone(), near });
+        let region = self.region.as_ref().map(Shared::connect);
+        let near = region.as_ref().unwrap_or(home).store();
+        let leasing = Arc::new(Leasing { leases: self.leases.clone(), home: home.store(), near });
         let split = Split {
-            home: self.home.site(home),
-            region: region.map(|(region, store)| region.site(store)),
-            leases: Site { sharded: true, ..self.home.site(leasing) },
+            home: home.site(home.store(), &self.digester),
+            region: region.map(|region| region.site(region.store(), &self.digester)),
+            leases: Site { sharded: true, ..home.site(leasing, &self.digester) },
         };
         Arc::new(RecentRefusals::new(split, Arc::new(SystemClock)))
     }
-}
 
-/// Warns of what would weaken the limits. Returns this thread's way to the home store.
-fn watch_home(home: &Shared, settings: &StoreSettings) -> Arc<dyn Store> {
-    let Some(redis) = &home.redis else {
-        tracing::warn!(
-            max_keys = settings.max_keys,
-            "counting in memory: limits are per instance and start again at a restart; \
-             share them with --store redis://HOST:PORT"
-        );
-        return home.memory.clone();
-    };
-    let secret = Settings::secret();
-    if secret.is_empty() {
-        tracing::warn!(
-            "TIDEGATE_SECRET is not set: whoever can read Redis can work out the phone numbers and \
-             emails behind its keys; give every instance the same long random one"
-        );
-    } else if secret.len() < MIN_SECRET_BYTES {
-        tracing::warn!("TIDEGATE_SECRET is short enough to guess; make one with `openssl rand -hex 32`");
+    fn caches(&self) -> impl Iterator<Item = &Cache> {
+        let all = std::iter::once(&self.home).chain(&self.region);
+        all.filter_map(|shared| if let Shared::Redis { cache, .. } = shared { Some(&**cache) } else { None })
     }
-    let (store, fingerprint) = (Arc::new(RedisStore::start(redis)), Digester::new(&secret).digest(b""));
-    let watched = store.clone();
-    tokio::spawn(async move { tokio::join!(watched.watch_secrets(fingerprint.as_ref()), watched.watch_eviction()) });
-    store
 }
 
 async fn return_idle_leases(leases: Arc<Leases>) {

@@ -2,10 +2,15 @@
 //!
 //! This is a stored format. Every part is escaped, so two different keys never share a name.
 
+use std::{
+    hash::{Hash, Hasher},
+    time::Duration,
+};
+
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::limit::Window;
+use crate::limit::{Time, Window};
 
 /// `#` introduces a digest, and braces would change a Redis Cluster slot.
 const IN_VALUES: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b',').add(b'@').add(b'#').add(b'{').add(b'}').add(b'"');
@@ -16,11 +21,28 @@ pub fn escape_name(name: &str) -> impl std::fmt::Display {
     percent_encode(name.as_bytes(), IN_NAMES)
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 pub struct Key {
     name: String,
     shard: u8,
     is_verbatim: bool,
+    /// While the secret is being changed, the name that the previous one gave the same values.
+    previous: Option<Box<Self>>,
+}
+
+/// A key is the same whether or not its previous name is known.
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        (self.shard, self.is_verbatim, &self.name) == (other.shard, other.is_verbatim, &other.name)
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
 }
 
 impl Key {
@@ -34,21 +56,32 @@ impl Key {
     /// A name in another program's format. It is stored with no prefix or tag, and a window's start
     /// follows it directly.
     pub fn verbatim(name: String) -> Self {
-        Self { name, shard: 0, is_verbatim: true }
+        Self { name, shard: 0, is_verbatim: true, previous: None }
     }
 
     pub(super) fn stored(name: String, shard: usize) -> Self {
-        Self { name, shard: u8::try_from(shard % Self::SHARDS).unwrap_or(0), is_verbatim: false }
+        Self { name, shard: u8::try_from(shard % Self::SHARDS).unwrap_or(0), is_verbatim: false, previous: None }
+    }
+
+    /// It is ignored unless it differs from this one.
+    pub fn with_previous(self, previous: Self) -> Self {
+        Self { previous: (previous != self).then(|| previous.into()), ..self }
+    }
+
+    pub fn previous(&self) -> Option<&Self> {
+        self.previous.as_deref()
     }
 
     /// This key, moved to the shard of `other`, so that one script can reach both.
     pub fn beside(self, other: &Self) -> Self {
-        Self { shard: other.shard, ..self }
+        let previous = self.previous.map(|previous| previous.beside(other.previous().unwrap_or(other)).into());
+        Self { shard: other.shard, previous, ..self }
     }
 
     /// A key in the same shard whose name goes on from this one's.
     pub fn suffixed(&self, suffix: &str) -> Self {
-        Self { name: format!("{}#{suffix}", self.name), ..*self }
+        let previous = self.previous().map(|previous| previous.suffixed(suffix).into());
+        Self { name: format!("{}#{suffix}", self.name), previous, ..*self }
     }
 
     /// `DOMAIN:RULE:LIMIT`.
@@ -75,14 +108,41 @@ impl Key {
         self.shard.into()
     }
 
+    /// Whether it is one of Tidegate's own keys.
+    pub(super) fn is_own(&self) -> bool {
+        self.name.starts_with('#')
+    }
+
     pub fn is_ban(&self) -> bool {
         matches!(self.name.split(':').nth(2), Some("ban" | "ban.shadow"))
+    }
+
+    /// Whether it is a limit's counter, and not a mark or anything else that lies beside one.
+    pub fn is_counter(&self) -> bool {
+        !self.is_ban() && !self.name.replace("=#", "").contains('#')
+    }
+
+    /// Whether its name depends on the secret.
+    pub fn has_digest(&self) -> bool {
+        self.name.contains("=#")
     }
 
     /// The rule's name, and the values as they are stored.
     pub fn rule_and_values(&self) -> (String, &str) {
         let rule = percent_encoding::percent_decode_str(self.name.split(':').nth(1).unwrap_or_default());
-        (rule.decode_utf8_lossy().into(), self.name.get(self.stem().len() + 1..).unwrap_or_default())
+        (rule.decode_utf8_lossy().into(), self.values())
+    }
+
+    /// Whether this key has the one value of `part`, under either secret. `None` if it lacks that attribute.
+    pub fn agrees_with(&self, part: &Self) -> Option<bool> {
+        let (attribute, _) = part.values().split_once('=')?;
+        let own =
+            self.values().split(',').find(|own| own.split_once('=').is_some_and(|(name, _)| name == attribute))?;
+        Some(std::iter::once(part).chain(part.previous()).any(|part| part.values() == own))
+    }
+
+    fn values(&self) -> &str {
+        self.name.get(self.stem().len() + 1..).unwrap_or_default()
     }
 
     /// `SHARD:NAME`, by which operators refer to it.
@@ -109,6 +169,24 @@ impl Key {
         let after_brace = memchr::memchr(b'{', name).map(|brace| &name[brace + 1..]);
         let tag = after_brace.and_then(|rest| Some(&rest[..memchr::memchr(b'}', rest)?]));
         tag.filter(|tag| !tag.is_empty()).unwrap_or(name)
+    }
+
+    /// The key that records which secret made this ban's digests.
+    pub(super) fn secret_label(&self) -> Self {
+        Self::own(&format!("secret-of:{:016x}", self.identity()), self.shard())
+    }
+
+    /// The key whose name is the one that [`Self::write_to`] gives.
+    pub(super) fn in_window(&self, window: Option<Window>) -> Self {
+        let mut name = Vec::new();
+        self.write_to(&mut name, window);
+        Self { name: String::from_utf8_lossy(&name).into(), previous: None, ..*self }
+    }
+
+    /// The start of the window in a name that [`Self::write_to`] gave.
+    pub(super) fn window_start(name: &[u8]) -> Option<Time> {
+        let seconds = str::from_utf8(&name[memchr::memrchr(b'@', name)? + 1..]).ok()?.parse().ok()?;
+        Some(Time(0) + Duration::from_secs(seconds))
     }
 
     /// Appends the name under which the count for `window` is kept.
@@ -156,7 +234,7 @@ impl KeyBuilder {
 
     pub fn finish(self) -> Key {
         let [top_byte, ..] = self.values_hash.to_be_bytes();
-        Key { name: self.name, shard: top_byte >> 2, is_verbatim: false }
+        Key { name: self.name, shard: top_byte >> 2, is_verbatim: false, previous: None }
     }
 }
 

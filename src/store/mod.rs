@@ -4,14 +4,12 @@
 
 mod fallback;
 mod key;
-mod known;
 mod lease;
 mod memory;
 mod plan;
 mod redis;
 mod refusals;
 mod split;
-mod stand_in;
 mod table;
 pub mod ticket;
 mod transaction;
@@ -24,17 +22,18 @@ use std::{
 };
 
 pub(crate) use self::redis::join_lua;
-pub use self::redis::{Access, AccessError, BadUrl, Deployment, Password, RedisStore, RedisUrl, Script, TlsFiles};
-pub use fallback::Fallback;
+pub use self::redis::{
+    Access, AccessError, BadUrl, Deployment, Password, RedisStore, RedisUrl, Rekeying, Script, TlsFiles,
+};
+pub use fallback::{Cache, CacheSync, Fallback};
 pub use key::{Key, KeyBuilder, escape_name};
 pub use lease::{Leases, Leasing};
 pub use memory::{MemoryStore, report_eviction};
 pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Place, Plan, Reading, Readings, Receipts, Renewal};
 pub use refusals::RecentRefusals;
 pub use split::{Site, Split};
-pub use stand_in::StandIn;
 pub use table::Table;
-pub use upkeep::{BanPage, Cursor, Listed, Upkeep};
+pub use upkeep::{BanPage, Cursor, KeyPage, Listed, Upkeep};
 
 /// No request waits for a refund, so a slow store is worth waiting for.
 pub const SETTLING_PATIENCE: Duration = Duration::from_secs(2);

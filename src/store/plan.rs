@@ -1,6 +1,6 @@
 //! What the engine asks of a store, and what it gets back.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 
@@ -53,6 +53,8 @@ pub struct Charge {
     pub replicas: u8,
     pub ban: Option<Ban>,
     pub pass: Option<Pass>,
+    /// For [`Algorithm::Distinct`], the value's fingerprint under the previous secret.
+    pub previous_fingerprint: Option<NonZeroU64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +63,8 @@ pub enum Effect {
     Charge,
     /// Counts in any case.
     Attempt,
+    /// Counts if the request passes, whether or not it fits: the cost has been spent already.
+    Add,
     /// Takes the cost off the latest charges, if the request passes.
     GiveBack,
     /// Undoes the charge of this cost that was made at this time, where it still counts.
@@ -133,6 +137,7 @@ impl Charge {
             replicas: 0,
             ban: None,
             pass: None,
+            previous_fingerprint: None,
         }
     }
 
@@ -141,8 +146,17 @@ impl Charge {
         Self { enforced: false, vital: true, place, on_store_error: OnStoreError::Allow, ..self }
     }
 
+    /// Whether it asks for room.
+    pub(super) fn takes(&self) -> bool {
+        matches!(self.effect, Effect::Charge | Effect::Attempt)
+    }
+
+    pub(super) fn is_budget(&self) -> bool {
+        self.vital && matches!(self.algorithm, Algorithm::Fixed { .. })
+    }
+
     /// Whether the request is refused when this charge cannot be counted.
-    fn fails_closed(&self) -> bool {
+    pub(super) fn fails_closed(&self) -> bool {
         self.enforced && self.on_store_error == OnStoreError::Deny
     }
 }
@@ -177,19 +191,35 @@ impl Plan {
         charges.filter_map(|(charge, reading)| Some((charge, reading.as_ref()?.counted)))
     }
 
+    /// What its ticket holds, if it passed at the time `now`.
+    pub(super) fn receipts(&self, readings: &[Option<Reading>], now: Time) -> Receipts {
+        let counters = self.receipted(readings).map(|(charge, counted)| (charge.key.clone(), counted)).collect();
+        Receipts { charged: now, renewed: now, counters }
+    }
+
+    /// Whether it only reads or settles, which a full store still allows.
+    pub(super) fn needs_no_memory(&self) -> bool {
+        self.mode == Mode::DryRun || !self.charges.iter().any(|charge| charge.takes() || charge.effect == Effect::Note)
+    }
+
     /// The plan that takes back what this one counted, except its attempts.
     pub fn undoing(&self, readings: &[Option<Reading>]) -> Arc<Self> {
+        self.refunding(readings, |charge| charge.effect == Effect::Charge)
+    }
+
+    /// The plan that takes back what the chosen charges counted.
+    pub(super) fn refunding(&self, readings: &[Option<Reading>], is_chosen: impl Fn(&Charge) -> bool) -> Arc<Self> {
         let refunds = self.charges.iter().zip(readings).filter_map(|(charge, reading)| {
             let Reading { counted, at, .. } = reading.filter(|reading| reading.counted > 0)?;
-            let refund = || Charge {
+            is_chosen(charge).then(|| Charge {
                 cost: counted,
                 effect: Effect::Refund(at),
                 receipt: false,
+                ban: None,
                 pass: None,
                 replicas: 0,
                 ..charge.clone()
-            };
-            (charge.effect == Effect::Charge).then(refund)
+            })
         });
         Self::of(refunds.collect(), Mode::Decide)
     }

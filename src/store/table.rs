@@ -42,6 +42,56 @@ impl<V> Table<V> {
         }
     }
 
+    pub fn get_mut(&mut self, name: &[u8], now: Time) -> Option<&mut V> {
+        self.entries.get_mut(name).filter(|entry| now < entry.expires).map(|entry| &mut entry.value)
+    }
+
+    /// It counts those that have expired too.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Drops what has expired, and what `keep` refuses.
+    pub fn retain(&mut self, now: Time, mut keep: impl FnMut(&[u8], &mut V) -> bool) {
+        self.entries.retain(|name, entry| now < entry.expires && keep(name, &mut entry.value));
+    }
+
+    /// Goes round the table in steps of `count` entries, and returns the live ones among the next.
+    pub fn next_page(
+        &self,
+        cursor: &mut usize,
+        count: usize,
+        now: Time,
+    ) -> impl Iterator<Item = (&[u8], &V)> + use<'_, V> {
+        let first = if *cursor < self.entries.len() { *cursor } else { 0 };
+        *cursor = (first + count).min(self.entries.len());
+        let live = self.entries[first..*cursor].iter().filter(move |(_, entry)| now < entry.expires);
+        live.map(|(name, entry)| (&**name, &entry.value))
+    }
+
+    /// As [`Self::retain`], for the next `count` entries of a round through the table.
+    pub fn retain_next_page(
+        &mut self,
+        cursor: &mut usize,
+        count: usize,
+        now: Time,
+        mut keep: impl FnMut(&mut V) -> bool,
+    ) {
+        if *cursor >= self.entries.len() {
+            *cursor = 0;
+        }
+        for _ in 0..count {
+            let Some((_, entry)) = self.entries.get_index_mut(*cursor) else {
+                return;
+            };
+            if now < entry.expires && keep(&mut entry.value) {
+                *cursor += 1;
+            } else {
+                self.entries.swap_remove_index(*cursor);
+            }
+        }
+    }
+
     pub fn take(&mut self, name: &[u8], now: Time) -> Option<V> {
         self.entries.swap_remove(name).filter(|entry| now < entry.expires).map(|entry| entry.value)
     }

@@ -63,9 +63,9 @@ pub fn run(plan: &Plan, mut counters: View<'_, Counter>, mut marks: View<'_, Mar
 }
 
 fn inspect(charge: &Charge, max_delay: Option<Duration>, counter: &Counter, marks: &View<'_, Mark>) -> Found {
-    let fits = takes(charge) && counter.fits(charge.cost);
+    let fits = charge.takes() && counter.fits(charge.cost);
     let delay = if fits && charge.algorithm.delays() { counter.delay(charge.cost) } else { Duration::ZERO };
-    let room = !takes(charge) || (fits && max_delay.is_none_or(|longest| delay <= longest));
+    let room = !charge.takes() || (fits && max_delay.is_none_or(|longest| delay <= longest));
     let banned = charge.ban.as_ref().is_some_and(|ban| marks[ban.mark].remaining().is_some());
     let lifted = charge.pass.is_some_and(|pass| pass.grant.is_some() || marks[pass.mark].remaining().is_some());
     let barred = banned && matches!(charge.ban, Some(Ban { terms: Some(_), .. }));
@@ -89,6 +89,7 @@ fn change(charge: &Charge, found: Found, passed: bool, counter: &mut Counter, ma
         _ if !passed => {}
         (Effect::Charge, _) if found.room => return counter.charge(charge.cost),
         (Effect::Charge, _) => {}
+        (Effect::Add, _) => return counter.add(charge.cost),
         (Effect::GiveBack, _) => counter.give_back(charge.cost),
         (Effect::Refund(charged), _) => counter.refund(charge.cost, charged),
         (Effect::Clear, _) => counter.clear(),
@@ -111,21 +112,16 @@ fn read(
             .remaining()
             .or_else(|| terms.as_ref().filter(|_| !found.room).map(|terms| marks[*mark].sentence(terms)))
     });
-    let for_delay = || max_delay.map_or(Wait::NONE, |longest| counter.wait_for_delay(charge.cost, longest));
     Reading {
         fit: found.fit,
         counted: added,
         used: counter.used(),
         remaining: if ban.is_some() { 0 } else { counter.remaining() },
         reset: counter.reset(),
-        wait: if takes(charge) { counter.wait(charge.cost).max(for_delay()) } else { Wait::NONE },
+        wait: if charge.takes() { counter.wait_within(charge.cost, max_delay) } else { Wait::NONE },
         delay: found.delay,
         ban,
         at: counter.now(),
         stand_in: false,
     }
-}
-
-fn takes(charge: &Charge) -> bool {
-    matches!(charge.effect, Effect::Charge | Effect::Attempt)
 }

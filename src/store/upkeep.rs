@@ -1,6 +1,8 @@
 //! What operators ask of a store. None of it is on a request's path.
 
-use super::{Call, Key, Store};
+use std::time::Duration;
+
+use super::{Call, Key, Store, ready};
 use crate::limit::{State, Time};
 
 /// A search pauses once it has found this many.
@@ -18,6 +20,12 @@ pub struct BanPage {
     pub next: Option<Cursor>,
 }
 
+pub struct KeyPage {
+    /// Each with the start of its window, if it has one.
+    pub keys: Vec<(Key, Option<Time>)>,
+    pub next: Option<Cursor>,
+}
+
 pub trait Upkeep: Store {
     fn time(&self) -> Call<'_, Time>;
 
@@ -32,6 +40,25 @@ pub trait Upkeep: Store {
     /// A bounded step of a search through all keys.
     fn find_bans(&self, from: Cursor) -> Call<'_, BanPage>;
 
+    /// A bounded step of a search for the keys whose names start with `prefix`.
+    fn find_keys<'a>(&'a self, prefix: &'a str, from: Cursor) -> Call<'a, KeyPage>;
+
     /// Tells whether there was one.
     fn remove_mark<'a>(&'a self, key: &'a Key) -> Call<'a, bool>;
+
+    /// The fingerprint of the secret that made a ban's digests, if that was recorded.
+    fn secret_of<'a>(&'a self, _ban: &'a Key) -> Call<'a, Option<String>> {
+        ready(None)
+    }
+
+    /// How long until every instance has heard of a ban that was lifted, or a counter that was cleared.
+    fn time_to_spread(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// A text that never expires.
+    fn document<'a>(&'a self, name: &'a str) -> Call<'a, Option<String>>;
+
+    /// Tells whether the document was still `old`. If not, nothing changes.
+    fn replace_document<'a>(&'a self, name: &'a str, old: Option<&'a str>, new: &'a str) -> Call<'a, bool>;
 }

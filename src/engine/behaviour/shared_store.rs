@@ -5,17 +5,16 @@ use std::{sync::Arc, time::Duration};
 use super::Rig;
 use crate::{
     request::Cost,
-    store::{Fallback, MemoryStore, StandIn},
-    testing::{ManualClock, Redis, redis_store},
+    store::{Cache, Fallback},
+    testing::{ManualClock, Redis, redis_store_with},
 };
 
 impl Rig {
-    fn with_fallback(instances: u64) -> Self {
+    fn with_fallback(instances: u32) -> Self {
         let (clock, redis) = (ManualClock::new(), Redis::start());
-        let memory = Arc::new(MemoryStore::new(1000.try_into().unwrap(), clock.clone()));
-        let stand_in = Arc::new(StandIn::new(memory, instances.try_into().unwrap(), clock.clone()));
-        let primary = Arc::new(redis_store(&redis.url(), "tg:", &clock));
-        Self::new(Arc::new(Fallback { primary, stand_in }), clock, Some(redis))
+        let cache = Cache::new(1000.try_into().unwrap(), instances.try_into().ok(), clock.clone());
+        let primary = Arc::new(redis_store_with(&redis.url(), "tg:", &clock, Some(cache.clone())));
+        Self::new(Arc::new(Fallback::new(primary, cache)), clock, Some(redis))
     }
 
     fn redis(&mut self) -> &mut Redis {

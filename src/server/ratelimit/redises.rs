@@ -30,7 +30,8 @@ pub struct Probe {
 impl Redises {
     pub fn start(settings: &Settings) -> Result<Self, AccessError> {
         let timeout = settings.redis_timeout;
-        let start = |access: &Access| access.check().map(|()| Deployment::start(access.clone(), "", timeout, None));
+        let start =
+            |access: &Access| access.check().map(|()| Deployment::start(access.clone(), "", timeout, None, None));
         Ok(Self {
             main: start(&settings.redis)?,
             per_second: settings.per_second_redis.as_ref().map(start).transpose()?,
@@ -56,7 +57,7 @@ impl Redises {
         let never_written = Key::verbatim(key_prefix + "tidegate_probe_");
         let read = Charge::new(never_written, Algorithm::Fixed { limit: 0, calendar: Calendar::Epoch(1) }, 0);
         let pools = pools.into_iter().filter_map(|(name, redis)| Some((name, site(redis?))));
-        Probe { pools: pools.collect(), plan: Plan::of(vec![read], Mode::DryRun) }
+        Probe { pools: pools.collect(), plan: Plan::of(vec![read], Mode::Decide) }
     }
 }
 

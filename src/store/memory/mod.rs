@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::fast::RandomState;
+use foldhash::{HashMap, fast::RandomState};
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
@@ -65,16 +65,17 @@ pub struct MemoryStore {
     clock: Arc<dyn Clock>,
     /// The operators' list, and its version.
     list: Mutex<(Vec<Listed>, Option<String>)>,
+    documents: Mutex<HashMap<String, String>>,
 }
 
 impl MemoryStore {
     pub fn new(max_keys: NonZeroUsize, clock: Arc<dyn Clock>) -> Self {
         let count = (max_keys.get() / MIN_SHARD_SIZE).clamp(1, MAX_SHARDS);
         let shards = (0..count).map(|_| Mutex::new(Shard::new(max_keys.get() / count))).collect();
-        Self { shards, hasher: RandomState::default(), clock, list: Mutex::default() }
+        Self { shards, hasher: RandomState::default(), clock, list: Mutex::default(), documents: Mutex::default() }
     }
 
-    pub(super) fn apply_now(&self, plan: &Plan) -> Result<Readings, StoreError> {
+    fn apply_now(&self, plan: &Plan) -> Result<Readings, StoreError> {
         let keys = plan.charges.iter().map(|charge| &charge.key).chain(&plan.marks);
         let homes: Few<usize> = keys.map(|key| self.home(key)).collect();
         let (counter_homes, mark_homes) = homes.split_at(plan.charges.len());
@@ -122,18 +123,11 @@ impl MemoryStore {
         let Some((key, lifetime)) = &plan.ticket else {
             return;
         };
-        let counters = plan.receipted(readings).map(|(charge, counted)| (charge.key.clone(), counted)).collect();
         let tickets = &mut self.shards[self.home(key)].lock().tickets;
-        tickets.write(
-            key.name().as_bytes(),
-            Receipts { charged: now, renewed: now, counters },
-            now + *lifetime,
-            false,
-            now,
-        );
+        tickets.write(key.name().as_bytes(), plan.receipts(readings, now), now + *lifetime, false, now);
     }
 
-    pub(super) fn redeem_now(&self, ticket: &Key) -> Option<Receipts> {
+    fn redeem_now(&self, ticket: &Key) -> Option<Receipts> {
         self.shards[self.home(ticket)].lock().tickets.take(ticket.name().as_bytes(), self.clock.now())
     }
 

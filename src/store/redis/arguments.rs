@@ -22,7 +22,7 @@ pub fn write(
     given_time: Option<Time>,
 ) {
     let tickets = || batch.jobs().filter_map(|placed| placed.job.plan.ticket.as_ref()).map(|(key, _)| key);
-    let counters = batch.counters.iter().map(|&(key, limit)| (key, batch.limits[limit].1));
+    let counters = batch.counters.iter().map(|&(charge, limit)| (&charge.key, batch.limits[limit].1));
     let others = batch.marks.iter().copied().chain(tickets()).map(|key| (key, None));
     command.arg(batch.counters.len() + batch.marks.len() + tickets().count());
     let mut name = Vec::new();
@@ -32,7 +32,7 @@ pub fn write(
         command.arg(name.as_slice());
     }
 
-    let mut packed = Packer(ByteBuf::with_capacity(64 + 24 * batch.charges()));
+    let mut packed = Packer::with_capacity(64 + 24 * batch.charges());
     let valid = batch.limits.iter().filter_map(|&(_, window)| window).fold(Window::ALWAYS, Window::intersection);
     let earliest = batch.jobs().map(|placed| placed.job.deadline).min().map_or(Time(0), |first| clock.deadline(first));
     packed.list(&[
@@ -44,6 +44,10 @@ pub fn write(
     ]);
     write_limits(&mut packed, batch);
     packed.list(&plain_demands(batch).unwrap_or_default());
+    packed.begin_list(3 * batch.floors.len());
+    for &(counter, floor) in &batch.floors {
+        packed.numbers(&[lua_index(counter), floor.spent, floor.raises.into()]);
+    }
     command.arg(packed.0.as_slice());
 
     packed.0.as_mut_vec().clear();
@@ -123,6 +127,7 @@ fn role(charge: &Charge) -> u64 {
         (Effect::Refund(_), _) => 6,
         (Effect::Clear, _) => 7,
         (Effect::Note, _) => 8,
+        (Effect::Add, _) => 9,
     }
 }
 
@@ -184,9 +189,13 @@ fn lua_index(index: usize) -> u64 {
 }
 
 /// Writes MessagePack, which Redis turns into Lua tables in C.
-struct Packer(ByteBuf);
+pub struct Packer(pub ByteBuf);
 
 impl Packer {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(ByteBuf::with_capacity(bytes))
+    }
+
     fn number(&mut self, number: u64) {
         rmp::encode::write_uint(&mut self.0, number).ok();
     }
@@ -201,7 +210,7 @@ impl Packer {
         rmp::encode::write_array_len(&mut self.0, u32::try_from(length).unwrap_or(u32::MAX)).ok();
     }
 
-    fn list(&mut self, numbers: &[u64]) {
+    pub fn list(&mut self, numbers: &[u64]) {
         self.begin_list(numbers.len());
         self.numbers(numbers);
     }

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::connection::CallError;
 use crate::{
     limit::{Algorithm, Time, Window},
-    store::{Key, Plan, Readings},
+    store::{Charge, Key, Plan, Readings, fallback::Floor},
 };
 
 pub struct Job {
@@ -17,7 +17,8 @@ pub struct Job {
     pub slot: u16,
     pub detour: Detour,
     pub deadline: Instant,
-    pub reply: oneshot::Sender<Result<Readings, CallError>>,
+    /// `None` where nobody waits for the answer.
+    pub reply: Option<oneshot::Sender<Result<Readings, CallError>>>,
 }
 
 /// While a slot moves, Redis runs a script only where all of its keys are.
@@ -31,6 +32,17 @@ pub enum Detour {
 }
 
 impl Job {
+    /// Whether its caller has stopped waiting.
+    pub fn is_abandoned(&self) -> bool {
+        self.reply.as_ref().is_some_and(oneshot::Sender::is_closed)
+    }
+
+    pub fn answer(&mut self, result: Result<Readings, CallError>) {
+        if let Some(reply) = self.reply.take() {
+            reply.send(result).ok();
+        }
+    }
+
     pub fn can_share_script(&self, other: &Self) -> bool {
         self.slot == other.slot && self.detour == Detour::None && other.detour == Detour::None
     }
@@ -39,8 +51,10 @@ impl Job {
 #[derive(Default)]
 pub struct Batch<'j> {
     jobs: &'j [Job],
-    /// Each counter once, with the index of its limit.
-    pub counters: Vec<(&'j Key, usize)>,
+    /// Each counter once, as its first charge and the index of its limit.
+    pub counters: Vec<(&'j Charge, usize)>,
+    /// The budgets whose spend this instance has seen, each with the index of its counter.
+    pub floors: Vec<(usize, Floor)>,
     /// Each algorithm once, with its window if it has one.
     pub limits: Vec<(&'j Algorithm, Option<Window>)>,
     pub marks: Vec<&'j Key>,
@@ -128,7 +142,7 @@ impl<'j> Batch<'j> {
             let slot = match slot_of.entry(&charge.key) {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(new) => {
-                    self.counters.push((&charge.key, limit));
+                    self.counters.push((charge, limit));
                     *new.insert(self.counters.len() - 1)
                 }
             };

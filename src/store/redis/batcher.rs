@@ -20,11 +20,11 @@ use super::{
     health::Health,
     lane::Link,
     reply::Reply,
-    script,
+    script::{self, Script},
 };
 use crate::{
     limit::micros,
-    store::{Readings, StoreError},
+    store::{Charge, OnStoreError, Readings, StoreError, patience},
 };
 
 /// An idle batcher sends an empty batch this often, which keeps its connection, its view of the
@@ -50,6 +50,8 @@ pub struct Batcher {
     /// Jobs taken from the queue and still to be sent, in order.
     waiting: Vec<Job>,
     connected: Option<Connection>,
+    /// While the node has no memory left: its error, and when it last gave it. Only plans that need none are sent.
+    full: Option<(StoreError, Instant)>,
     link: watch::Sender<Link>,
     health: Health,
     /// In microseconds.
@@ -74,6 +76,7 @@ impl Batcher {
             queue,
             waiting: Vec::new(),
             connected: None,
+            full: None,
             link,
             last_round: Arc::default(),
             latency: metrics::histogram!("tidegate_store_duration_seconds"),
@@ -85,12 +88,13 @@ impl Batcher {
     pub async fn run(mut self) {
         while !self.queue.is_closed() {
             let result = self.send_round().await;
-            self.health.note(result.as_ref().err());
+            self.health.note(result.as_ref().err().or(self.full.as_ref().map(|(error, _)| error)));
             if let Err(error) = result {
                 self.open_breaker(&error);
                 tokio::time::sleep(PROBE_INTERVAL).await;
             } else if self.waiting.is_empty() {
-                self.waiting.extend(tokio::time::timeout(HEARTBEAT, self.queue.recv()).await.ok().flatten());
+                let pause = if self.full.is_some() { PROBE_INTERVAL } else { HEARTBEAT };
+                self.waiting.extend(tokio::time::timeout(pause, self.queue.recv()).await.ok().flatten());
             }
         }
     }
@@ -99,8 +103,8 @@ impl Batcher {
         self.link.send_replace(Some(Err(error.clone())));
         self.deployment.directory.doubt();
         let queued = std::iter::from_fn(|| self.queue.try_recv().ok());
-        for job in self.waiting.drain(..).chain(queued) {
-            job.reply.send(Err(error.clone().into())).ok();
+        for mut job in self.waiting.drain(..).chain(queued) {
+            job.answer(Err(error.clone().into()));
         }
     }
 
@@ -111,6 +115,7 @@ impl Batcher {
             Some(connection) if !connection.is_closed() => (connection, false),
             _ => (Connection::open(self.deployment.access.client(&self.node)?).await?, true),
         };
+        self.probe_for_memory(&connection).await?;
         self.take_from_queue();
 
         // At least one script for each slot. The calls go out together, as a pipeline.
@@ -121,11 +126,24 @@ impl Batcher {
         }
         self.waiting.sort_by_key(|job| job.slot);
         let groups = self.waiting.chunk_by(Job::can_share_script).chain(self.waiting.is_empty().then_some(&[][..]));
-        let batches: Vec<_> = groups.flat_map(|jobs| Batch::all_of(jobs, now)).collect();
-        let calls = join_all(batches.iter().map(|batch| self.call(&connection, clock, batch))).await;
+        let mut batches: Vec<_> = groups.flat_map(|jobs| Batch::all_of(jobs, now)).collect();
+        if let Some(cache) = &self.deployment.cache {
+            for batch in &mut batches {
+                batch.floors = cache.floors(batch.counters.iter().map(|&(charge, _)| charge), now);
+            }
+        }
+        let script = if self.full.is_some() { &script::BATCH_WHEN_FULL } else { &script::BATCH };
+        let calls = join_all(batches.iter().map(|batch| self.call(&connection, script, clock, batch))).await;
         let mut outcomes = Vec::with_capacity(self.waiting.len());
-        for call in calls {
-            outcomes.extend(call?);
+        for (batch, call) in batches.iter().zip(calls) {
+            match call {
+                Ok(answers) => outcomes.extend(answers),
+                Err(CallError::Full(error)) => {
+                    self.full = Some((error, sent));
+                    outcomes.extend(std::iter::repeat_n(None, batch.size()));
+                }
+                Err(error) => return Err(error.into()),
+            }
         }
         self.await_replicas(&connection).await?;
         let took = sent.elapsed();
@@ -142,40 +160,64 @@ impl Batcher {
         Ok(())
     }
 
+    /// While the node is full, tries now and then whether it takes the usual script again.
+    async fn probe_for_memory(&mut self, connection: &Connection) -> Result<(), StoreError> {
+        if self.full.as_ref().is_some_and(|(_, refused)| refused.elapsed() >= PROBE_INTERVAL) {
+            self.full = match self.call(connection, &script::BATCH, connection.clock(), &Batch::default()).await {
+                Ok(_) => None,
+                Err(CallError::Full(error)) => Some((error, Instant::now())),
+                Err(error) => return Err(error.into()),
+            };
+        }
+        Ok(())
+    }
+
     fn take_from_queue(&mut self) {
-        let now = Instant::now();
-        let is_worth_sending = |job: &Job| now < job.deadline && !job.reply.is_closed();
-        self.waiting.retain(is_worth_sending);
+        let (now, full) = (Instant::now(), &self.full);
+        let is_worth_sending = |job: &mut Job| match full {
+            Some((error, _)) if !job.plan.needs_no_memory() => {
+                job.answer(Err(error.clone().into()));
+                false
+            }
+            _ => now < job.deadline && !job.is_abandoned(),
+        };
+        self.waiting.retain_mut(is_worth_sending);
         while self.waiting.len() < MAX_ROUND
-            && let Ok(job) = self.queue.try_recv()
+            && let Ok(mut job) = self.queue.try_recv()
         {
-            self.waiting.extend(Some(job).filter(is_worth_sending));
+            if is_worth_sending(&mut job) {
+                self.waiting.push(job);
+            }
         }
     }
 
-    /// Returns an outcome for each of the batch's jobs.
+    /// Returns an outcome for each of the batch's jobs, unless the node is down or full.
     async fn call(
         &self,
         connection: &Connection,
+        script: &Script,
         clock: StoreClock,
         batch: &Batch<'_>,
-    ) -> Result<Vec<Outcome>, StoreError> {
-        let Deployment { keyspace, timeout, .. } = &*self.deployment;
+    ) -> Result<Vec<Outcome>, CallError> {
+        let Deployment { keyspace, timeout, cache, .. } = &*self.deployment;
         let (sent, given_time) = (Instant::now(), self.deployment.given_time());
         let clock = given_time.map_or(clock, |time| StoreClock { time, sent, answered: sent });
         let give_up = batch.jobs().map(|placed| placed.job.deadline).fold(sent + MIN_PATIENCE.max(*timeout), Ord::max);
 
         let arguments = |command: &mut redis::Cmd| arguments::write(command, batch, keyspace, &clock, given_time);
         let caller = connection.asking(batch.is_asking());
-        let answer = caller.run(&script::BATCH, arguments, give_up).await.and_then(|packed: Vec<u8>| {
+        let answer = caller.run(script, arguments, give_up).await.and_then(|packed: Vec<u8>| {
             let reply = Reply::read(&packed).ok_or(StoreError::Protocol)?;
             connection.set_clock(StoreClock { time: reply.now, sent, answered: Instant::now() });
-            Ok(reply.outcomes(batch)?)
+            cache.iter().for_each(|cache| cache.observe_time(reply.now));
+            Ok(reply.outcomes(batch, cache.as_deref())?)
         });
         let outcomes = match answer {
             Ok(answer) => answer,
-            Err(CallError::Unfit(error) | CallError::Failed(error @ StoreError::TimedOut)) => return Err(error),
-            Err(error) if batch.size() == 0 => return Err(error.into()),
+            Err(error @ (CallError::Full(_) | CallError::Unfit(_) | CallError::Failed(StoreError::TimedOut))) => {
+                return Err(error);
+            }
+            Err(error) if batch.size() == 0 => return Err(error),
             // A dropped connection fails only these. Whether the node is down, the next round tells.
             Err(error) => vec![Some(Err(error)); batch.size()],
         };
@@ -199,14 +241,25 @@ impl Batcher {
 
     /// Those that did not run keep their place.
     fn answer(&mut self, outcomes: Vec<Outcome>) {
-        let mut unsent = Vec::new();
-        for (job, outcome) in self.waiting.drain(..).zip(outcomes) {
+        let (mut unsent, now) = (Vec::new(), Instant::now());
+        for (mut job, outcome) in self.waiting.drain(..).zip(outcomes) {
             match outcome {
-                // A caller that has stopped waiting needs no answer.
-                Some(result) => drop(job.reply.send(result)),
+                Some(Ok(readings)) if job.deadline <= now && job.is_abandoned() && self.deployment.cache.is_some() => {
+                    unsent.extend(refund_of_late(job, &readings));
+                }
+                Some(result) => job.answer(result),
                 None => unsent.push(job),
             }
         }
         self.waiting.append(&mut unsent);
     }
+}
+
+/// The answer came too late, so the request has followed `on_store_error`. It was then counted in this
+/// process or refused, and either way Redis's charge is one too many.
+fn refund_of_late(job: Job, readings: &Readings) -> Option<Job> {
+    let is_decided_without_redis =
+        |charge: &Charge| charge.takes() && matches!(charge.on_store_error, OnStoreError::Local | OnStoreError::Deny);
+    let plan = job.plan.refunding(readings, is_decided_without_redis);
+    (!plan.charges.is_empty()).then(|| Job { plan, deadline: patience(), reply: None, ..job })
 }

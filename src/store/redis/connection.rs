@@ -33,7 +33,9 @@ pub enum CallError {
     /// The call did not run, since only some of its keys have moved.
     TryAgain,
     NoScript,
-    /// The node refuses every script, such as while it is full or read-only.
+    /// The call did not run, since the node has no memory left.
+    Full(StoreError),
+    /// The node refuses every script, such as while it is read-only.
     Unfit(StoreError),
     /// The call may have run.
     Failed(StoreError),
@@ -129,7 +131,8 @@ impl From<RedisError> for CallError {
             (Some("ASK"), Some(node)) => Self::Ask(node),
             (Some("TRYAGAIN"), _) => Self::TryAgain,
             (Some("NOSCRIPT"), _) => Self::NoScript,
-            (Some("OOM" | "READONLY" | "LOADING" | "MASTERDOWN" | "NOREPLICAS" | "MISCONF" | "BUSY" | "NOAUTH"), _) => {
+            (Some("OOM"), _) => Self::Full(error.into()),
+            (Some("READONLY" | "LOADING" | "MASTERDOWN" | "NOREPLICAS" | "MISCONF" | "BUSY" | "NOAUTH"), _) => {
                 Self::Unfit(error.into())
             }
             _ => Self::Failed(error.into()),
@@ -150,7 +153,7 @@ impl From<CallError> for StoreError {
                 Self::Refused("this is a Redis Cluster; name it as `redis+cluster://`".into())
             }
             CallError::NoScript => Self::Protocol,
-            CallError::Unfit(error) | CallError::Failed(error) => error,
+            CallError::Full(error) | CallError::Unfit(error) | CallError::Failed(error) => error,
         }
     }
 }

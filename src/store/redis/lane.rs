@@ -55,7 +55,7 @@ impl Lane {
         }
         let (reply, answer) = oneshot::channel();
         self.jobs
-            .try_send(Job { plan: plan.clone(), slot: 0, detour, deadline, reply })
+            .try_send(Job { plan: plan.clone(), slot: 0, detour, deadline, reply: Some(reply) })
             .map_err(|_| StoreError::Overloaded)?;
         // The batcher drops a job whose deadline has passed.
         answer.await.unwrap_or(Err(StoreError::TimedOut.into()))

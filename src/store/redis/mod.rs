@@ -11,8 +11,11 @@ mod clock;
 mod connection;
 mod directory;
 mod health;
+mod heartbeat;
 mod keyspace;
 mod lane;
+mod rekey;
+mod replace;
 mod reply;
 mod router;
 mod script;
@@ -28,14 +31,18 @@ use std::{
 
 use redis::{Cmd, FromRedisValue};
 
+pub(super) use self::heartbeat::{Heartbeat, LogPosition};
 pub(crate) use self::script::join_lua;
 pub use self::{
     access::{Access, AccessError, Password, TlsFiles},
+    rekey::Rekeying,
     script::Script,
     url::{BadUrl, RedisUrl},
 };
 use self::{directory::Directory, keyspace::Keyspace, router::Router, url::Layout};
-use super::{Call, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError};
+use super::{
+    Cache, Call, Key, Plan, Readings, Receipts, Redeemed, Renewal, Renewing, Store, StoreError, fallback::Event,
+};
 use crate::limit::{Clock, SystemClock, Time, micros};
 
 /// What all workers know of one server, cluster or set of sentinels.
@@ -47,17 +54,26 @@ pub struct Deployment {
     timeout: Duration,
     /// Decides in place of Redis's own clock.
     clock: Option<Arc<dyn Clock>>,
+    /// It is shown every reply, for use when there is none.
+    cache: Option<Arc<Cache>>,
 }
 
 impl Deployment {
     /// Keeps track of the primaries, on the current runtime.
-    pub fn start(access: Access, key_prefix: &str, timeout: Duration, clock: Option<Arc<dyn Clock>>) -> Arc<Self> {
+    pub fn start(
+        access: Access,
+        key_prefix: &str,
+        timeout: Duration,
+        clock: Option<Arc<dyn Clock>>,
+        cache: Option<Arc<Cache>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             directory: Directory::start(&access),
             access,
             keyspace: Keyspace::new(key_prefix),
             timeout,
             clock,
+            cache,
         })
     }
 
@@ -91,6 +107,22 @@ impl RedisStore {
     /// Its tasks run on the current runtime. It connects, and reconnects, by itself.
     pub fn start(deployment: &Arc<Deployment>) -> Self {
         Self { deployment: deployment.clone(), router: Router::start(deployment.clone()) }
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.deployment.is_sharded()
+    }
+
+    /// It is the same for the shards that one call can reach.
+    pub(super) fn call_shard(&self, shard: usize) -> usize {
+        if self.is_sharded() { shard } else { 0 }
+    }
+
+    /// Tells every instance's cache of a change that no plan has made.
+    fn announce(&self, event: Event) {
+        if let Some(cache) = &self.deployment.cache {
+            cache.announce(event);
+        }
     }
 
     /// Runs a script beside the batches, at most once. Its keys must be of one shard. `ARGV[1]` is the

@@ -12,9 +12,11 @@ use super::{
 use crate::{
     limit::{Counter, Malformed, Mark, State, Time},
     store::{
-        Key, StoreError,
+        Cache, Charge, Effect, Key, StoreError,
+        fallback::Observed,
         transaction::{self, View},
     },
+    throttle::Throttle,
 };
 
 const PASSED: u8 = b'+';
@@ -27,6 +29,8 @@ pub struct Reply<'b> {
     verdicts: &'b [u8],
     /// What each key held before the batch.
     values: Vec<Option<&'b [u8]>>,
+    /// The indices of the counters that were first raised to their floors.
+    restored: Vec<usize>,
 }
 
 impl<'b> Reply<'b> {
@@ -36,10 +40,14 @@ impl<'b> Reply<'b> {
         let count = rmp::decode::read_array_len(&mut packed).ok()?;
         let value =
             |_| if values::skip_false(&mut packed) { Some(None) } else { values::string(&mut packed).map(Some) };
-        Some(Self { now, verdicts, values: (0..count).map(value).collect::<Option<_>>()? })
+        let values = (0..count).map(value).collect::<Option<_>>()?;
+        let count = rmp::decode::read_array_len(&mut packed).ok()?;
+        let index = |_| rmp::decode::read_int::<usize, _>(&mut packed).ok()?.checked_sub(1);
+        Some(Self { now, verdicts, values, restored: (0..count).map(index).collect::<Option<_>>()? })
     }
 
-    pub fn outcomes(&self, batch: &Batch<'_>) -> Result<Vec<Outcome>, StoreError> {
+    /// `cache` is shown each key as the batch has left it.
+    pub fn outcomes(&self, batch: &Batch<'_>, cache: Option<&Cache>) -> Result<Vec<Outcome>, StoreError> {
         // A batch planned for the wrong window comes back unread.
         if self.verdicts.is_empty() {
             return Ok(vec![None; batch.size()]);
@@ -51,8 +59,7 @@ impl<'b> Reply<'b> {
         let (counter_values, mark_values) = self.values.split_at(batch.counters.len());
         let mut malformed = Vec::new();
         let mut counters = Vec::with_capacity(counter_values.len());
-        for (&(key, limit), &value) in batch.counters.iter().zip(counter_values) {
-            let (algorithm, _) = batch.limits[limit];
+        for (&(Charge { key, algorithm, .. }, _), &value) in batch.counters.iter().zip(counter_values) {
             let open = |state: &[u64]| Counter::open(algorithm, state, self.now);
             counters.push(open_or_note(values::counter_state(algorithm, value), open, key, &mut malformed)?);
         }
@@ -66,6 +73,7 @@ impl<'b> Reply<'b> {
             )?);
         }
 
+        let mut cleared = Vec::new();
         let outcomes = batch.jobs().zip(self.verdicts).map(|(placed, &verdict)| {
             let Placed { job, counters: counter_slots, marks: mark_slots } = placed;
             if verdict == UNTIMELY {
@@ -78,11 +86,40 @@ impl<'b> Reply<'b> {
             let counters = View { opened: &mut counters, slots: Some(counter_slots) };
             let marks = View { opened: &mut marks, slots: Some(mark_slots) };
             Some(match (transaction::run(&job.plan, counters, marks), verdict) {
-                ((true, readings), PASSED) | ((false, readings), NOT_PASSED) => Ok(readings),
+                ((true, readings), PASSED) => {
+                    let clears = |charge: &&Charge| charge.effect == Effect::Clear && !charge.key.is_own();
+                    cleared.extend(job.plan.charges.iter().filter(clears).map(|charge| &charge.key));
+                    Ok(readings)
+                }
+                ((false, readings), NOT_PASSED) => Ok(readings),
                 _ => Err(StoreError::Protocol.into()),
             })
         });
-        Ok(outcomes.collect())
+        let outcomes = outcomes.collect();
+
+        if let Some(cache) = cache {
+            let observed = batch.counters.iter().zip(&counters).enumerate().map(|(index, (&(charge, _), counter))| {
+                let is_new = (self.values[index].is_none() && counter.used() > 0) || self.restored.contains(&index);
+                Observed { charge, counter, is_new }
+            });
+            cache.observe(observed, batch.marks.iter().copied().zip(&marks), &cleared, self.now);
+        }
+        if !self.restored.is_empty() {
+            report_restoration(self.restored.len());
+        }
+        Ok(outcomes)
+    }
+}
+
+fn report_restoration(budgets: usize) {
+    static LOG: Throttle = Throttle::occasional();
+    metrics::counter!("tidegate_budgets_restored_total").increment(budgets as u64);
+    if let Some(suppressed) = LOG.admit() {
+        tracing::warn!(
+            budgets,
+            suppressed,
+            "Redis had lost a budget's spend, and this instance has put back what it saw"
+        );
     }
 }
 

@@ -18,17 +18,16 @@ const TURNS_TO_FORGET: u32 = 30;
 
 impl RedisStore {
     /// Instances that share a Redis but not a secret would give one phone number different
-    /// counters. Each keeps swapping its secret's fingerprint into one key, and looks at what was there.
-    pub async fn watch_secrets(&self, fingerprint: &str) {
+    /// counters. Each keeps swapping its secret's id into one key, and looks at what was there.
+    pub async fn watch_secrets(self, id: String, previous_id: Option<String>) {
         static LOG: Throttle = Throttle::new(1, Duration::from_mins(1));
         let key = Key::own("secret", 0);
         let mut turns_since_mismatch = TURNS_TO_FORGET;
         loop {
             // The batchers report a Redis that is down.
-            let previous =
-                self.swap(&key, fingerprint.as_bytes(), LIFETIME, Instant::now() + INTERVAL).await.ok().flatten();
+            let found = self.swap(&key, id.as_bytes(), LIFETIME, Instant::now() + INTERVAL).await.ok().flatten();
             turns_since_mismatch = turns_since_mismatch.saturating_add(1);
-            if previous.is_some_and(|previous| previous != fingerprint.as_bytes()) {
+            if found.is_some_and(|found| previous_id.iter().chain([&id]).all(|known| found != known.as_bytes())) {
                 turns_since_mismatch = 0;
                 if LOG.admit().is_some() {
                     tracing::error!(
@@ -43,7 +42,7 @@ impl RedisStore {
     }
 
     /// Looks at each primary once, as soon as it answers.
-    pub async fn watch_eviction(&self) {
+    pub async fn watch_eviction(self) {
         let (mut findings, mut checked) = (self.deployment.directory.findings.subscribe(), HashSet::default());
         let mut info = redis::cmd("INFO");
         info.arg("memory");

@@ -1,11 +1,16 @@
-//! The operators' list is one hash, and bans are found with `SCAN`.
+//! The operators' list is one hash, and keys are found with `SCAN`.
+
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use redis::Cmd;
 
-use super::{RedisStore, clock::time_of, values};
+use super::{RedisStore, clock::time_of, script, values};
 use crate::{
     limit::Time,
-    store::{BanPage, Call, Cursor, Key, Listed, StoreError, Upkeep, patience, upkeep::FULL_PAGE},
+    store::{
+        BanPage, Call, Cursor, Key, KeyPage, Listed, StoreError, Upkeep, fallback::Event, patience, upkeep::FULL_PAGE,
+    },
 };
 
 /// The field that no entry's id is.
@@ -15,25 +20,33 @@ const KEYS_IN_A_SCAN: usize = 1000;
 const SCANS_IN_A_PAGE: usize = 100;
 
 impl RedisStore {
-    async fn scan_for_bans(&self, (node, mut cursor): Cursor) -> Result<(Vec<Key>, Option<Cursor>), StoreError> {
-        let slots = self.router.slot_of_each_primary()?;
-        let (Some(&slot), mut keys) = (slots.get(node), Vec::new()) else {
-            return Ok((Vec::new(), None));
+    /// A page of the keys whose whole names match `pattern`, and which are `wanted`.
+    async fn scan(
+        &self,
+        pattern: &str,
+        wanted: impl Fn(&Key) -> bool,
+        (node, mut cursor): Cursor,
+    ) -> Result<KeyPage, StoreError> {
+        let (slots, mut keys) = (self.router.slot_of_each_primary()?, Vec::new());
+        let Some(&slot) = slots.get(node) else {
+            return Ok(KeyPage { keys, next: None });
         };
         for _ in 0..SCANS_IN_A_PAGE {
             let mut scan = redis::cmd("SCAN");
-            scan.arg(cursor).arg("MATCH").arg("*:ban*").arg("COUNT").arg(KEYS_IN_A_SCAN);
+            scan.arg(cursor).arg("MATCH").arg(pattern).arg("COUNT").arg(KEYS_IN_A_SCAN);
             let names: Vec<Vec<u8>>;
             (cursor, names) = self.query(slot, &scan, patience()).await?;
-            keys.extend(names.iter().filter_map(|name| self.deployment.keyspace.read(name)).filter(Key::is_ban));
+            let found =
+                names.iter().filter_map(|name| Some((self.deployment.keyspace.read(name)?, Key::window_start(name))));
+            keys.extend(found.filter(|(key, _)| wanted(key)));
             if cursor == 0 {
-                return Ok((keys, (node + 1 < slots.len()).then_some((node + 1, 0))));
+                return Ok(KeyPage { keys, next: (node + 1 < slots.len()).then_some((node + 1, 0)) });
             }
             if keys.len() >= FULL_PAGE {
                 break;
             }
         }
-        Ok((keys, Some((node, cursor))))
+        Ok(KeyPage { keys, next: Some((node, cursor)) })
     }
 }
 
@@ -60,37 +73,57 @@ impl Upkeep for RedisStore {
 
     fn change_list<'a>(&'a self, add: Option<&'a Listed>, remove: &'a [String], version: &'a str) -> Call<'a, ()> {
         Box::pin(async move {
-            // What is replaced goes only once its successor stands, and the version changes last.
-            if let Some((id, text)) = add {
-                self.on_key::<()>("HSET", &list_key(), &[id, text], patience()).await?;
-            }
-            if !remove.is_empty() {
-                self.on_key::<()>(
-                    "HDEL",
-                    &list_key(),
-                    &remove.iter().map(String::as_str).collect::<Vec<_>>(),
-                    patience(),
-                )
-                .await?;
-            }
-            self.on_key("HSET", &list_key(), &[VERSION, version], patience()).await
+            let (id, text) = add.map_or(("", ""), |(id, text)| (id, text));
+            let arguments = |command: &mut Cmd| _ = command.arg(version).arg(id).arg(text).arg(remove);
+            let in_time: bool = self.run(&script::CHANGE_LIST, &[list_key()], arguments, patience()).await?;
+            in_time.then_some(()).ok_or(StoreError::TimedOut)
         })
     }
 
     fn find_bans(&self, from: Cursor) -> Call<'_, BanPage> {
         Box::pin(async move {
-            let (keys, next) = self.scan_for_bans(from).await?;
-            let found: Vec<Option<Vec<u8>>> =
-                try_join_all(keys.iter().map(|key| self.on_key("GET", key, &[], patience()))).await?;
+            let KeyPage { keys, next } = self.scan("*:ban*", Key::is_ban, from).await?;
+            let found = try_join_all(keys.iter().map(|(key, _)| self.get(key, patience()))).await?;
             let marks = keys
                 .into_iter()
                 .zip(found)
-                .filter_map(|(key, value)| Some((key, values::list_state(value.as_deref()).ok()?)));
+                .filter_map(|((key, _), value)| Some((key, values::list_state(value.as_deref()).ok()?)));
             Ok(BanPage { marks: marks.collect(), next })
         })
     }
 
+    fn find_keys<'a>(&'a self, prefix: &'a str, from: Cursor) -> Call<'a, KeyPage> {
+        // A `?` matches the character that it replaces, which would have a meaning in a pattern.
+        let pattern = format!("*}}:{}*", prefix.replace(['*', '[', '\\'], "?"));
+        Box::pin(async move { self.scan(&pattern, |key| key.name().starts_with(prefix), from).await })
+    }
+
     fn remove_mark<'a>(&'a self, key: &'a Key) -> Call<'a, bool> {
-        Box::pin(self.on_key("DEL", key, &[], patience()))
+        Box::pin(async move {
+            let was_there = self.on_key("DEL", key, &[], patience()).await?;
+            self.announce(Event::Lifted { key: key.name().into() });
+            if was_there && key.has_digest() {
+                self.on_key::<()>("DEL", &key.secret_label(), &[], patience()).await?;
+            }
+            Ok(was_there)
+        })
+    }
+
+    fn secret_of<'a>(&'a self, ban: &'a Key) -> Call<'a, Option<String>> {
+        Box::pin(async move { self.on_key("GET", &ban.secret_label(), &[], patience()).await })
+    }
+
+    fn time_to_spread(&self) -> Duration {
+        self.deployment.cache.as_ref().map_or(Duration::ZERO, |cache| cache.time_to_spread())
+    }
+
+    fn document<'a>(&'a self, name: &'a str) -> Call<'a, Option<String>> {
+        Box::pin(async move { self.on_key("GET", &Key::own(name, 0), &[], patience()).await })
+    }
+
+    fn replace_document<'a>(&'a self, name: &'a str, old: Option<&'a str>, new: &'a str) -> Call<'a, bool> {
+        Box::pin(async move {
+            self.replace(&Key::own(name, 0), old.map(str::as_bytes), &(new.into(), Time::NEVER), None, patience()).await
+        })
     }
 }

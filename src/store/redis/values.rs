@@ -1,8 +1,8 @@
-//! Reads what the script stores.
+//! The values that the scripts store.
 
 use rmp::Marker;
 
-use super::keyspace::Keyspace;
+use super::{arguments::Packer, keyspace::Keyspace};
 use crate::{
     limit::{Algorithm, Malformed, State, Time},
     store::Receipts,
@@ -19,6 +19,20 @@ pub fn counter_state(algorithm: &Algorithm, value: Option<&[u8]>) -> Result<Stat
 /// A MessagePack list of whole numbers.
 pub fn list_state(value: Option<&[u8]>) -> Result<State, Malformed> {
     value.map_or(Ok(State::new()), |bytes| exact(list(bytes)))
+}
+
+/// The value that [`counter_state`] reads.
+pub fn counter_value(algorithm: &Algorithm, state: &[u64]) -> Vec<u8> {
+    match (algorithm, state) {
+        (Algorithm::Fixed { .. }, [count]) => count.to_string().into(),
+        _ => list_value(state),
+    }
+}
+
+pub fn list_value(state: &[u64]) -> Vec<u8> {
+    let mut packed = Packer::with_capacity(1 + 9 * state.len());
+    packed.list(state);
+    packed.0.into_vec()
 }
 
 /// A MessagePack list: the times of the charges and of the latest renewal, then each one's key and amount.

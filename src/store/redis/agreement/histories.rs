@@ -88,7 +88,7 @@ fn charge(index: usize, limit: Limit, period: Duration, steady: bool) -> impl St
     };
     let effect = prop_oneof![
         6 => Just(if limit.bans.is_some() { Effect::Attempt } else { Effect::Charge }),
-        1 => select(vec![Effect::Attempt, Effect::GiveBack, Effect::Clear, Effect::Note]),
+        1 => select(vec![Effect::Attempt, Effect::Add, Effect::GiveBack, Effect::Clear, Effect::Note]),
         2 => (0..3_u64).prop_map(|steps_back| Effect::Refund(Time(steps_back))),
     ];
     let flags = (weighted(0.5), weighted(0.2), weighted(0.3), weighted(0.15));

@@ -4,7 +4,7 @@ local ALGORITHMS = { fixed, sliding, rate, distinct, mark, concurrent }
 local DISTINCT = 4
 local DECIDE, DRY_RUN = 1, 3
 -- The first two roles can refuse a request.
-local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND, NOTE = 1, 2, 3, 4, 5, 6, 8
+local CHARGE, ATTEMPT, OBSERVED_CHARGE, OBSERVED_ATTEMPT, GIVE_BACK, REFUND, NOTE, ADD = 1, 2, 3, 4, 5, 6, 8, 9
 -- The fields of a decision's extra, and of a charge's.
 local TICKET_KEY, LIFETIME, MAX_DELAY = 0, 1, 2
 local BAN_KEY, PASS_KEY, GRANT, CHARGED_AT, RECEIPT, BAN_TERMS = 0, 1, 2, 3, 4, 5
@@ -124,7 +124,7 @@ local function decide(at, last)
   for i = at + 4, last, 4 do
     local key, cost, role, extra = decisions[i], decisions[i + 1], decisions[i + 2], decisions[i + 3]
     local attempt, room = role == ATTEMPT or role == OBSERVED_ATTEMPT, rooms[i - at]
-    local counts = attempt or (passed and room and (role == CHARGE or role == OBSERVED_CHARGE))
+    local counts = attempt or (passed and (room and (role == CHARGE or role == OBSERVED_CHARGE) or role == ADD))
     if extra > 0 then
       local may_count, clears = change_marks(extra, attempt, room, bans[i - at])
       counts = counts and may_count
@@ -140,7 +140,9 @@ local function decide(at, last)
     if counts and cost > 0 then
       local limit = limit_of[key]
       used[key], changed[key] = ALGORITHMS[limit[1]].charge(used[key], cost, states[key], limit, now), true
-    elseif passed and role >= GIVE_BACK and role ~= NOTE then
+    elseif counts and role == ADD then
+      changed[key] = changed[key] or used[key] > 0
+    elseif passed and role >= GIVE_BACK and role < NOTE then
       release(key, cost, role, extra)
     end
   end
@@ -167,4 +169,4 @@ end
 for own, receipts in pairs(tickets) do
   call('SET', keys[extras[own + TICKET_KEY]], receipts, 'PXAT', expiry(now + extras[own + LIFETIME]))
 end
-return cmsgpack.pack(now, table.concat(verdicts), values)
+return cmsgpack.pack(now, table.concat(verdicts), values, restored)

@@ -1,0 +1,102 @@
+//! What is recorded of one limit, so that a later policy can go on with its counters.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::tz::TimeZone;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    limit::{Algorithm, Calendar, Period, Time, Transition, Window},
+    policy::{Limit, Policy, Rule},
+    store::Place,
+};
+
+/// A removed limit's name is remembered for twice its period, or for this long if that is longer.
+const MIN_RETIREMENT: Duration = Duration::from_hours(24);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    pub declared: String,
+    pub stored: String,
+    /// The rule's key and the limit's scope. A change to either starts new counters under the same name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keyed_by: Option<String>,
+    /// The N of `rate: N/PERIOD`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timezone: Option<String>,
+    /// After a change of time zone: the start and end of the window that was running, and the next one's end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transition: Option<[u64; 3]>,
+    pub period_seconds: u64,
+    /// The limit has been removed, and is remembered until then in case it comes back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retired_until: Option<u64>,
+    /// For a counter that was found with no record: the starts of its windows.
+    #[serde(skip)]
+    pub window_starts: Vec<Time>,
+}
+
+impl Entry {
+    pub fn of(policy: &Policy, rule: &Rule, limit: &Limit) -> Self {
+        let scope = if limit.place == Place::Region { " in a region" } else { "" };
+        Self {
+            declared: limit.key_stem.clone(),
+            keyed_by: Some(format!("{}{scope}", rule.describe_key(&policy.schema))),
+            rate: matches!(limit.algorithm, Algorithm::Rate { .. }).then_some(limit.amount),
+            timezone: local_calendar(limit).and_then(|(_, zone)| zone.iana_name()).map(String::from),
+            period_seconds: limit.period.map_or(0, |period| period.length().as_secs()),
+            ..Self::default()
+        }
+    }
+
+    /// The window that is running goes on to its end, whatever the new time zone.
+    pub fn continue_from(&mut self, earlier: &Self, limit: &Limit, now: Time) {
+        self.stored.clone_from(&earlier.stored);
+        let Some((period, zone)) = local_calendar(limit) else {
+            return;
+        };
+        let calendar = Calendar::Local { period, zone: zone.clone() };
+        self.transition = if earlier.timezone == self.timezone {
+            earlier.transition.filter(|&[.., end]| now.0 < end)
+        } else {
+            let running =
+                earlier.running_window(period, &calendar, now).filter(|&window| window != calendar.window(now));
+            running.map(|running| [running.start.0, running.end.0, Transition::after(running, &calendar).end.0])
+        };
+    }
+
+    fn running_window(&self, period: Period, new: &Calendar, now: Time) -> Option<Window> {
+        if let Some(zone) = &self.timezone {
+            return Some(self.with_transition(Calendar::Local { period, zone: TimeZone::get(zone).ok()? }).window(now));
+        }
+        if self.window_starts.iter().any(|&start| new.window(start).start == start) {
+            return None;
+        }
+        // A key tells only its window's start, so the end is taken to be shifted as far.
+        let start = self.window_starts.iter().copied().max()?;
+        let nearest = new.window(start + period.length() / 2);
+        Some(Window { start, end: start + nearest.end.since(nearest.start) }).filter(|window| now < window.end)
+    }
+
+    pub fn with_transition(&self, calendar: Calendar) -> Calendar {
+        let Some([start, running_end, end]) = self.transition.map(|times| times.map(Time)) else {
+            return calendar;
+        };
+        Calendar::Changed(Arc::new((Transition { running: Window { start, end: running_end }, end }, calendar)))
+    }
+
+    pub fn retired(&self, now: Time) -> Self {
+        let until = now + Duration::from_secs(self.period_seconds.saturating_mul(2)).max(MIN_RETIREMENT);
+        Self { retired_until: self.retired_until.or(Some(until.0)), window_starts: Vec::new(), ..self.clone() }
+    }
+}
+
+fn local_calendar(limit: &Limit) -> Option<(Period, &TimeZone)> {
+    match &limit.algorithm {
+        Algorithm::Fixed { calendar: Calendar::Local { period, zone }, .. } => Some((*period, zone)),
+        _ => None,
+    }
+}

@@ -1,0 +1,27 @@
+//! What instances tell each other through Redis, so that each one's cache stays true.
+
+use serde::{Deserialize, Serialize};
+
+/// A stored format. Each event names its key, and times are microseconds on Redis's clock.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Banned {
+        key: String,
+        until: u64,
+        strikes: u64,
+    },
+    Lifted {
+        key: String,
+    },
+    /// A counter was emptied on purpose.
+    Cleared {
+        key: String,
+        at: u64,
+    },
+    /// A budget's counter was missing, and has been written. Any spend seen before then was lost.
+    Created {
+        key: String,
+        at: u64,
+    },
+}

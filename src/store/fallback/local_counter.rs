@@ -1,0 +1,138 @@
+//! One counter that this instance has charged without Redis.
+
+use std::num::NonZeroU32;
+
+use crate::{
+    limit::{Algorithm, Counter, Malformed, State, Time},
+    store::{Charge, Effect, Key, OnStoreError},
+};
+
+pub struct LocalCounter {
+    key: Key,
+    algorithm: Algorithm,
+    vital: bool,
+    /// What Redis last showed, and when.
+    base: (State, Time),
+    /// This instance's charges that are on their way to Redis.
+    sent: State,
+    /// Those that have yet to be sent. Slots are never sent, since only this instance can free them.
+    unsent: State,
+    /// It was emptied here, and Redis has yet to follow.
+    cleared: bool,
+    changed: Time,
+}
+
+/// A [`LocalCounter`] at one moment.
+pub struct Counts {
+    /// All that this instance knows to have been counted.
+    pub known: Counter,
+    /// The count if every other instance has admitted as much as this one. A cost that fits here is
+    /// within this instance's share.
+    pub estimate: Counter,
+    /// What Redis has yet to be sent.
+    pub unsent: Counter,
+}
+
+impl LocalCounter {
+    pub fn new(charge: &Charge, base: State, now: Time) -> Self {
+        Self {
+            key: charge.key.clone(),
+            algorithm: charge.algorithm.clone(),
+            vital: charge.vital,
+            base: (base, Time(0)),
+            sent: State::new(),
+            unsent: State::new(),
+            cleared: false,
+            changed: now,
+        }
+    }
+
+    pub fn shard(&self) -> usize {
+        self.key.shard()
+    }
+
+    /// Takes on the numbers of a policy that was reloaded.
+    pub fn follow(&mut self, charge: &Charge) {
+        self.algorithm.clone_from(&charge.algorithm);
+    }
+
+    pub fn open(&self, instances: NonZeroU32, now: Time) -> Result<Counts, Malformed> {
+        let own_algorithm = self.algorithm.for_one_of(instances);
+        let own = |state: &[u64]| Counter::open(&own_algorithm, state, now);
+        let (sent, mut unsent) = (own(&self.sent)?, own(&self.unsent)?);
+        let with_own = |times: u64| {
+            let mut counter = Counter::open(&self.algorithm, &self.base.0, now)?;
+            counter.merge(&sent, times);
+            counter.merge(&unsent, times);
+            Ok(counter)
+        };
+        let (known, estimate) = (with_own(1)?, with_own(instances.get().into())?);
+        if unsent.used() == 0 {
+            unsent = own(&estimate.empty_successor())?;
+        }
+        Ok(Counts { known, estimate, unsent })
+    }
+
+    pub fn set_unsent(&mut self, unsent: &Counter) {
+        if let Some(record) = unsent.record() {
+            (self.unsent, self.changed) = (record.state, unsent.now());
+        }
+    }
+
+    pub fn clear(&mut self, now: Time) {
+        self.forget(now);
+        (self.base.0, self.unsent, self.cleared, self.changed) = (State::new(), State::new(), true, now);
+    }
+
+    /// Forgets what was counted up to the time `cleared`.
+    pub fn forget(&mut self, cleared: Time) {
+        if self.base.1 <= cleared {
+            self.base = (State::new(), cleared);
+        }
+        if self.changed <= cleared {
+            (self.sent, self.unsent) = (State::new(), State::new());
+        }
+    }
+
+    pub fn observe(&mut self, in_redis: &Counter) {
+        if self.base.1 <= in_redis.now() && !self.cleared {
+            self.base = (in_redis.snapshot().state, in_redis.now());
+        }
+    }
+
+    /// Whether it holds nothing that Redis lacks.
+    pub fn is_settled(&self, instances: NonZeroU32, now: Time) -> bool {
+        let is_empty = |counts: Counts| counts.unsent.used() == 0;
+        !self.cleared && self.sent.is_empty() && self.open(instances, now).ok().is_none_or(is_empty)
+    }
+
+    /// The charges that give Redis what it lacks, and the time after which they no longer count.
+    pub fn begin_sending(&mut self, instances: NonZeroU32, now: Time) -> Option<(Vec<Charge>, Time)> {
+        let unsent = self.open(instances, now).ok().filter(|_| !self.algorithm.has_slots())?.unsent;
+        let charge = |effect, cost| Charge {
+            effect,
+            enforced: false,
+            vital: self.vital,
+            on_store_error: OnStoreError::Allow,
+            ..Charge::new(self.key.clone(), self.algorithm.clone(), cost)
+        };
+        let clear = std::mem::take(&mut self.cleared).then(|| charge(Effect::Clear, 0));
+        let charges: Vec<_> =
+            clear.into_iter().chain(unsent.costs().into_iter().map(|cost| charge(Effect::Add, cost))).collect();
+        let expires = if unsent.used() > 0 { unsent.snapshot().expires } else { self.expires(now) };
+        (!charges.is_empty()).then(|| {
+            self.sent = std::mem::take(&mut self.unsent);
+            (charges, expires)
+        })
+    }
+
+    /// Redis's reply has shown the count with the charges that were sent.
+    pub fn finish_sending(&mut self) {
+        self.sent.clear();
+    }
+
+    /// A fixed window's counter ends with its window. Any other stays until it is settled.
+    pub fn expires(&self, now: Time) -> Time {
+        self.algorithm.window(now).map_or(Time::NEVER, |window| window.end)
+    }
+}

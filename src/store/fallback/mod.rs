@@ -1,0 +1,138 @@
+//! A layer that follows each charge's `on_store_error` when Redis fails or is late.
+//!
+//! Redis's replies keep a [`Cache`] of counts and bans up to date. Without an answer, an instance goes
+//! on from there with its share of what remained. [`CacheSync`] later writes back what it admitted.
+
+mod cache;
+mod decide;
+mod events;
+mod in_flight;
+mod local_counter;
+mod snapshots;
+mod sync;
+mod tickets;
+mod write_back;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub use self::{cache::Cache, sync::CacheSync};
+pub(super) use self::{cache::Observed, events::Event, snapshots::Floor};
+use super::{Call, Key, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError, ready};
+use crate::throttle::Throttle;
+
+pub struct Fallback {
+    /// It settles the tickets that this process issued itself.
+    local: LocalTickets,
+}
+
+/// Settles what was charged in this process, whether or not Redis has it by now.
+struct LocalTickets {
+    primary: Arc<dyn Store>,
+    cache: Arc<Cache>,
+}
+
+impl Fallback {
+    pub fn new(primary: Arc<dyn Store>, cache: Arc<Cache>) -> Self {
+        Self { local: LocalTickets { primary, cache } }
+    }
+}
+
+impl Store for Fallback {
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
+        let LocalTickets { primary, cache } = &self.local;
+        Box::pin(async move {
+            if cache.refuses_despite_redis(plan) {
+                return cache.decide(plan);
+            }
+            let in_flight = cache.in_flight.enter(plan);
+            let readings = primary.apply(plan, deadline).await;
+            drop(in_flight);
+            readings.or_else(|error| {
+                report(&error, cache);
+                cache.decide(plan)
+            })
+        })
+    }
+
+    fn redeem(&self, ticket: Key, deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
+        Box::pin(async move {
+            let local = self.local.redeem(ticket.clone(), deadline).await?;
+            if local.is_empty() { self.local.primary.redeem(ticket, deadline).await } else { Ok(local) }
+        })
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool> {
+        Box::pin(async move {
+            Ok(self.local.renew(ticket, terms, deadline).await?
+                || self.local.primary.renew(ticket, terms, deadline).await?)
+        })
+    }
+
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>> {
+        Box::pin(async move {
+            match self.local.primary.swap(key, note, lifetime, deadline).await {
+                Err(_) => self.local.swap(key, note, lifetime, deadline).await,
+                swapped => swapped,
+            }
+        })
+    }
+
+    fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
+        if readings.iter().flatten().all(|reading| reading.stand_in) {
+            self.local.undo(plan, readings, deadline)
+        } else {
+            self.local.primary.undo(plan, readings, deadline)
+        }
+    }
+}
+
+impl Store for LocalTickets {
+    /// If Redis is still away, the part of a refund that it would have to make is lost.
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
+        Box::pin(async move {
+            let (readings, for_redis) = self.cache.settle(plan)?;
+            if !for_redis.charges.is_empty() {
+                self.primary.apply(&for_redis, deadline).await.ok();
+            }
+            Ok(readings)
+        })
+    }
+
+    fn redeem(&self, ticket: Key, _deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
+        ready(self.cache.redeem(&ticket).map(|receipts| Redeemed { receipts, store: self }).into_iter().collect())
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, _deadline: Instant) -> Call<'a, bool> {
+        ready(self.cache.renew(ticket, terms))
+    }
+
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        _deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>> {
+        ready(self.cache.swap(key, note, lifetime))
+    }
+}
+
+fn report(error: &StoreError, cache: &Cache) {
+    static LOG: Throttle = Throttle::occasional();
+    metrics::counter!("tidegate_store_errors_total", "cause" => error.cause()).increment(1);
+    if matches!(error, StoreError::TimedOut | StoreError::Overloaded) {
+        cache.count_late_decision();
+    }
+    if let Some(suppressed) = LOG.admit() {
+        tracing::warn!(%error, suppressed, "a decision fell back on `on_store_error`");
+    }
+}

@@ -1,0 +1,163 @@
+//! The task that keeps an instance's cache and Redis in step, off the request path.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio::{sync::watch, task::JoinHandle};
+
+use super::{cache::Cache, write_back::WriteBack};
+use crate::{
+    limit::{Mark, Time, micros},
+    store::{
+        Charge, Mode, Plan, RedisStore, Store, StoreError, Upkeep, patience,
+        redis::{Heartbeat, LogPosition},
+    },
+    throttle::Throttle,
+};
+
+/// In each interval, all instances together read this many of their budgets and as many other counters again.
+const REFRESHED_BY_ALL: usize = 512;
+const MIN_REFRESHED: usize = 8;
+const MAX_READS_IN_A_PLAN: usize = 512;
+/// Decisions that are late for this long, with no pause as long as the second, are logged as sustained.
+const SUSTAINED: Duration = Duration::from_secs(5);
+const CALM: Duration = Duration::from_secs(2);
+/// All instances' searches for bans together take about this fraction of Redis's time.
+const SEARCH_FRACTION: u32 = 4;
+
+pub struct CacheSync {
+    cache: Arc<Cache>,
+    redis: RedisStore,
+    /// The `store` label in metrics.
+    store_name: &'static str,
+    position: LogPosition,
+    write_back: WriteBack,
+    /// `None` while the bans that stand have yet to be searched for.
+    ban_search: Option<JoinHandle<()>>,
+    /// When the present run of late decisions began, when it had its latest, and how many it has had.
+    lateness: Option<(Instant, Instant, u64)>,
+}
+
+impl CacheSync {
+    /// `redis` is of the deployment that keeps `cache` up to date.
+    pub fn new(cache: Arc<Cache>, redis: RedisStore, store_name: &'static str) -> Self {
+        let (position, write_back) = Default::default();
+        Self { cache, redis, store_name, position, write_back, ban_search: None, lateness: None }
+    }
+
+    /// Runs until `stopping` changes, and then makes a last attempt to leave nothing behind.
+    pub async fn run(mut self, mut stopping: watch::Receiver<bool>) {
+        loop {
+            let has_written = self.round().await;
+            // More may be waiting to be written back, and each reply makes this instance's share more exact.
+            let pause = self.cache.sync_interval() / if has_written { 10 } else { 1 };
+            if tokio::time::timeout(pause, stopping.changed()).await.is_ok() {
+                while self.round().await {}
+                return;
+            }
+        }
+    }
+
+    /// Tells whether it wrote anything back.
+    pub async fn round(&mut self) -> bool {
+        let heard = self.exchange_events().await;
+        self.watch_lateness(heard.is_ok());
+        // A cluster's other nodes may be up.
+        if heard.is_err() && !self.redis.is_sharded() {
+            return false;
+        }
+        if self.cache.has_bans.load(Relaxed) {
+            self.ban_search.get_or_insert_with(|| tokio::spawn(learn_bans(self.cache.clone(), self.redis.clone())));
+        }
+        let mut reads = heard.unwrap_or_default();
+        reads.extend(self.stale_counters());
+        let reading = read(&self.redis, reads);
+        tokio::join!(self.write_back.round(&self.cache, &self.redis), reading).0
+    }
+
+    /// Returns reads that restore the budgets which Redis has lost.
+    async fn exchange_events(&mut self) -> Result<Vec<Charge>, StoreError> {
+        let own = std::mem::take(&mut self.cache.tables.lock().events);
+        let heard = self.redis.heartbeat(&mut self.position, &own).await;
+        let (tables, now) = (&mut *self.cache.tables.lock(), self.cache.now());
+        let Heartbeat { instances, events, has_missed_events, has_lost_data } =
+            heard.inspect_err(|_| drop(tables.events.splice(..0, own)))?;
+
+        self.cache.counted_instances.store(instances, Relaxed);
+        metrics::gauge!("tidegate_instances", "store" => self.store_name).set(self.cache.instances().get());
+        if (has_missed_events || has_lost_data)
+            && let Some(search) = self.ban_search.take()
+        {
+            search.abort();
+        }
+        let mut reads: Vec<_> = events.iter().filter_map(|event| tables.apply(event, now)).collect();
+        if has_lost_data {
+            reads = tables.snapshots.note_loss(now);
+        }
+        Ok(reads)
+    }
+
+    /// Other instances change counters too, and the nearer a count is to the truth, the nearer a share is.
+    fn stale_counters(&self) -> Vec<Charge> {
+        let instances = self.cache.counted_instances.load(Relaxed).max(1) as usize;
+        let most = (REFRESHED_BY_ALL / instances).max(MIN_REFRESHED);
+        let now = self.cache.now();
+        let stale = Time(now.0.saturating_sub(micros(self.cache.sync_interval() / 2)));
+        self.cache.tables.lock().snapshots.next_reads([most, if instances > 1 { most } else { 0 }], stale, now)
+    }
+
+    fn watch_lateness(&mut self, is_redis_up: bool) {
+        static LOG: Throttle = Throttle::new(1, Duration::from_mins(1));
+        let (late, now) = (self.cache.late_decisions.swap(0, Relaxed), Instant::now());
+        self.lateness.take_if(|&mut (_, latest, _)| !is_redis_up || now - latest > CALM);
+        if late > 0 && is_redis_up {
+            let (began, latest, decisions) = self.lateness.get_or_insert((now, now, 0));
+            (*latest, *decisions) = (now, *decisions + late);
+            if now - *began >= SUSTAINED && LOG.admit().is_some() {
+                tracing::error!(
+                    decisions,
+                    seconds = (now - *began).as_secs(),
+                    "Redis is up, but decisions keep missing their deadline and follow `on_store_error`; \
+                     add workers or instances, or raise the proxy's timeout and --store-timeout"
+                );
+            }
+        }
+    }
+}
+
+/// The replies go to the cache by themselves.
+async fn read(redis: &RedisStore, reads: Vec<Charge>) {
+    let mut by_shard = BTreeMap::<_, Vec<_>>::new();
+    for charge in reads {
+        by_shard.entry(redis.call_shard(charge.key.shard())).or_default().push(charge);
+    }
+    let parts = by_shard.values().flat_map(|reads| reads.chunks(MAX_READS_IN_A_PLAN));
+    let plans: Vec<_> = parts.map(|reads| Plan::of(reads.to_vec(), Mode::DryRun)).collect();
+    join_all(plans.iter().map(|plan| redis.apply(plan, patience()))).await;
+}
+
+/// Finds the bans that were set, and forgets those that were lifted, while this instance heard no events.
+async fn learn_bans(cache: Arc<Cache>, redis: RedisStore) {
+    let (began, mut next) = (cache.now(), Some((0, 0)));
+    while let Some(from) = next {
+        let asked = Instant::now();
+        let Ok(page) = redis.find_bans(from).await else {
+            tokio::time::sleep(cache.sync_interval()).await;
+            continue;
+        };
+        for (key, state) in &page.marks {
+            if let Ok(mark) = Mark::open(state, cache.now()) {
+                cache.observe_mark(key, &mark);
+            }
+        }
+        next = page.next;
+        if next.is_some() {
+            tokio::time::sleep(asked.elapsed() * SEARCH_FRACTION * cache.counted_instances.load(Relaxed)).await;
+        }
+    }
+    cache.tables.lock().marks.retain(cache.now(), |_, &mut (_, seen)| seen >= began);
+}

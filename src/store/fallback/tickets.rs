@@ -1,0 +1,55 @@
+//! The tickets and notes of decisions that were made in this process. No other instance knows them.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use super::cache::{Cache, Tables};
+use crate::{
+    limit::Time,
+    store::{Key, Plan, Readings, Receipts, Renewal, Renewing},
+};
+
+impl Cache {
+    pub(super) fn issue_ticket(&self, plan: &Plan, readings: &Readings, tables: &mut Tables, now: Time) {
+        if let Some((key, lifetime)) = &plan.ticket {
+            tables.tickets.write(key.name().as_bytes(), plan.receipts(readings, now), now + *lifetime, false, now);
+            self.has_tickets.store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn redeem(&self, ticket: &Key) -> Option<Receipts> {
+        self.has_tickets.load(Relaxed).then(|| self.tables.lock().tickets.take(ticket.name().as_bytes(), self.now()))?
+    }
+
+    /// Tells whether there is such a ticket.
+    pub(super) fn renew(&self, ticket: &Key, terms: Renewing<'_>) -> bool {
+        let (tables, now) = (&mut *self.tables.lock(), self.now());
+        let Some(receipts) = tables.tickets.take(ticket.name().as_bytes(), now) else {
+            return false;
+        };
+        let Renewal { lifetime, slots } = terms(&receipts);
+        for (key, amount, _) in slots {
+            if let Some(local) = tables.local_counters.get_mut(key.name().as_bytes(), now)
+                && let Ok(mut counts) = local.open(self.instances(), now)
+            {
+                counts.unsent.refund(amount, receipts.renewed);
+                counts.unsent.charge(amount);
+                local.set_unsent(&counts.unsent);
+            }
+        }
+        tables.tickets.write(
+            ticket.name().as_bytes(),
+            Receipts { renewed: now, ..receipts },
+            now + lifetime,
+            false,
+            now,
+        );
+        true
+    }
+
+    pub(super) fn swap(&self, key: &Key, note: &[u8], lifetime: Duration) -> Option<Vec<u8>> {
+        let (notes, now) = (&mut self.tables.lock().notes, self.now());
+        let earlier = notes.take(key.name().as_bytes(), now);
+        notes.write(key.name().as_bytes(), note.into(), now + lifetime, false, now);
+        earlier
+    }
+}

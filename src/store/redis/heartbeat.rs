@@ -1,0 +1,44 @@
+//! How instances learn their number, and each other's events, from Redis.
+
+use redis::Cmd;
+
+use super::{RedisStore, script};
+use crate::store::{Key, StoreError, fallback::Event, patience};
+
+/// How far one instance has read the log of events. `lua/heartbeat.lua` describes the numbers.
+#[derive(Default)]
+pub struct LogPosition {
+    epoch: u64,
+    read: u64,
+    counted_in: u64,
+}
+
+pub struct Heartbeat {
+    pub instances: u32,
+    /// Every instance's, this one's too, in order.
+    pub events: Vec<Event>,
+    /// Some expired before this instance could read them.
+    pub has_missed_events: bool,
+    /// The log has begun again, as after a restart with no persistence.
+    pub has_lost_data: bool,
+}
+
+impl RedisStore {
+    pub(in crate::store) async fn heartbeat(
+        &self,
+        position: &mut LogPosition,
+        own: &[Event],
+    ) -> Result<Heartbeat, StoreError> {
+        let own = if own.is_empty() { Vec::new() } else { serde_json::to_vec(own).unwrap_or_default() };
+        let arguments =
+            |command: &mut Cmd| _ = command.arg(position.epoch).arg(position.read).arg(position.counted_in).arg(&own);
+        let answer: Option<(u64, u64, u64, u32, bool, Vec<Vec<u8>>)> =
+            self.run(&script::HEARTBEAT, &[Key::own("events", 0)], arguments, patience()).await?;
+        let (epoch, read, counted_in, instances, has_missed_events, entries) = answer.ok_or(StoreError::TimedOut)?;
+
+        let has_lost_data = position.epoch != 0 && position.epoch != epoch;
+        *position = LogPosition { epoch, read, counted_in };
+        let events = entries.iter().flat_map(|entry| serde_json::from_slice::<Vec<_>>(entry).unwrap_or_default());
+        Ok(Heartbeat { instances, events: events.collect(), has_missed_events, has_lost_data })
+    }
+}

@@ -1,0 +1,148 @@
+//! A layer that moves a client's counts and marks to their names under a new secret, when it is next seen.
+//!
+//! The two names may lie on different nodes. So the old value is first merged into the new key, once,
+//! and only then deleted: a failure in between loses nothing.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::try_join_all;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{RedisStore, replace::Expiring, values};
+use crate::{
+    limit::{Algorithm, Counter, Malformed, Mark, Record, Time, Wait},
+    store::{Ban, Call, Charge, Key, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError, fallback::Event},
+};
+
+/// How long a ban's strikes are kept where the plan does not tell. Keeping them too long changes no verdict.
+const DEFAULT_STRIKE_LIFETIME: Duration = Duration::from_hours(366 * 24);
+
+pub struct Rekeying {
+    pub store: Arc<dyn Store>,
+    /// The Redis behind `store`.
+    pub redis: RedisStore,
+    /// It tells the present secret from others.
+    pub secret_id: String,
+}
+
+impl Rekeying {
+    async fn move_counter(&self, charge: &Charge, deadline: Instant) -> Result<(), StoreError> {
+        // Slots are freed under the name that their tickets hold.
+        if charge.algorithm.has_slots() || (charge.key.previous().is_none() && charge.previous_fingerprint.is_none()) {
+            return Ok(());
+        }
+        let (algorithm, now) = (&charge.algorithm, self.redis.now());
+        let in_window = |key: &Key| key.in_window(algorithm.window(now));
+        let old_key = charge.key.previous().map(in_window);
+        let old = match &old_key {
+            Some(key) => self.redis.get(key, deadline).await?,
+            None => None,
+        };
+        if old.is_none() && charge.previous_fingerprint.is_none() {
+            return Ok(());
+        }
+
+        let open = |value: Option<&[u8]>| Counter::open(algorithm, &values::counter_state(algorithm, value)?, now);
+        let merge = |found: Option<&[u8]>| {
+            let mut counter = open(found)?;
+            counter.merge(&open(old.as_deref())?, 1);
+            if let Some(fingerprint) = charge.previous_fingerprint {
+                counter.rename_value(fingerprint.get(), charge.cost);
+            }
+            Ok(counter.record().map(|record| stored(algorithm, &record)))
+        };
+        self.redis.update(&in_window(&charge.key), old.as_deref().map(xxh3_64), deadline, merge).await?;
+        if let (Some(key), Some(previous), Some(_)) = (&old_key, charge.key.previous(), old) {
+            self.remove(key, Event::Cleared { key: previous.name().into(), at: now.0 }, deadline).await?;
+        }
+        Ok(())
+    }
+
+    async fn move_mark(&self, plan: &Plan, index: usize, deadline: Instant) -> Result<(), StoreError> {
+        let key = &plan.marks[index];
+        let Some(old_key) = key.previous() else {
+            return Ok(());
+        };
+        let Some(old) = self.redis.get(old_key, deadline).await? else {
+            return Ok(());
+        };
+        let old = values::list_state(Some(&old)).and_then(|state| Mark::open(&state, self.redis.now()));
+        let old = old.map_err(|Malformed| StoreError::Malformed(old_key.name().into()))?.snapshot();
+
+        let bans = plan.charges.iter().filter_map(|charge| charge.ban.as_ref()).filter(|ban| ban.mark == index);
+        let lifetime = |ban: &Ban| ban.terms.as_ref().map_or(DEFAULT_STRIKE_LIFETIME, |terms| terms.forget_after);
+        let expires = old.expires + bans.map(lifetime).max().unwrap_or_default();
+        self.redis.merge_mark(key, &Record { expires, ..old }, deadline).await?;
+        self.remove(old_key, Event::Lifted { key: old_key.name().into() }, deadline).await
+    }
+
+    /// The event keeps every instance from putting the key back, or refusing by it.
+    async fn remove(&self, key: &Key, event: Event, deadline: Instant) -> Result<(), StoreError> {
+        self.redis.on_key::<()>("DEL", key, &[], deadline).await?;
+        self.redis.announce(event);
+        Ok(())
+    }
+
+    /// A digest does not tell which secret made it, so a key beside each ban does.
+    async fn label_ban(&self, ban: &Key, reading: &Reading, deadline: Instant) -> Result<(), StoreError> {
+        let expires = match reading.ban {
+            Some(Wait::For(lasts)) => reading.at + lasts,
+            Some(Wait::Never) => Time::NEVER,
+            None => return Ok(()),
+        };
+        let label = (self.secret_id.as_bytes().to_vec(), expires);
+        self.redis.update(&ban.secret_label(), None, deadline, |_| Ok(Some(label.clone()))).await
+    }
+}
+
+/// The scripts keep a log's expiry while it is busy, so it is set as late as they would set it.
+fn stored(algorithm: &Algorithm, record: &Record) -> Expiring {
+    let spare = match *algorithm {
+        Algorithm::Sliding { period, .. } | Algorithm::Distinct { period, .. } => period / 64,
+        _ => Duration::ZERO,
+    };
+    (values::counter_value(algorithm, &record.state), record.expires + spare)
+}
+
+impl Store for Rekeying {
+    fn apply<'a>(&'a self, plan: &'a Arc<Plan>, deadline: Instant) -> Call<'a, Readings> {
+        Box::pin(async move {
+            let counters = try_join_all(plan.charges.iter().map(|charge| self.move_counter(charge, deadline)));
+            let marks = try_join_all((0..plan.marks.len()).map(|index| self.move_mark(plan, index, deadline)));
+            tokio::try_join!(counters, marks)?;
+
+            let readings = self.store.apply(plan, deadline).await?;
+            for (charge, reading) in plan.charges.iter().zip(readings.iter().flatten()) {
+                if let Some(ban) = charge.ban.as_ref().map(|ban| &plan.marks[ban.mark]).filter(|ban| ban.has_digest()) {
+                    self.label_ban(ban, reading, deadline).await.ok();
+                }
+            }
+            Ok(readings)
+        })
+    }
+
+    fn redeem(&self, ticket: Key, deadline: Instant) -> Call<'_, Vec<Redeemed<'_>>> {
+        self.store.redeem(ticket, deadline)
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Key, terms: Renewing<'a>, deadline: Instant) -> Call<'a, bool> {
+        self.store.renew(ticket, terms, deadline)
+    }
+
+    fn swap<'a>(
+        &'a self,
+        key: &'a Key,
+        note: &'a [u8],
+        lifetime: Duration,
+        deadline: Instant,
+    ) -> Call<'a, Option<Vec<u8>>> {
+        self.store.swap(key, note, lifetime, deadline)
+    }
+
+    fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
+        self.store.undo(plan, readings, deadline)
+    }
+}

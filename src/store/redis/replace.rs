@@ -1,0 +1,83 @@
+//! Changes one key by reading it, and writing it only if it is still the same.
+//!
+//! It is for rare changes that the batch script cannot make.
+
+use std::time::Instant;
+
+use redis::Cmd;
+
+use super::{RedisStore, script, values};
+use crate::{
+    limit::{Clock, Malformed, Mark, Record, SystemClock, Time},
+    store::{Key, StoreError},
+};
+
+/// A value, and the time until which it matters.
+pub type Expiring = (Vec<u8>, Time);
+
+impl RedisStore {
+    /// Redis's time, as far as it is known.
+    pub(super) fn now(&self) -> Time {
+        self.deployment.cache.as_ref().map_or_else(|| SystemClock.now(), |cache| cache.now())
+    }
+
+    pub(super) async fn get(&self, key: &Key, deadline: Instant) -> Result<Option<Vec<u8>>, StoreError> {
+        self.on_key("GET", key, &[], deadline).await
+    }
+
+    /// Tells whether the key still held `found`. A change with the same `once` is made only once.
+    pub(super) async fn replace(
+        &self,
+        key: &Key,
+        found: Option<&[u8]>,
+        (value, expires): &Expiring,
+        once: Option<u64>,
+        deadline: Instant,
+    ) -> Result<bool, StoreError> {
+        let record = once.map(|_| Key::own(&format!("replaced:{:016x}", key.identity()), key.shard()));
+        let keys: Vec<_> = std::iter::once(key.clone()).chain(record).collect();
+        // As in the scripts, a key outlives its use by a second.
+        let expiry = if *expires >= Time::NEVER { 0 } else { expires.0 / 1000 + 1000 };
+        let arguments = |command: &mut Cmd| {
+            command.arg(found.unwrap_or_default()).arg(value).arg(expiry).arg(once.unwrap_or_default());
+        };
+        self.run(&script::REPLACE, &keys, arguments, deadline).await
+    }
+
+    /// `change` is given the key's value, and returns `None` to leave it. It is called again after a conflict.
+    pub(super) async fn update(
+        &self,
+        key: &Key,
+        once: Option<u64>,
+        deadline: Instant,
+        mut change: impl FnMut(Option<&[u8]>) -> Result<Option<Expiring>, Malformed> + Send,
+    ) -> Result<(), StoreError> {
+        loop {
+            let found = self.get(key, deadline).await?;
+            match change(found.as_deref()).map_err(|Malformed| StoreError::Malformed(key.name().into()))? {
+                Some(new) if !self.replace(key, found.as_deref(), &new, once, deadline).await? => {}
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    /// Makes a mark stand at least as long as `other` does.
+    pub(in crate::store) async fn merge_mark(
+        &self,
+        key: &Key,
+        other: &Record,
+        deadline: Instant,
+    ) -> Result<(), StoreError> {
+        let mut merged = None;
+        let merge = |found: Option<&[u8]>| {
+            let mark = merged.insert(Mark::open(&values::list_state(found)?, self.now())?);
+            mark.merge(other)?;
+            Ok(mark.record().map(|record| (values::list_value(&record.state), record.expires)))
+        };
+        self.update(key, None, deadline, merge).await?;
+        if let (Some(cache), Some(mark)) = (&self.deployment.cache, merged) {
+            cache.observe_mark(key, &mark);
+        }
+        Ok(())
+    }
+}
