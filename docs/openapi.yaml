@@ -481,6 +481,10 @@ components:
         id: { type: string, description: "Of a queued code's message" }
         expires_in: { type: integer, description: Seconds for which that code works }
         ticket: { type: string }
+        ignored:
+          description: The attribute names of a check that the policy does not declare. Absent if there are none
+          type: array
+          items: { type: string }
         bandwidth:
           type: object
           additionalProperties: false

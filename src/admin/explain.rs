@@ -104,18 +104,25 @@ pub async fn explain(
     let attributes = Attributes::new(&policy.schema, &request);
     let selection = engine.select(domain, &attributes);
     let rules = policy.rules.iter().enumerate().map(|(index, rule)| {
-        let (reason, key) =
-            (why_not(policy, index, &selection, &attributes), policy.describe_key(Some(rule), &request));
-        let standings = decision.standings.iter().filter(|standing| is_live && standing.rule_index == index);
-        let counters = standings.map(|standing| Counter { row: Row::of(standing, &key), fits: !standing.is_over() });
+        let reason = why_not(policy, index, &selection, &attributes);
+        let mut keys = policy.describe_keys(rule, &request);
+        if keys.is_empty() {
+            keys.push(policy.describe_key(Some(rule), &request));
+        }
+        let counters = rule.limits.iter().filter(|_| is_live).flat_map(|limit| {
+            let standings = decision.standings.iter().filter(move |standing| std::ptr::eq(standing.limit, limit));
+            standings
+                .zip(&keys)
+                .map(|(standing, key)| Counter { row: Row::of(standing, key), fits: !standing.is_over() })
+        });
         let (applies, counters) = (reason.is_none(), counters.collect());
-        RuleReport { name: rule.name.clone(), applies, reason, key: applies.then_some(key), counters }
+        RuleReport { name: rule.name.clone(), applies, reason, key: applies.then(|| keys.join(" and ")), counters }
     });
     Ok(Explanation {
         ruling: Ruling::of(&decision),
         tags: decision.tags().into_iter().map(String::from).collect(),
         attributes: policy.schema.iter().map(|(id, attribute)| as_read(id, attribute, &attributes)).collect(),
-        ignored: question.attributes.keys().filter(|name| policy.schema.find(name).is_none()).cloned().collect(),
+        ignored: policy.schema.undeclared(question.attributes.keys().map(String::as_str)),
         rules: rules.collect(),
     })
 }
@@ -140,7 +147,9 @@ fn as_read(id: AttributeId, attribute: &Attribute, attributes: &Attributes<'_>) 
     let kind = if attribute.kind == Kind::Secret { Kind::Secret } else { Kind::Text };
     let (value, state) = match attributes.get(id) {
         Ok([]) => (None, "missing"),
-        Ok(values) => (Some(values.iter().map(|value| kind.mask(&value.datum)).collect::<Vec<_>>().join(", ")), "read"),
+        Ok(values) => {
+            (Some(values.iter().map(|value| kind.mask(&value.datum)).collect::<Vec<_>>().join(" or ")), "read")
+        }
         Err(Unusable::Unreadable(_)) => (None, "unreadable"),
         Err(Unusable::Ambiguous(_)) => (None, "ambiguous"),
     };

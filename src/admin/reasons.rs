@@ -19,13 +19,16 @@ pub fn why_not(
         &Selection::Doubtful(unusable) => return Some(Flaw::from(unusable).describe(&policy.schema)),
         Selection::Rules { matches, .. } => matches,
     };
-    let replaces_it = |other: &&Rule| {
-        !other.shadow && other.replaces.contains(&index) && matches!(other.key_for(attributes), Ok(Some(_)))
-    };
+    let replaces_it = |other: &&Rule| other.replaces.contains(&index) && other.replaces_others(attributes);
+    // They are in the policy's order.
+    let from_here = &matches[matches.partition_point(|found| found.rule < index)..];
+    let mut keys = from_here.iter().take_while(|found| found.rule == index).map(|found| &found.key).peekable();
+    if keys.peek().is_some() {
+        return keys.find_map(|key| key.as_ref().err()).map(|flaw| flaw.describe(&policy.schema));
+    }
     Some(match rule.key_for(attributes) {
         Ok(None) => why_unmatched(policy, rule, attributes),
         Err(flaw) => flaw.describe(&policy.schema),
-        Ok(Some(_)) if matches.binary_search_by_key(&index, |found| found.rule).is_ok() => return None,
         Ok(Some(_)) => match policy.rules.iter().find(replaces_it) {
             Some(other) => format!("`{}` replaces it", other.name),
             None => "the request is on the `allow` list".into(),
@@ -44,7 +47,7 @@ fn why_unmatched(policy: &Policy, rule: &Rule, attributes: &Attributes<'_>) -> S
         );
     }
     match rule.key.iter().find(|choices| choices.iter().all(is_missing)) {
-        Some(choices) if rule.unless.holds(attributes) != Ok(true) => {
+        Some(choices) if rule.unless.always_holds(attributes) != Ok(true) => {
             format!("its key needs {}", policy.schema.either(choices))
         }
         _ => "`unless` matches".into(),

@@ -1,10 +1,12 @@
 //! What a request costs a limit.
 
+use smallvec::SmallVec;
+
 use super::keys::Namer;
 use crate::{
     limit::{MAX_COUNT, Money},
     policy::{CostSource, Flaw, IfMissing, Limit, Rule},
-    request::{Attributes, Cost, Datum, Unusable},
+    request::{AttributeId, Attributes, Cost, Datum, Unusable},
 };
 
 /// `None` where the limit has nothing to count. `callers` is the cost that the request states.
@@ -15,12 +17,6 @@ pub fn cost(
     attributes: &Attributes<'_>,
     namer: Namer<'_>,
 ) -> Result<Option<Cost>, Flaw> {
-    let value_of = |id| match attributes.get(id)? {
-        [] if rule.if_missing == IfMissing::Refuse => Err(Flaw::Missing(id)),
-        [] => Ok(None),
-        [value] => Ok(Some(&value.datum)),
-        _ => Err(Unusable::Ambiguous(id).into()),
-    };
     let whole = |amount: u64| match limit.budget {
         _ if amount > MAX_COUNT => Err(Flaw::Cost),
         // Past every budget, a cost need only stay so.
@@ -32,18 +28,61 @@ pub fn cost(
         // Only its ticket frees a slot.
         _ if callers.negative && limit.algorithm.has_slots() => return Ok(None),
         CostSource::Constant(amount) | CostSource::Reported { estimate: amount, .. } => *amount,
-        CostSource::Attribute(id) => whole(match value_of(*id)? {
-            Some(Datum::Text(digits)) => Cost::parse(digits).amount,
-            Some(Datum::Address(_)) => Cost::UNREADABLE.amount,
-            None => callers.amount,
+        CostSource::Attribute(id) => whole(highest(rule, *id, attributes, |value| match value {
+            Some(Datum::Text(digits)) => Ok(Cost::parse(digits).amount),
+            Some(Datum::Address(_)) => Ok(Cost::UNREADABLE.amount),
+            None => Ok(callers.amount),
+        })?)?,
+        CostSource::Prices(prices) => highest(rule, prices.by, attributes, |value| {
+            value.map_or(prices.default, |value| prices.of(value)).ok_or(Flaw::Unpriced(prices.by))
         })?,
-        CostSource::Prices(prices) => {
-            value_of(prices.by)?.map_or(prices.default, |value| prices.of(value)).ok_or(Flaw::Unpriced(prices.by))?
-        }
-        CostSource::DistinctValue(id) => match value_of(*id)? {
-            Some(value) if !callers.negative => namer.fingerprint(value),
+        CostSource::DistinctValue(id) => match fingerprint(rule, *id, attributes, namer)? {
+            Some(fingerprint) if !callers.negative => fingerprint,
             _ => return Ok(None),
         },
     };
     Ok(Some(Cost { amount, ..callers }))
+}
+
+/// A path with several readings costs as much as the dearest one that the rule matches.
+fn highest(
+    rule: &Rule,
+    id: AttributeId,
+    attributes: &Attributes<'_>,
+    cost_of: impl Fn(Option<&Datum<'_>>) -> Result<u64, Flaw>,
+) -> Result<u64, Flaw> {
+    values(rule, id, attributes)?.try_fold(0, |highest, value| Ok(cost_of(value?)?.max(highest)))
+}
+
+/// A path with several readings is a new value unless it has been seen with all of them.
+fn fingerprint(
+    rule: &Rule,
+    id: AttributeId,
+    attributes: &Attributes<'_>,
+    namer: Namer<'_>,
+) -> Result<Option<u64>, Flaw> {
+    let values = values(rule, id, attributes)?.filter_map(Result::transpose);
+    let mut fingerprints =
+        values.map(|value| Ok(namer.fingerprint(value?))).collect::<Result<SmallVec<[_; 1]>, Flaw>>()?;
+    fingerprints.sort_unstable();
+    fingerprints.dedup();
+    let combine = |all: u64, next: u64| namer.digester.fingerprint([all, next].map(u64::to_be_bytes).as_flattened());
+    Ok(fingerprints.into_iter().reduce(combine))
+}
+
+/// The attribute's one value, if it has any, in each reading of the path that the rule matches.
+fn values<'v, 'a>(
+    rule: &'v Rule,
+    id: AttributeId,
+    attributes: &'v Attributes<'a>,
+) -> Result<impl Iterator<Item = Result<Option<&'v Datum<'a>>, Flaw>>, Flaw> {
+    let values = attributes.get(id)?;
+    Ok(rule.readings(attributes).map(move |reading| {
+        let mut values = values.iter().filter(|value| value.is_in(reading));
+        match (values.next(), values.next()) {
+            (None, _) if rule.if_missing == IfMissing::Refuse => Err(Flaw::Missing(id)),
+            (value, None) => Ok(value.map(|value| &value.datum)),
+            _ => Err(Unusable::Ambiguous(id).into()),
+        }
+    }))
 }

@@ -3,6 +3,7 @@
 use crate::{
     limit::{MAX_COUNT, Money},
     policy::Limit,
+    request::Decimal,
 };
 
 /// Names and decimal numbers. In names, letter case does not matter, nor whether `-` or `_` joins words.
@@ -50,25 +51,5 @@ impl Usage {
 
 /// Further decimals round it up, so that nothing is free. It stops at [`MAX_COUNT`].
 fn scaled_up(number: &[u8], decimals: usize) -> Option<u64> {
-    let number = str::from_utf8(number).ok()?.trim();
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    if whole.is_empty() || !whole.bytes().chain(fraction.bytes()).all(|digit| digit.is_ascii_digit()) {
-        return None;
-    }
-    let (kept, beyond) = fraction.split_at(fraction.len().min(decimals));
-    let amount = format!("{whole}{kept:0<decimals$}").parse().unwrap_or(MAX_COUNT).min(MAX_COUNT);
-    Some(amount + u64::from(beyond.contains(|digit| digit != '0')))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn numbers_are_read_exactly_or_rounded_up() {
-        let read = |number: &str| scaled_up(number.as_bytes(), 6);
-        assert_eq!([" 2", "0.045", "0.00000010", "1.2500000"].map(read), [2_000_000, 45_000, 1, 1_250_000].map(Some));
-        assert_eq!(read(&"9".repeat(30)), Some(MAX_COUNT));
-        assert_eq!(["", "-", "-1", "1,5", "1e-5", "0.é"].map(read), [None; 6]);
-    }
+    Decimal::parse(number).map(|number| number.scaled_up(decimals).min(MAX_COUNT))
 }

@@ -19,10 +19,20 @@ pub enum Patterns {
 }
 
 impl Condition {
-    /// An error only where the answer depends on a value that cannot be used.
+    /// Whether it holds in any reading of the path, which is enough for a limit or a block. An
+    /// error only where the answer depends on a value that cannot be used.
     pub fn holds(&self, attributes: &Attributes<'_>) -> Result<bool, Unusable> {
+        settle(true, attributes.readings().map(|reading| self.holds_in(reading, attributes)))
+    }
+
+    /// Whether it holds in every reading of the path, as an exemption must.
+    pub fn always_holds(&self, attributes: &Attributes<'_>) -> Result<bool, Unusable> {
+        settle(false, attributes.readings().map(|reading| self.holds_in(reading, attributes)))
+    }
+
+    pub fn holds_in(&self, reading: u32, attributes: &Attributes<'_>) -> Result<bool, Unusable> {
         let test = |(attribute, patterns): &(AttributeId, Patterns)| {
-            Ok(attributes.get(*attribute)?.iter().any(|value| patterns.matches(&value.datum)))
+            Ok(attributes.get(*attribute)?.iter().any(|value| value.is_in(reading) && patterns.matches(&value.datum)))
         };
         settle(true, self.alternatives.iter().map(|tests| settle(false, tests.iter().map(test))))
     }

@@ -1,4 +1,7 @@
 //! Which rules apply to a request, and under which key values.
+//!
+//! Servers read some paths in different ways. A block or a rule applies if any reading matches it.
+//! `allow`, `unless` and `replaces` exempt a request only if every reading earns that.
 
 use smallvec::SmallVec;
 
@@ -24,7 +27,7 @@ pub enum Blocker {
 }
 
 pub struct Match<'v, 'a> {
-    /// The rule's index.
+    /// The rule's index. A rule matches twice where readings of the path differ in its key's attributes.
     pub rule: usize,
     pub key: Result<KeyParts<'v, 'a>, Flaw>,
 }
@@ -78,7 +81,7 @@ impl Policy {
             Ok(false) => {}
         }
         // A doubtful value earns no exemption.
-        let exempt = self.allow.holds(attributes) == Ok(true);
+        let exempt = self.allow.always_holds(attributes) == Ok(true);
 
         let mut matches = SmallVec::<[Match<'_, '_>; 3]>::new();
         let mut replaced = Vec::new();
@@ -87,11 +90,18 @@ impl Policy {
             let Some(key) = rule.key_for(attributes).transpose() else {
                 continue;
             };
-            if key.is_ok() && !rule.shadow {
+            if !rule.replaces.is_empty() && rule.replaces_others(attributes) {
                 replaced.extend_from_slice(&rule.replaces);
             }
-            if (key.is_ok() || !rule.shadow) && (!exempt || rule.has_budget()) {
-                matches.push(Match { rule: index, key });
+            let has_key = key.is_ok();
+            let mut add = |key: Result<_, _>| {
+                if (key.is_ok() || !rule.shadow) && (!exempt || rule.has_budget()) {
+                    matches.push(Match { rule: index, key });
+                }
+            };
+            add(key);
+            if attributes.has_several_readings() && has_key {
+                rule.key_without_route(attributes).into_iter().for_each(add);
             }
         }
         replaced.sort_unstable();
@@ -108,22 +118,81 @@ impl Policy {
             _ => attributes.describe(address()),
         }
     }
+
+    /// The key values of each counter that one limit of the rule has for a request, masked and in
+    /// the order of the charges.
+    pub fn describe_keys(&self, rule: &Rule, request: &Request<'_>) -> Vec<String> {
+        let attributes = Attributes::new(&self.schema, request);
+        let keys = [rule.key_for(&attributes).transpose(), rule.key_without_route(&attributes)];
+        let mut described = Vec::new();
+        for key in keys.into_iter().flatten().flatten() {
+            let mut combinations = vec![Vec::new()];
+            for part in key {
+                let earlier = std::mem::take(&mut combinations);
+                for value in part.values {
+                    combinations.extend(earlier.iter().map(|start| [&start[..], &[(part.attribute, value)]].concat()));
+                }
+            }
+            described.extend(combinations.into_iter().map(|values| attributes.describe(values)));
+        }
+        described
+    }
 }
 
 impl Rule {
     /// `None` where the rule does not apply.
     pub fn key_for<'v, 'a>(&self, attributes: &'v Attributes<'a>) -> Result<Option<KeyParts<'v, 'a>>, Flaw> {
         let when = || self.when.as_ref().map_or(Ok(true), |when| when.holds(attributes));
-        let not_excepted = || self.unless.holds(attributes).map(|excepted| !excepted);
+        let not_excepted = || self.unless.always_holds(attributes).map(|excepted| !excepted);
         let matches = settle(false, std::iter::once_with(when).chain(std::iter::once_with(not_excepted)));
         if matches == Ok(false) {
             return Ok(None);
         }
 
-        let mut doubt = matches.err();
-        let mut parts = KeyParts::new();
+        match (self.key_among(attributes, |_| true), matches) {
+            (Ok(Some(_)) | Err(Flaw::Unusable(_)), Err(doubt)) => Err(doubt.into()),
+            (key, _) => key,
+        }
+    }
+
+    /// Whether the rules that it names are skipped: it enforces, and applies in every reading of the path.
+    pub fn replaces_others(&self, attributes: &Attributes<'_>) -> bool {
+        let has_key = |reading| {
+            let is_present = |&id: &AttributeId| has_value_in(reading, id, attributes);
+            self.key.iter().all(|choices| choices.iter().any(is_present))
+        };
+        !self.shadow
+            && self.when.as_ref().is_none_or(|when| when.always_holds(attributes) == Ok(true))
+            && self.unless.holds(attributes) == Ok(false)
+            && matches!(self.key_among(attributes, |_| true), Ok(Some(_)))
+            && attributes.readings().all(has_key)
+    }
+
+    /// The readings of the path in which `when` may hold, for a rule that matches.
+    pub fn readings(&self, attributes: &Attributes<'_>) -> impl Iterator<Item = u32> {
+        attributes.readings().filter(|&reading| {
+            !attributes.has_several_readings()
+                || self.when.as_ref().is_none_or(|when| when.holds_in(reading, attributes) != Ok(false))
+        })
+    }
+
+    /// A route is the one attribute that only some readings may have. Where the key has used it, the
+    /// other readings fall back to the key's next choice, or lack a key.
+    fn key_without_route<'v, 'a>(&self, attributes: &'v Attributes<'a>) -> Option<Result<KeyParts<'v, 'a>, Flaw>> {
+        let key = self.key_among(attributes, |_| true).ok()??;
+        key.iter().find(|part| part.attribute == AttributeId::ROUTE)?;
+        self.readings(attributes).find(|&reading| !has_value_in(reading, AttributeId::ROUTE, attributes))?;
+        self.key_among(attributes, |id| id != AttributeId::ROUTE).transpose()
+    }
+
+    fn key_among<'v, 'a>(
+        &self,
+        attributes: &'v Attributes<'a>,
+        is_usable: impl Fn(AttributeId) -> bool,
+    ) -> Result<Option<KeyParts<'v, 'a>>, Flaw> {
+        let (mut parts, mut doubt) = (KeyParts::new(), None);
         for choices in &self.key {
-            match first_present(choices, attributes) {
+            match first_present(choices.iter().copied().filter(|&id| is_usable(id)), attributes) {
                 Ok(Some(part)) => parts.push(part),
                 Ok(None) if self.if_missing == IfMissing::Skip => return Ok(None),
                 Ok(None) => return Err(Flaw::Missing(choices[0])),
@@ -134,11 +203,15 @@ impl Rule {
     }
 }
 
+fn has_value_in(reading: u32, id: AttributeId, attributes: &Attributes<'_>) -> bool {
+    attributes.get(id).is_ok_and(|values| values.iter().any(|value| value.is_in(reading)))
+}
+
 fn first_present<'v, 'a>(
-    choices: &[AttributeId],
+    choices: impl Iterator<Item = AttributeId>,
     attributes: &'v Attributes<'a>,
 ) -> Result<Option<KeyPart<'v, 'a>>, Unusable> {
-    for &attribute in choices {
+    for attribute in choices {
         let values = attributes.get(attribute)?;
         if !values.is_empty() {
             return Ok(Some(KeyPart { attribute, values }));

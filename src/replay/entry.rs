@@ -10,7 +10,7 @@ use crate::{
     engine::Usage,
     limit::Time,
     policy::Outcome,
-    request::{Field, Request, Schema, Source},
+    request::{Decimal, Field, Request, Schema, Source},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,6 +99,11 @@ impl Entry {
         self.fields.is_empty()
     }
 
+    /// The memory that it takes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>() + self.text.capacity() + self.fields.capacity() * size_of::<(Role, Range<usize>)>()
+    }
+
     pub fn has(&self, role: Role) -> bool {
         self.fields.iter().any(|(known, _)| *known == role)
     }
@@ -155,6 +160,11 @@ impl Entry {
 
 pub fn number<T: std::str::FromStr>(digits: &[u8]) -> Option<T> {
     str::from_utf8(digits).ok()?.parse().ok()
+}
+
+/// Envoy may write a large one with an exponent.
+pub fn byte_count(text: &[u8]) -> Option<u64> {
+    Decimal::parse(text).map(|count| count.scaled_up(0))
 }
 
 /// Neighbouring lines often have the same time, so the last one is remembered.

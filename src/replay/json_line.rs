@@ -9,7 +9,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::entry::{Entry, Role, TimeReader, Vocabulary, folded, number};
+use super::entry::{Entry, Role, TimeReader, Vocabulary, byte_count, folded};
 use crate::request::scalar_text;
 
 /// For each fact its names, the most telling first.
@@ -36,6 +36,7 @@ const FACTS: [&[&str]; 10] = [
 const FORWARDED: usize = 6;
 /// Lines that each have names of their own must not fill the memory.
 const MAX_KNOWN_NAMES: usize = 1024;
+const MAX_KNOWN_NAME_BYTES: usize = 256;
 
 /// A field's fact with its rank there, and its role in the policy.
 type Meaning = (Option<(usize, usize)>, Option<Role>);
@@ -74,7 +75,7 @@ impl JsonReader {
         entry.set((!entry.has(Role::Target)).then_some(Role::Target), &target);
         entry.set_forwarded(&forwarded, vocabulary);
         entry.set_status(&status);
-        (entry.bytes_sent, entry.bytes_received) = (number(&sent), number(&received));
+        (entry.bytes_sent, entry.bytes_received) = (byte_count(&sent), byte_count(&received));
         (!entry.is_empty()).then_some(entry)
     }
 
@@ -88,7 +89,9 @@ impl JsonReader {
             .enumerate()
             .find_map(|(fact, names)| Some((fact, names.iter().position(|&known| known == folded)?)));
         let meaning = (fact, vocabulary.role(&folded).filter(|_| !matches!(fact, Some((FORWARDED, _)))));
-        self.meanings.extend((self.meanings.len() < MAX_KNOWN_NAMES).then(|| (name.to_owned(), meaning)));
+        if self.meanings.len() < MAX_KNOWN_NAMES && name.len() <= MAX_KNOWN_NAME_BYTES {
+            self.meanings.insert(name.to_owned(), meaning);
+        }
         meaning
     }
 }

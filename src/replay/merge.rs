@@ -18,9 +18,10 @@ use super::{
 use crate::limit::Time;
 
 /// Envoy logs a request at its end, with the time of its start. So lines wait this long for
-/// earlier ones, unless too many are waiting.
+/// earlier ones, unless too many lines or bytes are waiting.
 const DISORDER: Duration = Duration::from_mins(1);
 const MAX_WAITING: usize = 50_000;
+const MAX_WAITING_BYTES: usize = 32 << 20;
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const SHOWN_BYTES: usize = 200;
 
@@ -70,6 +71,7 @@ pub struct Merge {
     open: BTreeSet<(Time, usize)>,
     /// By time, and then in the order that they were read.
     waiting: BTreeMap<(Time, u64), Box<Entry>>,
+    waiting_bytes: usize,
     lines_read: u64,
     line: Vec<u8>,
     vocabulary: Arc<Vocabulary>,
@@ -82,7 +84,20 @@ impl Merge {
     pub fn new(logs: Vec<Log>, vocabulary: Arc<Vocabulary>) -> Self {
         let (waiting, line, times, json, troubles) = Default::default();
         let open = (0..logs.len()).map(|index| (Time(0), index)).collect();
-        Self { logs, open, waiting, lines_read: 0, line, vocabulary, times, json, troubles }
+        Self { logs, open, waiting, waiting_bytes: 0, lines_read: 0, line, vocabulary, times, json, troubles }
+    }
+
+    /// The next entries, up to `most` of them or until they take `most_bytes`. Empty only at the end.
+    pub fn batch(&mut self, most: usize, most_bytes: usize) -> Vec<Entry> {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while batch.len() < most
+            && bytes < most_bytes
+            && let Some(entry) = self.next()
+        {
+            bytes += entry.size();
+            batch.push(entry);
+        }
+        batch
     }
 
     pub fn into_troubles(self) -> Troubles {
@@ -122,15 +137,19 @@ impl Iterator for Merge {
         // Of the logs, the one that is furthest behind is read.
         while let Some(&(behind, index)) = self.open.first()
             && self.waiting.len() < MAX_WAITING
+            && self.waiting_bytes < MAX_WAITING_BYTES
             && self.waiting.first_key_value().is_none_or(|(&(earliest, _), _)| behind < earliest + DISORDER)
         {
             self.open.pop_first();
             if let Some(entry) = self.read_entry(index) {
                 self.open.insert((entry.time, index));
                 self.lines_read += 1;
+                self.waiting_bytes += entry.size();
                 self.waiting.insert((entry.time, self.lines_read), entry.into());
             }
         }
-        self.waiting.pop_first().map(|(_, entry)| *entry)
+        let (_, entry) = self.waiting.pop_first()?;
+        self.waiting_bytes -= entry.size();
+        Some(*entry)
     }
 }

@@ -35,9 +35,11 @@ use crate::{
     store::MemoryStore,
 };
 
-/// Which attributes a log holds is judged by this many of its first lines.
+/// Which attributes a log holds is judged by this many of its first lines, or by fewer long ones.
 const SAMPLED_LINES: usize = 10_000;
+const SAMPLED_BYTES: usize = 32 << 20;
 const BATCH: usize = 1024;
+const BATCH_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 struct LogClock(AtomicU64);
@@ -53,9 +55,9 @@ pub async fn replay(mut policy: Policy, logs: Vec<Log>) -> Report {
     let vocabulary = Arc::new(Vocabulary::of(&policy.schema));
     let (batches, parsed) = mpsc::sync_channel::<Vec<Entry>>(4);
     let mut merge = Merge::new(logs, vocabulary.clone());
-    let first: Vec<_> = merge.by_ref().take(SAMPLED_LINES).collect();
+    let first = merge.batch(SAMPLED_LINES, SAMPLED_BYTES);
     let reader = thread::spawn(move || {
-        let next_batch = || Some(merge.by_ref().take(BATCH).collect::<Vec<_>>()).filter(|batch| !batch.is_empty());
+        let next_batch = || Some(merge.batch(BATCH, BATCH_BYTES)).filter(|batch| !batch.is_empty());
         std::iter::from_fn(next_batch).try_for_each(|batch| batches.send(batch)).ok();
         merge.into_troubles()
     });

@@ -72,11 +72,20 @@ impl Tallies {
         let mut charges = decision.plan.charges.iter();
         for standings in decision.standings.chunk_by(|one, next| one.rule_index == next.rule_index) {
             let (rule, tally) = (standings[0].rule, &mut self.rules[standings[0].rule_index]);
-            let (describe, mut identity) = (|| policy.describe_key(Some(rule), request), 0);
-            for (standing, charge) in standings.iter().zip(&mut charges) {
+            // A path with several readings may have several counters for each limit.
+            let describe = |nth: usize| {
+                let key = policy.describe_keys(rule, request).into_iter().nth(nth);
+                key.unwrap_or_else(|| policy.describe_key(Some(rule), request))
+            };
+            let mut refused_key = None;
+            for (at, (standing, charge)) in standings.iter().zip(&mut charges).enumerate() {
                 let place = rule.limits.iter().position(|limit| std::ptr::eq(limit, standing.limit)).unwrap_or(0);
-                tally.peaks[place].add(standing.limit, charge, entry, now, describe);
-                identity = FixedState::default().hash_one(&charge.key.name()[charge.key.stem().len()..]);
+                let nth = standings[..at].iter().filter(|earlier| std::ptr::eq(earlier.limit, standing.limit)).count();
+                tally.peaks[place].add(standing.limit, charge, entry, now, || describe(nth));
+                if standing.verdict() != Verdict::Allow {
+                    let values = &charge.key.name()[charge.key.stem().len()..];
+                    refused_key.get_or_insert_with(|| (FixedState::default().hash_one(values), nth));
+                }
             }
             let refuses =
                 |shadow| standings.iter().any(|one| one.limit.shadow == shadow && one.verdict() != Verdict::Allow);
@@ -85,11 +94,11 @@ impl Tallies {
             tally.shadow += u64::from(refuses(true));
             tally.tagged +=
                 u64::from(standings.iter().any(|one| matches!(one.limit.action, Action::Tag) && one.is_over()));
-            if refuses(false) || refuses(true) {
+            if let Some((identity, nth)) = refused_key {
                 // Where all share one counter, the clients are the addresses.
                 let address = rule.key.is_empty().then(|| policy.describe_key(None, request));
                 let identity = address.as_ref().map_or(identity, |address| FixedState::default().hash_one(address));
-                tally.note_client(identity, || address.unwrap_or_else(describe));
+                tally.note_client(identity, || address.unwrap_or_else(|| describe(nth)));
             }
         }
     }

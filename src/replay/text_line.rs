@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use memchr::{memchr, memmem};
 use smallvec::SmallVec;
 
-use super::entry::{Entry, Role, TimeReader, Vocabulary, number};
+use super::entry::{Entry, Role, TimeReader, Vocabulary, byte_count, number};
 use crate::request::Kind;
 
 /// `ADDRESS - USER [TIME] "REQUEST" STATUS BYTES "REFERER" "AGENT"`, and perhaps `"X-FORWARDED-FOR"`.
@@ -20,7 +20,7 @@ pub fn combined(line: &[u8], vocabulary: &Vocabulary, times: &mut TimeReader) ->
     };
     entry.set_request_line(&unescaped(request));
     entry.set_status(status);
-    entry.bytes_sent = number(bytes);
+    entry.bytes_sent = byte_count(bytes);
     for (name, value) in ["referer", "user_agent", "x_forwarded_for"].into_iter().zip(headers) {
         if let Some(role) = vocabulary.role(name) {
             entry.set(role, &unescaped(value));
@@ -50,7 +50,7 @@ pub fn envoy(line: &[u8], vocabulary: &Vocabulary, times: &mut TimeReader) -> Op
     };
     entry.set_request_line(request);
     entry.set_status(status);
-    (entry.bytes_received, entry.bytes_sent) = (number(received), number(sent));
+    (entry.bytes_received, entry.bytes_sent) = (byte_count(received), byte_count(sent));
     entry.set_forwarded(forwarded, vocabulary);
     entry.set(vocabulary.role("user_agent"), agent);
     entry.set(Role::Host, host);

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{
     Attribute, AttributeId, Body, Field, Kind, Repeats, Request, Schema, Source, body, field_name::is_parameter,
-    location, pairs, phone,
+    location, other_readings, pairs, phone,
 };
 
 /// An attribute's value in its one spelling.
@@ -61,6 +61,16 @@ impl Origin {
 pub struct Value<'a> {
     pub datum: Datum<'a>,
     pub origin: Origin,
+    /// A bit for each reading of the path in which the request has this value.
+    readings: u32,
+}
+
+impl Value<'_> {
+    const IN_EVERY_READING: u32 = u32::MAX;
+
+    pub fn is_in(&self, reading: u32) -> bool {
+        self.readings >> reading & 1 == 1
+    }
 }
 
 /// Why an attribute that is present has no value that can be relied on.
@@ -77,17 +87,30 @@ pub struct Attributes<'a> {
     request: &'a Request<'a>,
     read: Box<[OnceCell<Result<Values<'a>, Unusable>>]>,
     missed_body: Cell<Option<AttributeId>>,
+    readings: Cell<u32>,
 }
 
 impl<'a> Attributes<'a> {
     pub fn new(schema: &'a Schema, request: &'a Request<'a>) -> Self {
-        Self { schema, request, read: schema.iter().map(|_| OnceCell::new()).collect(), missed_body: Cell::new(None) }
+        let read = schema.iter().map(|_| OnceCell::new()).collect();
+        Self { schema, request, read, missed_body: Cell::new(None), readings: Cell::new(1) }
     }
 
     /// The attribute's different values: none if it is missing, and several only where the
-    /// request may have several.
+    /// request may have several or its path has several readings. The resolved path's come first.
     pub fn get(&self, id: AttributeId) -> Result<&[Value<'a>], Unusable> {
         self.read[id.0].get_or_init(|| self.read(id)).as_deref().map_err(|&unusable| unusable)
+    }
+
+    /// Numbers the ways in which servers may read the path, from 0 for the resolved one. The path is
+    /// read only on demand, so the iterator finds more if a step reads it.
+    pub fn readings(&self) -> impl Iterator<Item = u32> {
+        (0..u32::BITS).take_while(|&reading| reading < self.readings.get())
+    }
+
+    /// Whether the path has been read, and has more than one reading.
+    pub fn has_several_readings(&self) -> bool {
+        self.readings.get() > 1
     }
 
     /// The client's address, if any rule has asked for it.
@@ -117,7 +140,7 @@ impl<'a> Attributes<'a> {
 
     fn read(&self, id: AttributeId) -> Result<Values<'a>, Unusable> {
         let attribute = &self.schema[id];
-        let mut found = Found { id, attribute, values: Values::new() };
+        let mut found = Found { id, attribute, values: Values::new(), readings: 1 };
         for field in self.supplied(attribute) {
             found.add(field.value.into(), field.part)?;
         }
@@ -139,9 +162,13 @@ impl<'a> Attributes<'a> {
         let several_allowed = (supplied && self.request.repeats == Repeats::EachCounts)
             || (!supplied
                 && matches!(attribute.sources[..], [Source::Routes | Source::Phone(_) | Source::Metadata { .. }]));
-        if values.len() > 1 && !several_allowed {
-            return Err(Unusable::Ambiguous(id));
+        if values.len() > 1 {
+            if !several_allowed && values.iter().filter(|value| value.is_in(0)).count() > 1 {
+                return Err(Unusable::Ambiguous(id));
+            }
+            values.sort_by_key(|value| value.readings.trailing_zeros());
         }
+        self.readings.set(self.readings.get().max(found.readings));
         Ok(values)
     }
 
@@ -159,7 +186,7 @@ impl<'a> Attributes<'a> {
             }
             Source::Phone(number) => self.get(*number)?.iter().try_for_each(|number| {
                 let part = part_of_phone(&number.datum, found.attribute.kind).ok_or(Unusable::Unreadable(found.id))?;
-                found.values.push(Value { datum: Datum::Text(part), origin: number.origin });
+                found.values.push(Value { datum: Datum::Text(part), ..*number });
                 Ok(())
             }),
             Source::Header(name) => request
@@ -209,7 +236,7 @@ impl<'a> Attributes<'a> {
             return None;
         };
         let (name, _) = self.schema.routes.iter().find(|(_, patterns)| patterns.matches(text))?;
-        Some(Value { datum: Datum::Text(name.as_bytes().into()), origin: path.origin })
+        Some(Value { datum: Datum::Text(name.as_bytes().into()), ..*path })
     }
 }
 
@@ -218,6 +245,8 @@ struct Found<'a> {
     id: AttributeId,
     attribute: &'a Attribute,
     values: Values<'a>,
+    /// The most that one of its paths has.
+    readings: u32,
 }
 
 impl<'a> Found<'a> {
@@ -226,10 +255,27 @@ impl<'a> Found<'a> {
         if raw.is_empty() {
             return Ok(());
         }
+        if self.attribute.kind == Kind::Path {
+            return self.add_path(&raw, Origin::of(part));
+        }
         match self.attribute.kind.normalise(raw).ok_or(Unusable::Unreadable(self.id))? {
             Datum::Text(text) if text.is_empty() => {}
-            datum => self.values.push(Value { datum, origin: Origin::of(part) }),
+            datum => self.values.push(Value { datum, origin: Origin::of(part), readings: Value::IN_EVERY_READING }),
         }
+        Ok(())
+    }
+
+    fn add_path(&mut self, target: &[u8], origin: Origin) -> Result<(), Unusable> {
+        let resolved = location::path(target);
+        let others = other_readings(target, &resolved).map_err(|_| Unusable::Ambiguous(self.id))?;
+        // Where another path of the request has more readings, the resolved one stands in the rest.
+        let mut rest = Value::IN_EVERY_READING;
+        for (reading, path) in (1..u32::BITS).zip(others) {
+            self.values.push(Value { datum: Datum::Text(path.into()), origin, readings: 1 << reading });
+            self.readings = self.readings.max(reading + 1);
+            rest &= !(1 << reading);
+        }
+        self.values.push(Value { datum: Datum::Text(resolved.into()), origin, readings: rest });
         Ok(())
     }
 }
@@ -250,6 +296,7 @@ fn merge_equal(values: &mut Values<'_>) {
         let equal = next.datum == kept.datum;
         if equal {
             kept.origin.among |= next.origin.among;
+            kept.readings |= next.readings;
         }
         equal
     });

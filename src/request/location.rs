@@ -13,6 +13,7 @@ pub fn query(target: &[u8]) -> &[u8] {
 
 /// The path of a request target: decoded, in lower case, with `//`, `.` and `..` resolved and no
 /// trailing slash. Some servers take `\` for `/`, and Java's drop each segment's `;parameters`.
+/// This reading does all of that; `readings.rs` finds the others.
 pub fn path(target: &[u8]) -> Vec<u8> {
     let raw = without_origin(before(target, memchr2(b'?', b'#', target)));
     let decoded = lowercase(percent_decode(raw).into());
@@ -45,7 +46,7 @@ pub fn host(authority: &[u8]) -> Cow<'_, [u8]> {
 }
 
 /// Lowers the letters of every script, and leaves bytes that are not UTF-8 as they are.
-fn lowercase(text: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
+pub fn lowercase(text: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
     if text.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
         return text;
     }
@@ -60,7 +61,7 @@ fn lowercase(text: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
 }
 
 /// Drops the scheme and host of a target in absolute form.
-fn without_origin(target: &[u8]) -> &[u8] {
+pub fn without_origin(target: &[u8]) -> &[u8] {
     match memmem::find(target, b"://") {
         Some(end) if end > 0 && target[..end].iter().all(u8::is_ascii_alphabetic) => {
             let rest = &target[end + 3..];

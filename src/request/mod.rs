@@ -5,6 +5,7 @@
 mod address;
 mod attributes;
 mod body;
+mod decimal;
 mod digest;
 mod field_name;
 mod forwarded;
@@ -12,6 +13,7 @@ mod kind;
 mod location;
 mod pairs;
 mod phone;
+mod readings;
 mod schema;
 mod wildcard;
 
@@ -22,11 +24,13 @@ use smallvec::SmallVec;
 pub use address::{AddressSet, canonical_network, is_internal};
 pub use attributes::{Attributes, Datum, Origin, Unusable, Value};
 pub use body::{Body, MAX_BODY_BYTES, scalar_text};
+pub use decimal::Decimal;
 pub use digest::Digester;
 pub use forwarded::ClientIp;
 pub use kind::{Kind, mask_phone};
 pub use pairs::{query_pairs, split_joined};
 pub use phone::{Region, country_of, digits_of};
+pub use readings::other_readings;
 pub use schema::{Attribute, AttributeId, Routes, Schema, Source};
 pub use wildcard::{Literal, Wildcards};
 
@@ -121,8 +125,7 @@ impl Cost {
     }
 
     pub fn parse(digits: &[u8]) -> Self {
-        let number = str::from_utf8(digits.trim_ascii()).ok().and_then(|digits| digits.parse().ok());
-        number.map_or(Self::UNREADABLE, Self::of)
+        Decimal::parse(digits).and_then(Decimal::count).map_or(Self::UNREADABLE, Self::of)
     }
 }
 

@@ -110,6 +110,13 @@ impl Schema {
         by(&|attribute| attribute.name == name).or_else(|| by(&|attribute| attribute.alias.as_deref() == Some(name)))
     }
 
+    /// Those of the names that no attribute has, in order. A request's values for them are ignored.
+    pub fn undeclared<'n>(&self, names: impl Iterator<Item = &'n str>) -> Vec<String> {
+        let mut undeclared: Vec<_> = names.filter(|name| self.find(name).is_none()).map(String::from).collect();
+        undeclared.sort_unstable();
+        undeclared
+    }
+
     /// `a|b`.
     pub fn either(&self, choices: &[AttributeId]) -> String {
         choices.iter().map(|&id| self[id].name.as_str()).collect::<Vec<_>>().join("|")

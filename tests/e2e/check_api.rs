@@ -1,8 +1,10 @@
-//! `POST /v1/check`.
+//! The check API.
+
+use std::collections::HashMap;
 
 use serde_json::json;
 
-use crate::rig::{http, per_user, tidegate::Tidegate};
+use crate::rig::{grpc, http, per_user, tidegate::Tidegate};
 
 #[test]
 fn the_answer_lists_the_limits_and_has_the_clients_status() {
@@ -39,6 +41,45 @@ fn it_takes_a_cost_a_dry_run_and_any_scalar() {
         let answer = ask(&format!(r#""attributes": {{"user": "a"}}, "cost": {cost}"#));
         assert_eq!((answer.status(), &answer.json()["decision"]), (400, &json!("invalid")), "{cost}");
     }
+}
+
+#[derive(prost::Message)]
+struct CheckRequest {
+    #[prost(string, tag = "1")]
+    domain: String,
+    #[prost(map = "string, string", tag = "2")]
+    attributes: HashMap<String, String>,
+}
+
+#[derive(prost::Message)]
+struct CheckResponse {
+    #[prost(string, repeated, tag = "13")]
+    ignored: Vec<String>,
+}
+
+#[test]
+fn the_answer_lists_the_names_that_were_ignored() {
+    let tidegate = Tidegate::on_memory(&per_user("{ sliding: 10/hour }"));
+    let attributes = json!({ "usr": "a", "User": "a", "path": "/", "remote_address": "192.0.2.1" });
+    let answer =
+        tidegate.post_check(&json!({ "domain": "quickstart", "attributes": attributes, "captcha_token": "t" }));
+    assert_eq!(answer.json()["ignored"], json!(["User", "usr"]));
+
+    let request = CheckRequest { domain: "quickstart".into(), attributes: serde_json::from_value(attributes).unwrap() };
+    let answer: CheckResponse =
+        grpc::Client::connect(tidegate.grpc).call("/tidegate.v1.Tidegate/Check", tonic::Request::new(request)).unwrap();
+    assert_eq!(answer.ignored, ["User", "usr"]);
+}
+
+#[test]
+fn a_usage_with_an_exponent_is_read_exactly() {
+    let tidegate = Tidegate::on_memory(&per_user("{ budget: 2000000/10y, cost: { reported: spend, estimate: 0 } }"));
+    for spend in ["1.23457e+06", "4.5E-5"] {
+        let report =
+            json!({ "ticket": tidegate.check_user("a").json()["ticket"], "status": 200, "usage": { "spend": spend } });
+        assert_eq!(http::post(tidegate.http, "/v1/report", report.to_string()).status(), 204);
+    }
+    assert_eq!(tidegate.check_user("a").json()["limits"][0]["remaining"], 765_429.999_955);
 }
 
 #[test]

@@ -24,6 +24,8 @@ fn it_says_why_each_rule_does_not_apply() {
         ("path=/API/x/ user=ada", 0, Value::Null),
         ("path=/other user=ada", 0, json!("`when` does not match path")),
         ("path=/api/health user=ada", 0, json!("`unless` matches")),
+        ("path=/api/x/..%2Fhealth user=ada", 0, Value::Null),
+        ("path=/api/x/..%2Fhealth", 0, json!("its key needs user")),
         ("path=/api/x", 0, json!("its key needs user")),
         ("path=/api/x user=acme", 0, json!("`partner` replaces it")),
         ("path=/api/x user=ada ip=192.0.2.10", 0, json!("the request is on the `allow` list")),
@@ -61,6 +63,18 @@ fn against_an_instance_it_shows_the_counters_and_charges_nothing() {
     instance.post_check(&json!({ "domain": "quickstart", "attributes": { "user": "ada", "path": "/api/y" } }));
     let answer = explain();
     assert_eq!((&answer["rule"], &answer["rules"][0]["counters"][0]["used"]), (&json!("api"), &json!(1)));
+}
+
+#[test]
+fn it_shows_each_reading_of_a_path_with_its_counter() {
+    let instance =
+        Tidegate::on_memory("domain: quickstart\nrules: [{ name: r, key: path, limits: [{ fixed: 5/10y }] }]");
+    instance.post_check(&json!({ "domain": "quickstart", "attributes": { "path": "/z" } }));
+    let answer = instance.ask("explain quickstart path=/api/../z");
+    assert_eq!(answer["attributes"][3], json!({ "name": "path", "value": "/z or /api/../z", "state": "read" }));
+    let counters =
+        answer["rules"][0]["counters"].as_array().unwrap().iter().map(|row| json!([row["key"], row["used"]]));
+    assert_eq!(counters.collect::<Value>(), json!([["path=/z", 1], ["path=/api/../z", 0]]));
 }
 
 #[test]

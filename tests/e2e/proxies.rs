@@ -2,11 +2,14 @@
 
 use serde_json::json;
 
-use crate::rig::{
-    app::App,
-    per_user,
-    proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy},
-    tidegate::Tidegate,
+use crate::{
+    rig::{
+        app::App,
+        per_user,
+        proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy},
+        tidegate::Tidegate,
+    },
+    support::process::eventually,
 };
 
 macro_rules! through_every_proxy {
@@ -35,6 +38,8 @@ through_every_proxy!(
     odd_bytes_and_huge_headers_are_counted,
     the_client_is_found_behind_trusted_proxies_only,
     the_request_is_read_in_one_spelling,
+    a_path_with_two_readings_is_limited_by_either,
+    a_usage_with_an_exponent_is_charged,
     a_repeated_header_is_no_fresh_counter,
     a_declared_source_of_ip_replaces_the_peer,
     it_fails_open_or_closed,
@@ -118,6 +123,47 @@ fn the_request_is_read_in_one_spelling(config: &str) {
     let ambiguous = proxy.get("/sms/send?u=ab&u=cd").send();
     assert_eq!(ambiguous.json()["error"], "invalid");
     assert_eq!(ambiguous.status(), if config == ENVOY_RLS { 429 } else { 400 });
+}
+
+fn a_path_with_two_readings_is_limited_by_either(config: &str) {
+    let policy = "domain: quickstart\nattributes: { user: { header: x-user-id } }\n\
+                  block: { path: /admin/* }\nallow: { path: /static/* }\n\
+                  rules: [{ name: r, when: { path: /api/* }, unless: { path: /api/health }, key: user, \
+                  limits: [{ sliding: 5/hour }] }]";
+    let (tidegate, app) = (Tidegate::on_memory(policy), App::start());
+    let proxy = Proxy::start(config, &tidegate, &app);
+    let passes = |path: &str| (0..20).filter(|_| proxy.get(path).user(path).passes()).count();
+    for path in [
+        "/api/x/..%2F..%2Fz",
+        "/api/x/%2e%2e%2f%2e%2e%2fz",
+        "/api/x/..%5C..%5Cz",
+        "/api/..;/z",
+        "/z/..%2Fapi/x",
+        "/api/x/..%2Fhealth",
+        "/api/..%2Fstatic/a",
+        "/static/..%2Fapi/x",
+    ] {
+        assert_eq!(passes(path), 5, "{path}");
+    }
+    assert!(app.received()[0].first_line.contains("/api/x/..%2F..%2Fz"));
+    assert_eq!(["/api/health", "/static/a%2Fb", "/admin/..%2Fz"].map(passes), [20, 20, 0]);
+
+    // Envoy resolves these before it asks, and NGINX passes them on as they are.
+    for path in ["/api/../z", "/api/%2e%2e/z", r"/api/x\..\..\z"] {
+        let count = passes(path);
+        let is_under_api = app.received().last().unwrap().first_line.contains("/api/");
+        assert_eq!((count, is_under_api), if config == NGINX { (5, true) } else { (20, false) }, "{path}");
+    }
+}
+
+fn a_usage_with_an_exponent_is_charged(config: &str) {
+    let policy = "domain: quickstart\n\
+                  rules: [{ name: r, limits: [{ fixed: 2M/10y, cost: { reported: x-usage-tokens, estimate: 10 } }] }]";
+    let (tidegate, app) = (Tidegate::on_memory(policy), App::start());
+    let proxy = Proxy::start(config, &tidegate, &app);
+    assert_eq!(proxy.get("/").header("x-echo", "x-usage-tokens: 1.23457e+06").status(), 200);
+    eventually("the outcome is settled", || tidegate.outcomes("settled") == 1);
+    assert_eq!(tidegate.remaining(), 2_000_000 - 1_234_570);
 }
 
 fn a_repeated_header_is_no_fresh_counter(config: &str) {

@@ -98,6 +98,39 @@ fn logged_statuses_are_outcomes() {
 }
 
 #[test]
+fn a_path_with_two_readings_is_counted_under_both() {
+    let policy = POLICY.replace("key: [ip]", "when: { path: /api/* }, key: [path]");
+    let log: String =
+        (0..5).map(|n| combined("198.51.100.7", n, &format!("/api//../{n}%2F..%2F..%2Fz"), 200)).collect();
+    assert_eq!(replay(&policy, log)["rules"][0]["top_refused"], json!([{ "key": "path=/z", "count": 3 }]));
+}
+
+#[test]
+fn a_byte_count_may_have_an_exponent() {
+    let policy = POLICY.replace("2/minute", "1G/minute, cost: { reported: bytes }");
+    let line = json!({ "msec": 1_772_359_200, "remote_addr": "192.0.2.1", "status": 200, "bytes_sent": "1.23457e+06" });
+    assert_eq!(replay(&policy, line.to_string())["rules"][0]["limits"][0]["peak"]["max"], 1_234_570);
+}
+
+#[test]
+fn long_lines_do_not_fill_the_memory() {
+    let (folder, long) = (TempDir::new().unwrap(), "x".repeat(1_000_000));
+    fs::write(folder.path().join("policy.yaml"), POLICY).unwrap();
+    let mut command = tidegate::command();
+    command.current_dir(&folder).args(["replay", "--config", "policy.yaml", "--json"]);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let line = combined("198.51.100.7", 0, &format!("/?{long}"), 200);
+    (0..400).for_each(|_| child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap());
+
+    // Its input is still open, so it still runs.
+    let status = procfs::process::Process::new(child.id().cast_signed()).unwrap().status().unwrap();
+    drop(child.stdin.take());
+    let report: Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!([&report["requests"], &report["refused"]], [400, 398]);
+    assert!(status.vmhwm.unwrap() < 200_000, "{:?} kB", status.vmhwm);
+}
+
+#[test]
 fn it_names_what_it_cannot_feed_or_read() {
     let policy = "domain: d\nattributes: { phone: { body: phone, type: phone } }\n\
                   rules: [{ name: sms, key: [phone], if_missing: refuse, limits: [{ fixed: 1/day }] }]";

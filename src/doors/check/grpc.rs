@@ -30,7 +30,9 @@ impl Tidegate for Doors {
             dry_run: message.dry_run,
             ..grpc_request(&call, &message.attributes, &message.captcha_token)
         };
-        Ok(Response::new(grpc_response(&self.engine.decide(&domain, &request).await?)))
+        let decision = self.engine.decide(&domain, &request).await?;
+        let ignored = domain.policy.schema.undeclared(message.attributes.keys().map(String::as_str));
+        Ok(Response::new(CheckResponse { ignored, ..grpc_response(&decision) }))
     }
 
     async fn report(&self, call: tonic::Request<ReportRequest>) -> Result<Response<ReportResponse>, Status> {
@@ -85,5 +87,6 @@ pub fn grpc_response(decision: &Decision<'_>) -> CheckResponse {
         }),
         limits: limits.collect(),
         headers: headers.collect(),
+        ignored: answer.ignored,
     }
 }

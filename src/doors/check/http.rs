@@ -76,7 +76,9 @@ impl Doors {
         };
         let decision = self.engine.decide(&domain, &request).await?;
 
-        Ok(http_response(&decision, decision.status(), &Answer::of(&decision)))
+        let names = question.attributes.iter().flatten().map(|(name, _)| &**name);
+        let answer = Answer { ignored: domain.policy.schema.undeclared(names), ..Answer::of(&decision) };
+        Ok(http_response(&decision, decision.status(), &answer))
     }
 
     pub(in crate::doors) async fn report_over_http(&self, call: HttpRequest) -> Result<HttpResponse, HttpError> {

@@ -40,6 +40,9 @@ pub struct Answer<'d> {
     #[serde(skip_serializing_if = "Option::is_none")]
     ticket: Option<&'d str>,
     limits: Vec<LimitStatus<'d>>,
+    /// The caller's attribute names that the policy does not declare.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    ignored: Vec<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -113,6 +116,7 @@ impl<'d> Answer<'d> {
             }),
             ticket: decision.ticket.as_deref(),
             limits: limits.collect(),
+            ignored: Vec::new(),
         }
     }
 }

@@ -25,6 +25,87 @@ on_every_store! {
         assert_eq!(rig.ask("method=POST path=/api/Health/?x").await, "allow");
     }
 
+    async fn a_limit_or_block_applies_if_any_reading_of_the_path_matches(rig) {
+        for policy in [
+            "rules: [{ name: r, when: { path: /api/* }, limits: [{ fixed: 0/day }] }]",
+            "routes: { api: /api/* }\nrules: [{ name: r, when: { route: api }, limits: [{ fixed: 0/day }] }]",
+            "block: { path: /api/* }",
+        ] {
+            rig.load(policy);
+            for path in [
+                "/api/x/..%2F..%2Fz", "/api/../z", "/api/%2e%2E/z", "/api/..;/z", r"/api/x\..\..\z", "/api/..%5Cz",
+                "/api//../z", "/z/../api/..%2Fz", "/z/../api/%2e%2e/z", "/z/..%2Fapi/x", "/z;%2F/../api/x", "/z#/../api/x",
+            ] {
+                let expected = if policy.starts_with("block") { "block" } else { "reject r" };
+                assert_eq!(rig.ask(&format!("path={path}")).await, expected, "{path} in {policy}");
+            }
+            assert_eq!(rig.ask("path=/z/..%2Fy;api").await, "allow");
+            assert_eq!(rig.ask(r"path=/a%2Fb/c\d%5Ce/f;g/h%3Bi/./j/%2e/k").await.status, 400);
+        }
+    }
+
+    async fn an_exemption_needs_every_reading_of_the_path(rig) {
+        let limit = "name: r, limits: [{ fixed: 0/day }]";
+        let free = "[/health, /static/*, '*.css', /files/a%2Fb]";
+        for policy in [
+            format!("rules: [{{ {limit}, unless: {{ path: {free} }} }}]"),
+            format!("rules: [{{ {limit}, unless: {{ route: free }} }}]"),
+            format!("rules: [{{ {limit} }}]\nallow: {{ path: {free} }}"),
+            format!("rules: [{{ {limit} }}, {{ name: s, when: {{ path: {free} }}, replaces: r }}]"),
+            format!("rules: [{{ {limit} }}, {{ name: s, key: route, replaces: r }}]"),
+        ] {
+            rig.load(&format!("{policy}\nroutes: {{ free: {free} }}"));
+            for path in ["/health", "//Health/", "/static/a%2Fb;v=1", "/static/a/../b", "/files/a%2fb", "/static/../a.css"] {
+                assert_eq!(rig.ask(&format!("path={path}")).await, "allow", "{path} in {policy}");
+            }
+            for path in ["/api/../health", "/api/..%2Fhealth", "/static/../api", "/static%2Fa", "/health;x", "/api;.css"] {
+                assert_eq!(rig.ask(&format!("path={path}")).await, "reject r", "{path} in {policy}");
+            }
+        }
+        rig.load(&format!("rules: [{{ {limit} }}, {{ name: s, unless: {{ path: /api/* }}, replaces: r }}]"));
+        assert_eq!(rig.ask("path=/api/../z").await, "reject r");
+    }
+
+    async fn each_reading_of_the_path_is_charged_to_its_own_key(rig) {
+        rig.load("
+            routes: { order: /orders/* }
+            rules:
+              - { name: all, key: user, limits: [{ fixed: 9/day }] }
+              - { name: each, key: route|path, limits: [{ fixed: 2/day }] }");
+        assert_eq!(rig.ask("user=a path=/a").await.remaining, [8, 1]);
+        assert_eq!(rig.ask("user=a path=/x/../a").await.remaining, [7, 0, 1]);
+        assert_eq!(rig.ask("path=/a//..").await, "reject each 86400");
+        assert_eq!(rig.ask("path=/orders/../a").await, "reject each 86400");
+        assert_eq!(rig.ask("path=/orders/1;a").await.remaining, [1]);
+        assert_eq!(rig.ask("path=/orders/../b").await.remaining, [0, 1, 1]);
+        assert_eq!(rig.ask("path=/orders/..%2Fc").await, "reject each 86400");
+    }
+
+    async fn a_path_costs_as_much_as_its_dearest_reading_that_the_rule_matches(rig) {
+        rig.load("
+            rules:
+              - name: r
+                when: { path: /api/* }
+                limits: [{ fixed: 100/day, cost: { by: path, prices: { /api/cheap/*: 1, /api/dear/*: 10 } } }]");
+        assert_eq!(rig.ask("path=/api/dear/..%2Fcheap").await.remaining, [90]);
+        assert_eq!(rig.ask("path=/api/cheap/../dear").await.remaining, [80]);
+        assert_eq!(rig.ask("path=/api/cheap/../../z").await.remaining, [79]);
+        assert_eq!(rig.ask("path=/api/unserved/../cheap").await, "invalid r");
+    }
+
+    async fn paths_that_differ_in_any_reading_are_distinct(rig) {
+        rig.load("rules: [{ name: r, limits: [{ distinct: 2/day, of: path }] }]");
+        assert_eq!(rig.passes("path=/1/../z", 3).await, 3);
+        assert_eq!(rig.passes("path=/2/../z", 3).await, 3);
+        assert_eq!(rig.passes("path=/3/../z", 3).await, 0);
+    }
+
+    async fn a_cost_may_have_an_exponent(rig) {
+        rig.load("rules: [{ name: r, limits: [{ fixed: 2M/day, cost: { from: size } }] }]");
+        assert_eq!(rig.ask("size=1.23457e+06").await.remaining, [765_430]);
+        assert_eq!(rig.ask("size=1e+16").await, "invalid r");
+    }
+
     async fn block_wins_over_allow_and_allow_over_rules(rig) {
         rig.load("
             block: [{ ip: 203.0.113.0/24 }, { ip: '2001:db8::7' }, { user: evil*, plan: free }]

@@ -35,7 +35,8 @@ pub fn read_schema(policy: &Fields<'_>, report: &mut Report) -> Schema {
 
     let client_ip = policy.read("client_ip", |node| read_client_ip(node, report));
     schema.client_ip = report.keep(client_ip).flatten().unwrap_or_default();
-    schema.routes = report.keep(policy.read("routes", read_routes)).flatten().unwrap_or_default();
+    let routes = policy.read("routes", |node| read_routes(node, report));
+    schema.routes = report.keep(routes).flatten().unwrap_or_default();
 
     if !schema.routes.is_empty() {
         schema.known_values.push((AttributeId::ROUTE, schema.routes.iter().map(|(name, _)| name.clone()).collect()));
@@ -147,9 +148,11 @@ fn metadata_source(node: &Node) -> Result<Source, Problem> {
     }
 }
 
-fn read_routes(node: &Node) -> Result<Routes, Problem> {
+fn read_routes(node: &Node, report: &mut Report) -> Result<Routes, Problem> {
     let route = |(name, paths): &(Node, Node)| {
-        Ok((name.name("a route's name")?.into(), conditions::wildcards(conditions::patterns_of(paths)?, Kind::Path)?))
+        let (name, paths) = (name.name("a route's name")?, conditions::patterns_of(paths)?);
+        conditions::warn_of_syntax(paths, Kind::Path, report);
+        Ok((name.into(), conditions::wildcards(paths, Kind::Path)?))
     };
     node.entries("a map of routes")?.iter().map(route).collect()
 }

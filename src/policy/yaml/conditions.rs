@@ -8,10 +8,11 @@ use smallvec::{SmallVec, smallvec};
 use super::{
     Report, attributes,
     node::{self, Node, Value},
+    pattern_syntax,
 };
 use crate::{
     policy::{Condition, Patterns, Problem},
-    request::{AttributeId, Datum, Kind, Schema, Wildcards, canonical_network, digits_of},
+    request::{AttributeId, Datum, Kind, Schema, Wildcards, canonical_network, digits_of, other_readings},
 };
 
 /// A map of attributes to patterns, or a list of such maps.
@@ -65,6 +66,7 @@ fn read_test(
         let warnings = patterns.iter().filter_map(|pattern| unknown_value(pattern, &schema[id].name, known));
         warnings.for_each(|warning| report.add(warning));
     }
+    warn_of_syntax(patterns.iter().copied(), schema[id].kind, report);
     Ok((id, self::patterns(patterns, schema[id].kind)?))
 }
 
@@ -91,7 +93,12 @@ pub fn wildcards<'n>(patterns: impl IntoIterator<Item = &'n Node>, kind: Kind) -
     for node in patterns {
         let pattern = spelling(node, kind)?;
         if kind == Kind::Path {
-            insert_path(&mut wildcards, &pattern, node.word("a pattern")?.starts_with('*'));
+            // An exemption for `/files/a%2Fb` must match each reading of that very path.
+            let text = node.word("a pattern")?;
+            let others = other_readings(text.as_bytes(), &pattern).unwrap_or_default();
+            for reading in [pattern].iter().chain(&others) {
+                insert_path(&mut wildcards, reading, text.starts_with('*'));
+            }
         } else {
             wildcards.insert(&pattern);
         }
@@ -102,7 +109,7 @@ pub fn wildcards<'n>(patterns: impl IntoIterator<Item = &'n Node>, kind: Kind) -
 /// A pattern in the spelling that values of its kind get.
 pub fn spelling(node: &Node, kind: Kind) -> Result<Vec<u8>, Problem> {
     let text = if kind == Kind::Text { node.text("a pattern")? } else { node.word("a pattern")? };
-    check_pattern(node, text, kind)?;
+    pattern_syntax::check(node, kind)?;
     match kind {
         Kind::Country if !text.contains('*') => Ok(attributes::region(node)?.id().into()),
         Kind::PhonePrefix => partial_number(node, text),
@@ -136,17 +143,10 @@ fn insert_path(wildcards: &mut Wildcards, pattern: &[u8], open_start: bool) {
     }
 }
 
-/// Refuses what is written in another tool's language, and would silently match nothing.
-fn check_pattern(node: &Node, text: &str, kind: Kind) -> Result<(), Problem> {
-    let (cause, mend) = match kind {
-        Kind::Path if text.contains('?') => ("a path has no query", "declare an attribute with a `query` source"),
-        Kind::Path if text.starts_with(['^', '~']) => ("patterns are not regular expressions", "use `*` for any text"),
-        Kind::Path if text.contains("/{") => ("patterns have no named parameters", "use `*` for any text"),
-        Kind::Host if text.contains('/') => ("a host has no scheme or path", "write it like `api.example.com`"),
-        Kind::Method if text.contains([',', '|', ' ']) => ("this is not one method", "write a list: `[GET, POST]`"),
-        _ => return Ok(()),
-    };
-    Err(node.problem(format!("`{text}`: {cause}"), mend))
+/// Warns of patterns that probably match nothing. Reading them reports their errors.
+pub fn warn_of_syntax<'n>(patterns: impl IntoIterator<Item = &'n Node>, kind: Kind, report: &mut Report) {
+    let warnings = patterns.into_iter().filter_map(|pattern| pattern_syntax::check(pattern, kind).ok()?);
+    warnings.for_each(|warning| report.add(warning));
 }
 
 pub fn network(node: &Node) -> Result<IpNet, Problem> {

@@ -10,6 +10,7 @@ mod costs;
 mod limits;
 mod node;
 mod options;
+mod pattern_syntax;
 mod providers;
 mod quantities;
 mod rules;

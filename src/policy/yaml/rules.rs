@@ -112,7 +112,24 @@ fn read_rule(
         shadow,
     };
     check_effect(&rule, fields, report)?;
+    check_price_patterns(fields, schema, report);
     Ok(rule)
+}
+
+/// The values of a price table are patterns too, whether it stands on the rule or on a limit.
+fn check_price_patterns(fields: &Fields<'_>, schema: &Schema, report: &mut Report) {
+    fn field<'n>(map: &'n Node, name: &str) -> Option<&'n Node> {
+        let is_named = |key: &Node| key.word("a key").is_ok_and(|word| word.eq_ignore_ascii_case(name));
+        map.entries("a map").ok()?.iter().find(|(key, _)| is_named(key)).map(|(_, value)| value)
+    }
+    let of_limits = fields.list("limits").iter().filter_map(|limit| field(limit, "cost"));
+    for cost in fields.get("cost").into_iter().chain(of_limits) {
+        if let Some(Ok(by)) = field(cost, "by").map(|by| attributes::reference(by, schema))
+            && let Some(Ok(prices)) = field(cost, "prices").map(|prices| prices.entries("a map"))
+        {
+            conditions::warn_of_syntax(prices.iter().map(|(value, _)| value), schema[by].kind, report);
+        }
+    }
 }
 
 /// A setting that has no effect is reported.

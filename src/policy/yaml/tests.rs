@@ -209,6 +209,80 @@ fn settings_without_effect_are_warned_of() {
 }
 
 #[test]
+fn a_pattern_in_another_syntax_is_reported_with_what_to_write() {
+    for (pattern, severity, help) in [
+        ("/users/:id", "warning", "write `/users/*`"),
+        ("/users/:id/posts/:post_id.json", "warning", "write `/users/*/posts/*.json`"),
+        (r"/users/:id(\d+)", "warning", "write `/users/*`"),
+        ("/users/<int:id>/edit", "warning", "write `/users/*/edit`"),
+        ("/user-{id}", "warning", "write `/user-*`"),
+        ("/users/[0-9]+", "warning", "write `/users/*`"),
+        ("/users/[^/]+/edit", "warning", "write `/users/*/edit`"),
+        ("/users/[id]", "warning", "write `/users/*`"),
+        (r"/users/\d{1,9}", "warning", "write `/users/*`"),
+        ("/api/.*", "warning", "write `/api/*`"),
+        ("/api/(.*)", "warning", "write `/api/*`"),
+        ("/api/.+", "warning", "write `/api/*`"),
+        (r".*\.php", "warning", "write `*.php`"),
+        ("/login$", "warning", "write `/login`"),
+        ("/(login|signup)", "warning", "write a list"),
+        ("*.{png,jpg}", "warning", "write a list"),
+        ("/users/{id}", "error", "write `/users/*`"),
+        ("/users/{id:[0-9]+}/edit", "error", "write `/users/*/edit`"),
+        ("/users/:id?", "error", "write `/users/*`"),
+        (r"^/users/(?P<id>\d+)$", "error", "write `/users/*`"),
+        ("~* ^/api/.*$", "error", "write `/api/*`"),
+        ("/search?tags[a]=b|c", "error", "`query` source"),
+    ] {
+        let found = problems(&with_rule(&format!("when: {{ path: '{pattern}' }}")));
+        let start = format!("6:19: {severity}: `{pattern}`");
+        assert!(matches!(&found[..], [one] if one.starts_with(&start) && one.contains(help)), "{pattern}: {found:?}");
+    }
+}
+
+#[test]
+fn patterns_are_checked_wherever_they_stand() {
+    let prices = "cost: { by: path, prices: { '/users/:id': 2 }, default: 1 }";
+    for text in [
+        with_rule("unless: { path: [/a, '/users/:id'] }"),
+        with_rule("key: ip\nblock: { path: '/users/:id' }"),
+        with_rule("key: ip\nallow: { path: '/users/:id', method: GET }"),
+        with_rule("key: route\nroutes: { user: '/users/:id' }"),
+        with_limit(&format!("{{ fixed: 9/s, {prices} }}")),
+        with_rule(prices).replace("1/s", "9/s"),
+        with_rule(r"when: { host: '.*\.example\.com' }"),
+        with_rule("when: { user: '^bot' }"),
+    ] {
+        let found = problems(&text);
+        assert!(matches!(&found[..], [one] if one.contains("warning") && one.contains("patterns")), "{text}{found:?}");
+    }
+}
+
+#[test]
+fn ordinary_paths_raise_no_warning() {
+    for pattern in [
+        "/v1/jobs:cancel",
+        "/v1/*:batchGet",
+        "/wiki/Special:Search",
+        "/.well-known/*",
+        "/favicon.*",
+        "*.*",
+        "*/.*",
+        "/odata/$metadata",
+        "/odata/Products(*)",
+        "/~ada/*",
+        "/@ada",
+        "/tags/c++",
+        "/maps/1.5,2.5",
+        "/api/**",
+        "/users/%3Aid",
+        "https://example.com:8443/a",
+    ] {
+        assert_eq!(problems(&with_rule(&format!("when: {{ path: '{pattern}' }}"))), [""; 0]);
+    }
+}
+
+#[test]
 fn aliases_that_expand_without_bound_are_refused() {
     let levels = (1..12).map(|level| format!("x-{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(9)));
     let found = problems(&format!("domain: d\nx-0: &a0 x\n{}", levels.collect::<String>()));
