@@ -39,6 +39,7 @@ mod secrets;
 mod serving;
 mod sms;
 mod store_access;
+mod stored_data;
 mod tcp;
 mod traces;
 mod transfer;

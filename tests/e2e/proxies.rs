@@ -137,7 +137,7 @@ fn a_path_with_two_readings_is_limited_by_either(config: &str) {
         "/api/x/..%2F..%2Fz",
         "/api/x/%2e%2e%2f%2e%2e%2fz",
         "/api/x/..%5C..%5Cz",
-        "/api/..;/z",
+        "/api/x/..;%2F..;%2Fz",
         "/z/..%2Fapi/x",
         "/api/x/..%2Fhealth",
         "/api/..%2Fstatic/a",
@@ -149,7 +149,7 @@ fn a_path_with_two_readings_is_limited_by_either(config: &str) {
     assert_eq!(["/api/health", "/static/a%2Fb", "/admin/..%2Fz"].map(passes), [20, 20, 0]);
 
     // Envoy resolves these before it asks, and NGINX passes them on as they are.
-    for path in ["/api/../z", "/api/%2e%2e/z", r"/api/x\..\..\z"] {
+    for path in ["/api/../z", "/api/..;/z", "/api/%2e%2e/z", r"/api/x\..\..\z"] {
         let count = passes(path);
         let is_under_api = app.received().last().unwrap().first_line.contains("/api/");
         assert_eq!((count, is_under_api), if config == NGINX { (5, true) } else { (20, false) }, "{path}");

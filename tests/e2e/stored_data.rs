@@ -1,0 +1,229 @@
+//! Redis data that a released version wrote is still read. `stored_data/README.md` tells what it holds.
+
+use std::{
+    fmt::Write as _,
+    io::Write as _,
+    process::Stdio,
+    time::{Duration, SystemTime},
+};
+
+use jiff::{SignedDuration, Timestamp, ToSpan, tz::TimeZone};
+use regex::{Captures, Regex};
+use serde_json::{Value, json};
+
+use crate::{
+    rig::{
+        app::App,
+        http::{self, Message},
+        tidegate::Tidegate,
+    },
+    support::{
+        process::{eventually, tool},
+        redis::Redis,
+    },
+};
+
+const COMMANDS: &str = include_str!("stored_data/9deb1c6.redis");
+const POLICY: &str = include_str!("stored_data/policy.yaml");
+const SECRET: &str = "the secret of the stored-data test, 32+ bytes";
+const WRITTEN_AT: &str = "2026-12-29T22:56:59Z";
+const TICKETS: [&str; 3] =
+    ["1af6212efd2fbdc80f88aa3188b576a7e0", "1a526a3bd3342799e9f2c66d5abf6efa1f", "1a0c8213f0ce1ee047be93a995843052c2"];
+
+struct Upgraded {
+    tidegate: Tidegate,
+    provider: App,
+    _redis: Redis,
+}
+
+impl Upgraded {
+    /// The current binary, on data that was written this many minutes ago.
+    fn after_minutes(minutes: i64) -> Self {
+        // No day's window may end during a test.
+        let seconds_left = 86_400 - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() % 86_400;
+        if seconds_left < 60 {
+            std::thread::sleep(Duration::from_secs(seconds_left + 1));
+        }
+        let (redis, provider) = (Redis::start(), App::start());
+        let mut client = tool("redis-cli");
+        client.args(["--no-raw", "-p", &redis.port.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut client = client.spawn().unwrap();
+        client.stdin.take().unwrap().write_all(commands_aged(SignedDuration::from_mins(minutes)).as_bytes()).unwrap();
+        let replies = String::from_utf8(client.wait_with_output().unwrap().stdout).unwrap();
+        assert!(!replies.contains("(error)") && !replies.contains("Invalid"), "{replies}");
+
+        let tidegate = Tidegate::start(POLICY, |command| {
+            command.args(["--store", &redis.url(), "--store-timeout", "30s"]).env("TIDEGATE_SECRET", SECRET);
+            command.env("PROVIDER_URL", format!("http://127.0.0.1:{}", provider.port))
+        });
+        Self { tidegate, provider, _redis: redis }
+    }
+
+    fn check(&self, case: &str, mut attributes: Value) -> Value {
+        attributes["case"] = case.into();
+        self.tidegate.post_check(&json!({ "domain": "shop", "attributes": attributes })).json()
+    }
+
+    /// What remains of each limit after one more request.
+    fn remaining(&self, case: &str, attributes: Value) -> Value {
+        remaining_in(&self.check(case, attributes))
+    }
+
+    fn report(&self, outcome: &Value) -> u16 {
+        http::post(self.tidegate.http, "/v1/report", outcome.to_string()).status()
+    }
+
+    fn call_codes(&self, operation: &str, phone: &str, code: Option<&str>) -> Message {
+        let body = json!({ "domain": "shop", "purpose": "login", "attributes": { "phone": phone }, "code": code });
+        http::post(self.tidegate.http, &format!("/v1/codes/{operation}"), body.to_string()).send()
+    }
+
+    fn message_state(&self, id: &str) -> Value {
+        http::get(self.tidegate.http, &format!("/v1/codes/{id}")).send().json()
+    }
+}
+
+fn remaining_in(answer: &Value) -> Value {
+    answer["limits"].as_array().unwrap().iter().map(|limit| limit["remaining"].clone()).collect()
+}
+
+/// Moves the bounds of days and months to the present ones, and every other time by the same amount.
+fn commands_aged(age: SignedDuration) -> String {
+    let (written_at, now) = (WRITTEN_AT.parse::<Timestamp>().unwrap(), Timestamp::now());
+    let shift = now.duration_since(written_at) - age;
+    let bounds = window_bounds(written_at).into_iter().zip(window_bounds(now));
+    let moved = |time: Timestamp| {
+        // A window's key expires a second after its end.
+        let bound = bounds.clone().find(|&(old, _)| time == old || time == old + 1.second());
+        bound.map_or(time + shift, |(old, new)| new + time.duration_since(old))
+    };
+
+    // Seconds, milliseconds or microseconds in digits, or microseconds in MessagePack.
+    let times = Regex::new(r"\b179\d{7}(\d{3}){0,2}\b|\\xcf(?<packed>\\x00\\x06(\\x[0-9a-f]{2}){6})").unwrap();
+    let replace = |found: &Captures<'_>| {
+        if let Some(packed) = found.name("packed") {
+            let micros = i64::from_str_radix(&packed.as_str().replace(r"\x", ""), 16).unwrap();
+            let bytes = moved(Timestamp::from_microsecond(micros).unwrap()).as_microsecond().to_be_bytes();
+            return bytes.iter().fold(String::from(r"\xcf"), |mut text, byte| {
+                write!(text, r"\x{byte:02x}").unwrap();
+                text
+            });
+        }
+        let unit = 10_i64.pow(16 - u32::try_from(found[0].len()).unwrap());
+        let time = Timestamp::from_microsecond(found[0].parse::<i64>().unwrap() * unit).unwrap();
+        (moved(time).as_microsecond() / unit).to_string()
+    };
+    times.replace_all(COMMANDS, replace).into()
+}
+
+fn window_bounds(time: Timestamp) -> [Timestamp; 4] {
+    let day = TimeZone::UTC.to_datetime(time).start_of_day();
+    let month = day.first_of_month();
+    [day + 1.day(), month + 1.month(), day, month].map(|bound| TimeZone::UTC.to_timestamp(bound).unwrap())
+}
+
+#[test]
+fn counts_of_every_kind_go_on() {
+    let upgraded = Upgraded::after_minutes(1);
+    let remaining = upgraded.remaining("counts", json!({ "user": "ada", "size": 20 }));
+    assert_eq!(remaining, json!([96, 130, 296, 396, 498, 596, 696, 792]));
+    for (attributes, remaining) in [
+        (json!({ "email": "ada@example.com" }), 8),
+        (json!({ "phone": "+8613800138000" }), 7),
+        (json!({ "ip": "2001:db8::2" }), 6),
+        (json!({ "path": format!("/a%20b/{}", "x".repeat(70)) }), 5),
+    ] {
+        assert_eq!(upgraded.remaining("identities", attributes), json!([remaining]));
+    }
+}
+
+#[test]
+fn budgets_keep_their_spend_and_the_operators_ceiling() {
+    let upgraded = Upgraded::after_minutes(1);
+    let budget = || upgraded.tidegate.ask("budgets")["budgets"][0].clone();
+    eventually("the ceiling is known", || budget()["ceiling"] == 150);
+    assert_eq!(budget()["spent"], 90.045);
+    assert_eq!(upgraded.remaining("spend", json!({ "size": "large" })), json!([14.955]));
+    assert_eq!(upgraded.check("spend", json!({ "size": "large" }))["decision"], "reject");
+
+    let refused = upgraded.check("customer-spend", json!({ "user": "acme" }));
+    assert_eq!((&refused["decision"], remaining_in(&refused)), (&json!("reject"), json!([10])));
+}
+
+#[test]
+fn bans_and_blocks_stand() {
+    let upgraded = Upgraded::after_minutes(1);
+    for banned in [json!({ "user": "bob" }), json!({ "email": "Eve@example.com" })] {
+        let answer = upgraded.check("login", banned);
+        assert_eq!(answer["decision"], "ban");
+        assert!((3400..=3540).contains(&answer["retry_after"].as_u64().unwrap()), "{answer}");
+    }
+    assert_eq!(upgraded.tidegate.ask("bans")["bans"].as_array().unwrap().len(), 7);
+    assert_eq!(upgraded.check("trap", json!({ "ip": "198.51.100.7" }))["decision"], "block");
+    assert_eq!(upgraded.check("login", json!({ "user": "carol" }))["decision"], "ban");
+
+    let decision = |attributes| upgraded.check("none", attributes)["decision"].clone();
+    eventually("the blocks are known", || decision(json!({ "user": "mallory" })) == "block");
+    for blocked in [json!({ "ip": "203.0.113.9" }), json!({ "ip": "2001:db8:1::1" }), json!({ "phone": "13900139000" })]
+    {
+        assert_eq!(decision(blocked), "block");
+    }
+    upgraded.tidegate.ask("unblock shop user=mallory");
+    eventually("the block is lifted", || decision(json!({ "user": "mallory" })) == "allow");
+}
+
+#[test]
+fn a_ban_that_has_ended_still_lengthens_the_next() {
+    let upgraded = Upgraded::after_minutes(61);
+    let answers = [(); 3].map(|()| upgraded.check("login", json!({ "user": "bob" })));
+    assert_eq!(answers.each_ref().map(|answer| &answer["decision"]), ["allow", "allow", "ban"]);
+    assert_eq!(answers[2]["retry_after"], 86_400);
+}
+
+#[test]
+fn tickets_are_settled_once() {
+    let upgraded = Upgraded::after_minutes(1);
+    let question = json!({ "domain": "shop", "attributes": { "case": "tickets", "user": "ada" }, "dry_run": true });
+    let remaining = || remaining_in(&upgraded.tidegate.post_check(&question).json());
+    assert_eq!(remaining(), json!([7, 17, 2, 44]));
+
+    let failure = json!({ "ticket": TICKETS[0], "status": 500, "usage": { "spend": 0.5 } });
+    assert_eq!([upgraded.report(&failure), upgraded.report(&failure)], [204, 404]);
+    assert_eq!(remaining(), json!([8, 17, 3, 45.5]));
+    assert_eq!(upgraded.report(&json!({ "ticket": TICKETS[1], "status": 200, "usage": { "spend": 12 } })), 204);
+    assert_eq!(upgraded.report(&json!({ "ticket": TICKETS[2], "alive": true })), 204);
+    assert_eq!(remaining(), json!([8, 20, 4, 35.5]));
+}
+
+#[test]
+fn queued_codes_are_delivered() {
+    let upgraded = Upgraded::after_minutes(1);
+    let (claimed, unclaimed) = ("be7a0f2798c52a40e73902d3abdbb9f7", "b87849d1232531c3cdd8a85cc3d273af");
+    eventually("both are sent", || [claimed, unclaimed].iter().all(|id| upgraded.message_state(id)["state"] == "sent"));
+    let mut messages: Vec<_> = upgraded.provider.received().iter().map(Message::json).collect();
+    messages.sort_by_key(|message| message["to"].to_string());
+    assert_eq!(
+        messages,
+        [
+            json!({ "id": claimed, "to": "+8613800138002", "text": "330429" }),
+            json!({ "id": unclaimed, "to": "+8613800138003", "text": "540775" }),
+        ]
+    );
+    assert_eq!(upgraded.call_codes("verify", "13800138003", Some("540775")).status(), 200);
+}
+
+#[test]
+fn a_live_code_works_once_and_a_lock_holds() {
+    let upgraded = Upgraded::after_minutes(1);
+    assert_eq!(
+        upgraded.message_state("95f20aa23828ddb79df386480d5857f6"),
+        json!({ "state": "sent", "provider": "hook" })
+    );
+    assert_eq!([(); 2].map(|()| upgraded.call_codes("verify", "13800138001", Some("930332")).status()), [200, 400]);
+    assert_eq!(upgraded.call_codes("verify", "13800138004", Some("914977")).status(), 429);
+
+    // The code held the ticket of its send, which verifying it has refunded.
+    let attributes = json!({ "operation": "send", "phone": "13800138001" });
+    let question = json!({ "domain": "shop", "attributes": attributes, "dry_run": true });
+    eventually("it is refunded", || remaining_in(&upgraded.tidegate.post_check(&question).json()) == json!([5]));
+}
