@@ -181,7 +181,8 @@ impl Admin {
                 continue;
             }
             let id = subject::readable(name, schema, &attributes)?;
-            for value in attributes.get(id).unwrap_or_default() {
+            // A path's first value is the resolved one.
+            if let Ok([value, ..]) = attributes.get(id) {
                 match value.datum {
                     // Counters and bans take this network for one client, who can use any address in it.
                     Datum::Address(address @ IpAddr::V6(_)) => {

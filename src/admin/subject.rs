@@ -37,7 +37,7 @@ pub fn declared(name: &str, schema: &Schema) -> Result<AttributeId, AdminError> 
 pub fn readable(name: &str, schema: &Schema, attributes: &Attributes<'_>) -> Result<AttributeId, AdminError> {
     let id = declared(name, schema)?;
     match attributes.get(id) {
-        Ok([_]) => Ok(id),
+        Ok([_, ..]) => Ok(id),
         _ => Err(AdminError::BadRequest(format!("the value of `{name}` is empty, or cannot be read as one"))),
     }
 }

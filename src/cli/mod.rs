@@ -125,7 +125,7 @@ fn execute(command: Command) -> Result<(), Failure> {
         }
         Command::Init(init) => init.run()?,
         Command::Validate { paths, against } => {
-            validate::validate(&paths, &against).then_some(()).ok_or(Failure::Told)?
+            validate::validate(&paths, &against).then_some(()).ok_or(Failure::Told)?;
         }
         Command::Replay(replay) => runtime.block_on(replay.run())?,
         Command::Explain(explain) => runtime.block_on(explain.run())?,

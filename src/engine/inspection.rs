@@ -49,9 +49,9 @@ impl Engine {
     }
 
     /// For each of the attributes, a key that has its value and no other.
-    pub fn key_parts(&self, domain: &Domain, attributes: &Attributes<'_>, named: &[AttributeId]) -> Vec<Key> {
+    pub fn key_parts(&self, domain: &Domain, attributes: &Attributes<'_>, ids: &[AttributeId]) -> Vec<Key> {
         let namer = Namer { schema: &domain.policy.schema, digester: &self.digester };
-        named.iter().filter_map(|&id| Some(namer.key("::", &[(id, attributes.get(id).ok()?.first()?)]))).collect()
+        ids.iter().filter_map(|&id| Some(namer.key("::", &[(id, attributes.get(id).ok()?.first()?)]))).collect()
     }
 
     /// Every counter whose key the `usable` attributes make up. With none, those that everybody shares.

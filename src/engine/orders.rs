@@ -90,22 +90,24 @@ impl Orders {
                 .is_ok_and(|mut all| all.any(|datum| matches!(*datum, Datum::Address(address) if network(address))))
         };
         let holds = |test: &Test| match test {
-            Test::Network(network) => is_from(&|address| network.contains(&address)),
+            Test::Network(network) => Ok(is_from(&|address| network.contains(&address))),
             Test::Digest { attribute, digest } => {
-                data(schema.find(attribute)).is_ok_and(|mut all| all.any(|datum| has_digest(datum, digest)))
+                Ok(data(schema.find(attribute))?.any(|datum| has_digest(datum, digest)))
             }
         };
         if !self.networks.is_empty() && is_from(&|address| self.networks.contains(address)) {
             return Ok(true);
         }
         for (attribute, by_digest) in &self.blocks {
-            let mut candidates = data(schema.find(attribute))?
+            let candidates = data(schema.find(attribute))?
                 .flat_map(digests_of)
                 .flatten()
                 .filter_map(|digest| by_digest.get(digest.as_ref()))
                 .flatten();
-            if candidates.any(|tests| tests.iter().all(holds)) {
-                return Ok(true);
+            for tests in candidates {
+                if tests.iter().map(holds).collect::<Result<Vec<_>, Unusable>>()?.into_iter().all(|holds| holds) {
+                    return Ok(true);
+                }
             }
         }
         Ok(false)

@@ -9,7 +9,6 @@ use crate::request::AttributeId;
 pub struct Codes {
     pub purposes: Vec<Purpose>,
     pub providers: Vec<SmsProvider>,
-    pub at: Position,
 }
 
 impl Codes {

@@ -22,21 +22,16 @@ rules:
   - { name: spend, when: { path: /pay }, limits: [{ budget: 1/10y, cost: 0.4 }] }
 ";
 
-fn verdict(instance: &Tidegate, attributes: &Value) -> String {
-    let answer = instance.post_check(&json!({ "domain": "quickstart", "attributes": attributes })).json();
-    answer["decision"].as_str().unwrap().into()
-}
-
 #[track_caller]
 fn await_verdict(instance: &Tidegate, attributes: &Value, expected: &str) {
-    eventually(&format!("{attributes} gets {expected}"), || verdict(instance, attributes) == expected);
+    eventually(&format!("{attributes} gets {expected}"), || instance.verdict(attributes) == expected);
 }
 
 /// Commands go to `first`, and requests to `second`.
 fn operate(first: &Tidegate, second: &Tidegate) {
     let users: Vec<_> = (0..8).map(|number| json!({ "user": format!("u{number}") })).collect();
     for user in &users {
-        assert_eq!([(); 3].map(|()| verdict(second, user)), ["allow", "allow", "ban"]);
+        assert_eq!([(); 3].map(|()| second.verdict(user)), ["allow", "allow", "ban"]);
     }
     let bans = first.ask("bans")["bans"].take();
     assert_eq!(
@@ -50,10 +45,10 @@ fn operate(first: &Tidegate, second: &Tidegate) {
     );
     first.ask("reset quickstart user=u0");
     await_verdict(second, &users[0], "allow");
-    assert_eq!(verdict(second, &users[1]), "ban");
+    assert_eq!(second.verdict(&users[1]), "ban");
 
     let phone = json!({ "phone": "+86 138 0013 8000" });
-    assert_eq!([(); 3].map(|()| verdict(second, &phone)), ["allow", "allow", "reject"]);
+    assert_eq!([(); 3].map(|()| second.verdict(&phone)), ["allow", "allow", "reject"]);
     let counter = first.ask("inspect quickstart phone=13800138000")["counters"][0].take();
     assert_eq!((&counter["key"], &counter["used"]), (&json!("phone=+86138****8000"), &json!(2)));
     first.ask("reset quickstart phone=138-0013-8000");
@@ -62,15 +57,15 @@ fn operate(first: &Tidegate, second: &Tidegate) {
     let (inside, outside) = (json!({ "ip": "::ffff:203.0.113.9" }), json!({ "ip": "203.0.114.9" }));
     first.ask("block quickstart ip=203.0.113.0/24 --for 1h");
     await_verdict(second, &inside, "block");
-    assert_eq!(verdict(second, &outside), "allow");
+    assert_eq!(second.verdict(&outside), "allow");
     first.ask("unblock quickstart ip=203.0.113.0/24");
     await_verdict(second, &inside, "allow");
 
     let pay = json!({ "path": "/pay" });
-    assert_eq!([(); 3].map(|()| verdict(second, &pay)), ["allow", "allow", "reject"]);
+    assert_eq!([(); 3].map(|()| second.verdict(&pay)), ["allow", "allow", "reject"]);
     assert_eq!(first.ask("budget quickstart spend --raise-to 1.2")["budgets"][0]["ceiling"], 1.2);
     await_verdict(second, &pay, "allow");
-    assert_eq!(verdict(second, &pay), "reject");
+    assert_eq!(second.verdict(&pay), "reject");
     first.ask("budget quickstart spend --raise-to 1000000");
     await_verdict(second, &pay, "allow");
     first.ask("budget quickstart spend --trip");
@@ -107,12 +102,12 @@ fn blocks_survive_a_restart_end_by_themselves_and_keep_no_number_in_clear() {
     let mut instance = Tidegate::with_flags(POLICY, &flags);
     instance.ask("block quickstart phone=13800138000");
     instance.restart();
-    assert_eq!(verdict(&instance, &json!({ "phone": "+8613800138000" })), "block");
+    assert_eq!(instance.verdict(&json!({ "phone": "+8613800138000" })), "block");
     let stored: Vec<String> = redis.query(&["HGETALL", &redis.keys()[0]]);
     assert!(!(stored.concat() + &instance.process.output()).contains("13800138000"), "{stored:?}");
 
     instance.ask("block quickstart ip=2001:db8::/32 --for 2s");
-    assert_eq!(verdict(&instance, &json!({ "ip": "2001:DB8:1::1" })), "block");
+    assert_eq!(instance.verdict(&json!({ "ip": "2001:DB8:1::1" })), "block");
     await_verdict(&instance, &json!({ "ip": "2001:db8:1::1" }), "allow");
     assert_eq!(instance.ask("bans quickstart")["bans"].as_array().unwrap().len(), 1);
 }
@@ -178,4 +173,78 @@ fn a_token_guards_all_but_metrics_and_probes() {
         .env("TIDEGATE_ADMIN", format!("0.0.0.0:{}", instance.admin))
         .env("TIDEGATE_ADMIN_TOKEN", "s3cret\n");
     assert!(bans.output().unwrap().status.success());
+}
+
+#[test]
+fn reset_keeps_money_unless_its_rule_is_named() {
+    let instance = Tidegate::on_memory(
+        "
+domain: quickstart
+attributes: { user: {} }
+rules:
+  - { name: burst, key: [user], limits: [{ sliding: 2/minute }] }
+  - { name: bill, key: [user], limits: [{ budget: 3/10y }] }",
+    );
+    assert_eq!(instance.passes("acme", 5), 2);
+    let (code, output) = instance.operate(&["reset", "quickstart", "user=acme"]);
+    assert!(code == 0 && output.contains("Cleared") && output.contains("Budgets are kept"), "{output}");
+    assert_eq!(instance.passes("acme", 5), 1);
+
+    let answer = instance.ask("reset quickstart user=acme --rule bill");
+    assert_eq!((answer["counters"].as_array().unwrap().len(), &answer["counters"][0]["used"]), (1, &json!(3)));
+    assert_eq!(instance.passes("acme", 5), 1, "the minute's limit was not named");
+    let (code, output) = instance.operate(&["reset", "quickstart", "user=acme", "--rule", "bil"]);
+    assert!(code == 1 && output.contains("did you mean `bill`"), "{output}");
+}
+
+#[test]
+fn reset_does_not_say_cleared_while_a_ban_stands() {
+    let policy = "
+domain: quickstart
+attributes: { login: { type: email } }
+rules:
+  - { name: account, key: [login], limits: [{ sliding: 50/hour }] }
+  - { name: pair, key: [login, ip], limits: [{ sliding: 1/hour, action: ban, for: 1h }] }";
+    let redis = Redis::start();
+    for instance in [Tidegate::on_memory(policy), Tidegate::on_redis(policy, &redis)] {
+        let [bob, eve] = ["bob", "eve"].map(|login| json!({ "login": login, "ip": "198.51.100.7" }));
+        assert_eq!([&bob, &bob, &eve, &eve].map(|client| instance.verdict(client)), ["allow", "ban", "allow", "ban"]);
+
+        let (_, output) = instance.operate(&["reset", "quickstart", "login=Bob"]);
+        assert!(!output.contains("Cleared") && output.contains("Still banned"), "{output}");
+        assert_eq!(output.matches("ip=198.51.100.7").count(), 1, "{output}");
+        assert_eq!(instance.verdict(&bob), "ban");
+
+        let (_, output) = instance.operate(&["reset", "quickstart", "login=bob", "--rule", "pair"]);
+        assert!(output.contains("Lifted") && !output.contains("Still banned"), "{output}");
+        await_verdict(&instance, &bob, "allow");
+        assert_eq!(instance.verdict(&eve), "ban");
+    }
+}
+
+#[test]
+fn blocking_an_ipv6_address_blocks_its_network_unless_a_length_is_given() {
+    let instance = Tidegate::on_memory(POLICY);
+    let verdicts =
+        || ["2001:db8::1", "2001:db8::2", "2001:db8:0:1::1"].map(|ip| instance.verdict(&json!({ "ip": ip })));
+    let (_, output) = instance.operate(&["block", "quickstart", "ip=2001:db8::1"]);
+    assert!(output.contains("ip=2001:db8::/64") && output.contains("whole network"), "{output}");
+    assert_eq!(verdicts(), ["block", "block", "allow"]);
+    instance.ask("unblock quickstart ip=2001:db8::1");
+
+    assert_eq!(instance.ask("block quickstart ip=2001:db8::1/128")["key"], "ip=2001:db8::1/128");
+    assert_eq!(verdicts(), ["block", "allow", "allow"]);
+    instance.ask("unblock quickstart ip=2001:db8::1");
+    assert_eq!(verdicts(), ["allow"; 3]);
+}
+
+#[test]
+fn a_change_to_the_blocks_cannot_half_succeed() {
+    let redis = Redis::start();
+    let first = Tidegate::on_redis(POLICY, &redis);
+    first.ask("block quickstart user=a --for 1h");
+    redis.query::<()>(&["ACL", "SETUSER", "default", "-hset"]);
+    assert_eq!(first.operate(&["unblock", "quickstart", "user=a"]).0, 1);
+    let entries: Vec<String> = redis.query(&["HKEYS", "tg:1:{axl}:#orders"]);
+    assert_eq!(entries.len(), 2, "a change that failed has left the block and the version");
 }

@@ -3,6 +3,7 @@
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
+use serde_json::json;
 use tonic::Request;
 
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
         per_user,
         tidegate::Tidegate,
     },
-    support::{process::eventually, redis::Redis, relay::Relay},
+    support::{cluster::Cluster, process::eventually, redis::Redis, relay::Relay},
 };
 
 fn remaining(tidegate: &Tidegate) -> Option<u64> {
@@ -107,7 +108,130 @@ fn with_redis_absent_from_the_start_each_instance_allows_its_share() {
     assert_eq!((count(&statuses, &200), count(&statuses, &429)), (10, 90));
     redis.restart();
     await_store_up(&instances, true);
-    assert_eq!(remaining(&instances[0]), Some(8));
+    // Both instances' charges reach Redis, so one that has seen none of them refuses too.
+    let newcomer = Tidegate::on_redis(&per_user("{ sliding: 9/hour }"), &redis);
+    eventually("ten are counted", || used(&newcomer, "a") == 10);
+}
+
+/// What Redis has counted of the user's first limit.
+fn used(instance: &Tidegate, user: &str) -> u64 {
+    instance.ask(&format!("inspect quickstart user={user}"))["counters"][0]["used"].as_u64().unwrap()
+}
+
+/// They have default flags, and know their number.
+fn three_instances(policy: &str, url: &str) -> [Tidegate; 3] {
+    let instances = [(); 3].map(|()| Tidegate::with_flags(policy, &["--store", url]));
+    for instance in &instances {
+        instance.await_metric("tidegate_instances{store=\"home\"}", 3);
+    }
+    instances
+}
+
+fn passes(instances: &[Tidegate], user: &str, tries: usize) -> usize {
+    count(&in_parallel(tries, 3, |call| instances[call % instances.len()].check_user(user).status()), &200)
+}
+
+#[test]
+fn a_frozen_redis_does_not_multiply_a_limit() {
+    let (redis, cluster) = (Redis::start(), Cluster::start(1, false));
+    for (url, server) in [(redis.url(), &redis), (cluster.url(), &cluster.nodes[0])] {
+        let instances = three_instances(&per_user("{ fixed: 100/10y }"), &url);
+        assert_eq!([passes(&instances, "a", 90), passes(&instances, "reset", 120)], [90, 100]);
+        instances[0].ask("reset quickstart user=reset");
+
+        server.process.signal("STOP");
+        let during = passes(&instances, "a", 300);
+        assert!((10..=20).contains(&during), "{during}");
+        assert_eq!([passes(&instances, "new", 30), passes(&instances, "reset", 30)], [30, 30]);
+        server.process.signal("CONT");
+
+        await_store_up(&instances, true);
+        eventually("all is written back", || {
+            [used(&instances[0], "a"), used(&instances[1], "new")] == [90 + during as u64, 30]
+        });
+        assert_eq!([passes(&instances, "a", 30), passes(&instances, "new", 300)], [0, 70]);
+    }
+}
+
+#[test]
+fn bans_hold_before_during_and_after_an_outage() {
+    let (redis, policy) = (Redis::start(), per_user("{ sliding: 3/hour, action: ban, for: 1h }"));
+    let verdict = |instance: &Tidegate, user: &str| instance.verdict(&json!({ "user": user }));
+    assert_eq!(Tidegate::on_redis(&policy, &redis).passes("before-their-start", 4), 3);
+    let instances = three_instances(&policy, &redis.url());
+    assert_eq!([instances[0].passes("elsewhere", 4), instances[0].passes("lifted", 4)], [3, 3]);
+    instances[1].ask("reset quickstart user=lifted");
+
+    redis.process.signal("STOP");
+    await_store_up(&instances, false);
+    for instance in &instances {
+        let verdicts = ["before-their-start", "elsewhere", "lifted"].map(|user| verdict(instance, user));
+        assert_eq!(verdicts, ["ban", "ban", "allow"]);
+    }
+    assert_eq!([(); 4].map(|()| verdict(&instances[2], "meanwhile")), ["allow", "reject", "reject", "ban"]);
+    redis.process.signal("CONT");
+
+    await_store_up(&instances, true);
+    eventually("Redis has the ban", || {
+        instances[0].ask("inspect quickstart user=meanwhile")["counters"][0]["banned"] == true
+    });
+}
+
+#[test]
+fn a_write_back_whose_reply_is_lost_counts_once() {
+    let (redis, policy) = (Redis::start(), per_user("{ fixed: 100/10y }"));
+    // A script's verdict that one plan has passed, which only a write-back can be here.
+    let relay = Relay::start(redis.port, Duration::ZERO, b"\xa1+");
+    let instance = Tidegate::with_flags(&policy, &["--store", &relay.url()]);
+    redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert_eq!(instance.passes("a", 7), 7);
+    relay.replies_to_drop.store(1, SeqCst);
+    redis.query::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
+
+    eventually("the reply is dropped", || relay.replies_to_drop.load(SeqCst) == 0);
+    let guard_is_kept = |key: &String| key.contains("#write-back") && redis.query::<i64>(&["TTL", key]) > 60;
+    eventually("the batch is confirmed", || !redis.keys().iter().any(guard_is_kept));
+    assert_eq!(used(&instance, "a"), 7);
+}
+
+#[test]
+fn a_budget_outlives_a_restart_of_redis_but_not_a_reset() {
+    let mut redis = Redis::start();
+    let instances = three_instances(&per_user("{ budget: 100/10y }"), &redis.url());
+    assert_eq!(
+        [instances[0].passes("a", 50), instances[1].passes("a", 40), passes(&instances, "reset", 60)],
+        [50, 40, 60]
+    );
+    instances[2].ask("reset quickstart user=reset --rule r");
+
+    redis.restart();
+    eventually("the spend is back", || redis.keys().iter().any(|key| key.contains("user=a@")));
+    eventually("it is the highest", || instances[2].operate(&["inspect", "quickstart", "user=a"]).1.contains(" 90 "));
+    await_store_up(&instances, true);
+    assert_eq!([passes(&instances, "a", 60), passes(&instances, "reset", 120)], [10, 100]);
+    assert!(instances.iter().any(|instance| !instance.log_lines("has put back").is_empty()));
+}
+
+#[test]
+fn a_full_redis_serves_reads_and_what_frees_memory() {
+    let redis = Redis::start();
+    let policy = per_user("{ fixed: 5/10y, refund_on: 5xx }, { sliding: 3/hour, action: ban, for: 1h }");
+    let first = Tidegate::on_redis(&policy, &redis);
+    let ticket = first.check_user("a").json()["ticket"].take();
+    assert_eq!(first.passes("banned", 4), 3);
+    first.ask("block quickstart ip=203.0.113.9");
+
+    redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    let second = Tidegate::on_redis(&policy, &redis);
+    second.await_metric("tidegate_store_up", 0);
+    assert_eq!(second.verdict(&json!({ "ip": "203.0.113.9" })), "block");
+    assert_eq!(second.ask("bans")["bans"].as_array().unwrap().len(), 2);
+    let report = json!({ "ticket": ticket, "status": 500 }).to_string();
+    assert!(http::post(second.http, "/v1/report", report).status() < 300);
+    assert_eq!(used(&second, "a"), 0);
+    second.ask("reset quickstart user=banned");
+    second.ask("unblock quickstart ip=203.0.113.9");
+    assert_eq!(first.ask("bans")["bans"], json!([]));
 }
 
 #[test]

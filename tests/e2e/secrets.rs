@@ -2,33 +2,118 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
+
 use crate::{
     rig::{
         per_user,
         stack::example,
-        tidegate::{self, Tidegate},
+        tidegate::{self, SECRET, Tidegate},
     },
-    support::redis::Redis,
+    support::{cluster::Cluster, process::eventually, redis::Redis},
 };
 
+const NEW_SECRET: &str = "another secret, which is just as long";
+
+/// An empty secret is one that is not set.
+fn with_secrets(policy: &str, url: &str, secret: &str, previous: &str) -> Tidegate {
+    Tidegate::start(policy, |command| {
+        command.args(["--store", url, "--store-timeout", "30s"]);
+        command.env("TIDEGATE_SECRET", secret).env("TIDEGATE_PREVIOUS_SECRET", previous)
+    })
+}
+
+fn by_email() -> String {
+    per_user("{ sliding: 1/hour }").replace("header: x-user-id", "type: email")
+}
+
 #[test]
-fn a_missing_secret_and_different_secrets_are_told_of() {
-    let (redis, policy) = (Redis::start(), per_user("{ sliding: 1/hour }").replace("header: x-user-id", "type: email"));
-    let with_secret = |secret: &str| {
-        Tidegate::start(&policy, |command| {
-            command.args(["--store", &redis.url(), "--store-timeout", "30s"]).env("TIDEGATE_SECRET", secret)
-        })
-    };
-    let [first, second] = ["a long enough secret", "a long enough secret\n"].map(with_secret);
+fn different_secrets_are_told_of() {
+    let redis = Redis::start();
+    let with_secret = |secret: &str| with_secrets(&by_email(), &redis.url(), secret, "");
+    let [first, second] = [SECRET, &format!("{SECRET}\n")].map(with_secret);
     assert_eq!([first.check_user("ada").status(), second.check_user("ada").status()], [200, 429]);
     second.await_metric("tidegate_secret_mismatch", 0);
     assert_eq!(second.log_lines("TIDEGATE_SECRET"), [""; 0]);
 
-    let without = with_secret("");
-    assert_eq!(without.log_lines("TIDEGATE_SECRET is not set").len(), 1);
-    without.await_metric("tidegate_secret_mismatch", 1);
-    assert!(without.log_lines("different TIDEGATE_SECRET")[0].contains("ERROR"));
-    assert_eq!(with_secret("s3cret").log_lines("short enough to guess").len(), 1);
+    let other = with_secret(NEW_SECRET);
+    other.await_metric("tidegate_secret_mismatch", 1);
+    assert!(other.log_lines("different TIDEGATE_SECRET")[0].contains("ERROR"));
+}
+
+#[test]
+fn on_redis_a_private_attribute_needs_a_long_secret_to_start_or_reload() {
+    let redis = Redis::start();
+    let instance = with_secrets(&per_user("{ sliding: 1/hour }"), &redis.url(), "", "");
+    fs::write(instance.policy_file(), by_email()).unwrap();
+    instance.await_metric("tidegate_last_reload_successful", 0);
+    assert!(instance.log_lines("reload failed")[0].contains("`openssl rand -hex 32`"));
+
+    for (secret, fault) in [("", "is not set"), (&SECRET[..31], "has only 31")] {
+        let mut serve = tidegate::command();
+        serve.args(["serve", "--store", &redis.url(), "--config"]).arg(instance.policy_file());
+        let output = serve.env("TIDEGATE_SECRET", secret).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && message.contains(fault) && message.contains("openssl rand"), "{message}");
+    }
+    assert_eq!(with_secrets(&by_email(), "memory", "", "").check_user("ada").status(), 200);
+}
+
+/// Values of more than 64 bytes are stored as digests too, and need no secret.
+fn change_the_secret(url: &str, kind: &str, [old, previous]: [&str; 2]) {
+    let policy = format!(
+        "
+domain: quickstart
+attributes: {{ user: {{ type: {kind} }}, guess: {{ type: {kind} }}, team: {{}} }}
+rules:
+  - name: counts
+    key: [user]
+    limits: [{{ fixed: 9/10y }}, {{ sliding: 8/day }}, {{ rate: 1/day, burst: 6 }}, {{ budget: 6/10y }}]
+  - {{ name: members, key: [team], limits: [{{ distinct: 2/day, of: user }}] }}
+  - {{ name: bans, key: [guess], limits: [{{ sliding: 1/day, action: ban, for: 1h }}] }}"
+    );
+    let long = |name: &str| name.repeat(70);
+    let [counted, blocked] = ["a", "b"].map(|name| json!({ "user": long(name), "team": "t" }));
+    let [seen, unseen] = ["c", "d"].map(|name| json!({ "guess": long(name) }));
+    let remaining = |instance: &Tidegate| {
+        let answer = instance.post_check(&json!({ "domain": "quickstart", "attributes": counted })).json();
+        answer["limits"].as_array().unwrap().iter().map(|limit| limit["remaining"].clone()).collect::<Value>()
+    };
+    let under_old_secret = |instance: &Tidegate| {
+        let bans = instance.ask("bans")["bans"].take();
+        bans.as_array().unwrap().iter().filter(|ban| ban["needs_previous_secret"] == true).count()
+    };
+
+    let before = with_secrets(&policy, url, old, "");
+    assert_eq!([(); 2].map(|()| remaining(&before))[1], json!([7, 6, 5, 4, 1]));
+    assert_eq!([&seen, &seen, &unseen, &unseen].map(|client| before.verdict(client)), ["allow", "ban", "allow", "ban"]);
+    before.ask(&format!("block quickstart user={}", long("b")));
+    assert_eq!(under_old_secret(&before), 0);
+    drop(before);
+
+    let during = [(); 2].map(|()| with_secrets(&policy, url, NEW_SECRET, previous));
+    assert_eq!(under_old_secret(&during[0]), 3);
+    assert!(during[0].operate(&["bans"]).1.contains("(old secret)"));
+    // Both instances carry the counts over at once.
+    std::thread::scope(|scope| during.iter().for_each(|instance| _ = scope.spawn(|| remaining(instance))));
+    assert_eq!([during[1].verdict(&seen), during[1].verdict(&blocked)], ["ban", "block"]);
+    eventually("only the client that was not seen needs it", || under_old_secret(&during[0]) == 1);
+    drop(during);
+
+    let after = with_secrets(&policy, url, NEW_SECRET, "");
+    assert_eq!(remaining(&after), json!([4, 3, 2, 1, 1]));
+    assert_eq!([&seen, &blocked, &unseen].map(|client| after.verdict(client)), ["ban", "block", "allow"]);
+}
+
+#[test]
+fn counts_bans_and_blocks_carry_over_to_a_new_secret() {
+    change_the_secret(&Redis::start().url(), "secret", [SECRET, SECRET]);
+    change_the_secret(&Cluster::start(3, false).url(), "email", [SECRET, SECRET]);
+}
+
+#[test]
+fn they_carry_over_from_no_secret() {
+    change_the_secret(&Redis::start().url(), "text", ["", "none"]);
 }
 
 #[test]

@@ -78,10 +78,10 @@ impl Redis {
         eventually(words, || info().is_ok_and(|info| info.contains(words)));
     }
 
-    /// In order, without the one by which instances compare their secrets.
+    /// In order, without those by which instances keep in step.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.query(&["KEYS", "*"]);
-        keys.retain(|key| !key.ends_with("#secret"));
+        keys.retain(|key| !["#secret", "#events", "#counters:"].iter().any(|own| key.contains(own)));
         keys.sort();
         keys
     }

@@ -44,6 +44,7 @@ mod identities;
 mod ladder;
 mod limits;
 mod matching;
+mod outages;
 mod outcomes;
 mod outside;
 mod pacing;

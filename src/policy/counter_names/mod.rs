@@ -113,25 +113,22 @@ impl CounterNames {
         for ((rule, limit), earlier) in limits.into_iter().zip(matches) {
             let mut entry = Entry::of(policy, rule, limit);
             let name = Name::of(&limit.key_stem);
-            let reason = match earlier.map(|index| old[index]) {
-                Some(earlier) => {
-                    entry.continue_from(earlier, limit, now);
-                    if entry.rate.is_some_and(|rate| earlier.rate.is_none_or(|earlier| rate < earlier)) {
-                        edit.lowered_rates.push((entry.stored.clone(), limit.algorithm.clone()));
-                    }
-                    (earlier.keyed_by.is_some() && earlier.keyed_by != entry.keyed_by).then_some(Reason::NewKey)
+            let reason = if let Some(earlier) = earlier.map(|index| old[index]) {
+                entry.continue_from(earlier, limit, now);
+                if entry.rate.is_some_and(|rate| earlier.rate.is_none_or(|earlier| rate < earlier)) {
+                    edit.lowered_rates.push((entry.stored.clone(), limit.algorithm.clone()));
                 }
-                None => {
-                    // No name has a comma of its own before its values.
-                    let mut names = std::iter::once(entry.declared.clone())
-                        .chain((2..u64::MAX).map(|n| format!("{},{n}", entry.declared)));
-                    entry.stored = names.find(|name| taken.insert(name.clone())).unwrap_or_default();
-                    Some(match (old_rules.contains(name.rule), unclaimed.contains(&(name.rule, name.measure))) {
-                        (false, _) => Reason::NewRule,
-                        (true, false) => Reason::NewLimit,
-                        (true, true) => Reason::Ambiguous,
-                    })
-                }
+                (earlier.keyed_by.is_some() && earlier.keyed_by != entry.keyed_by).then_some(Reason::NewKey)
+            } else {
+                // No name has a comma of its own before its values.
+                let mut names = std::iter::once(entry.declared.clone())
+                    .chain((2..u64::MAX).map(|n| format!("{},{n}", entry.declared)));
+                entry.stored = names.find(|name| taken.insert(name.clone())).unwrap_or_default();
+                Some(match (old_rules.contains(name.rule), unclaimed.contains(&(name.rule, name.measure))) {
+                    (false, _) => Reason::NewRule,
+                    (true, false) => Reason::NewLimit,
+                    (true, true) => Reason::Ambiguous,
+                })
             };
             edit.fresh.extend(reason.map(|reason| FreshCounter {
                 rule: rule.name.clone(),

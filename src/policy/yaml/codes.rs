@@ -39,7 +39,7 @@ pub fn read(policy: &Fields<'_>, schema: &mut Schema, report: &mut Report) -> Op
     declare(schema, Codes::OPERATION, [Codes::SEND, Codes::VERIFY]);
     declare(schema, Codes::PURPOSE, names);
 
-    let mut codes = Codes { purposes: Vec::new(), providers: Vec::new(), at: key.at };
+    let mut codes = Codes { purposes: Vec::new(), providers: Vec::new() };
     for (name, node) in provider_nodes {
         let provider = providers::read(name, node, report);
         codes.providers.extend(report.keep(provider));

@@ -53,7 +53,9 @@ fn read_prices(fields: &Fields<'_>, unit: Unit, schema: &Schema) -> Result<Price
     let kind = schema[by].kind;
     for (value, price) in fields.require("prices", USAGE)?.entries("a map of values to prices")? {
         let price = quantities::amount(price, unit)?;
-        if kind == Kind::Address || value.text("a value")?.contains('*') {
+        let text = value.text("a value")?.to_ascii_lowercase();
+        let has_several_readings = kind == Kind::Path && (text.contains(';') || text.contains("%2f"));
+        if kind == Kind::Address || text.contains('*') || has_several_readings {
             prices.patterns.push((conditions::patterns([value], kind)?, price));
         } else if prices.exact.insert(conditions::spelling(value, kind)?.into(), price).is_some() {
             return Err(value.problem("this value already has a price, in another spelling", "remove one"));

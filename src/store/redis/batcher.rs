@@ -209,7 +209,9 @@ impl Batcher {
         let answer = caller.run(script, arguments, give_up).await.and_then(|packed: Vec<u8>| {
             let reply = Reply::read(&packed).ok_or(StoreError::Protocol)?;
             connection.set_clock(StoreClock { time: reply.now, sent, answered: Instant::now() });
-            cache.iter().for_each(|cache| cache.observe_time(reply.now));
+            if let Some(cache) = cache {
+                cache.observe_time(reply.now);
+            }
             Ok(reply.outcomes(batch, cache.as_deref())?)
         });
         let outcomes = match answer {
@@ -245,7 +247,7 @@ impl Batcher {
         for (mut job, outcome) in self.waiting.drain(..).zip(outcomes) {
             match outcome {
                 Some(Ok(readings)) if job.deadline <= now && job.is_abandoned() && self.deployment.cache.is_some() => {
-                    unsent.extend(refund_of_late(job, &readings));
+                    unsent.extend(refund_of_late(&job, &readings));
                 }
                 Some(result) => job.answer(result),
                 None => unsent.push(job),
@@ -257,9 +259,9 @@ impl Batcher {
 
 /// The answer came too late, so the request has followed `on_store_error`. It was then counted in this
 /// process or refused, and either way Redis's charge is one too many.
-fn refund_of_late(job: Job, readings: &Readings) -> Option<Job> {
+fn refund_of_late(job: &Job, readings: &Readings) -> Option<Job> {
     let is_decided_without_redis =
         |charge: &Charge| charge.takes() && matches!(charge.on_store_error, OnStoreError::Local | OnStoreError::Deny);
     let plan = job.plan.refunding(readings, is_decided_without_redis);
-    (!plan.charges.is_empty()).then(|| Job { plan, deadline: patience(), reply: None, ..job })
+    (!plan.charges.is_empty()).then(|| Job { plan, deadline: patience(), reply: None, ..*job })
 }

@@ -23,6 +23,9 @@ pub struct Heartbeat {
     pub has_lost_data: bool,
 }
 
+/// As `lua/heartbeat.lua` describes it.
+type Answer = (u64, u64, u64, u32, bool, Vec<Vec<u8>>);
+
 impl RedisStore {
     pub(in crate::store) async fn heartbeat(
         &self,
@@ -32,7 +35,7 @@ impl RedisStore {
         let own = if own.is_empty() { Vec::new() } else { serde_json::to_vec(own).unwrap_or_default() };
         let arguments =
             |command: &mut Cmd| _ = command.arg(position.epoch).arg(position.read).arg(position.counted_in).arg(&own);
-        let answer: Option<(u64, u64, u64, u32, bool, Vec<Vec<u8>>)> =
+        let answer: Option<Answer> =
             self.run(&script::HEARTBEAT, &[Key::own("events", 0)], arguments, patience()).await?;
         let (epoch, read, counted_in, instances, has_missed_events, entries) = answer.ok_or(StoreError::TimedOut)?;
 

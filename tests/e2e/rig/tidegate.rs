@@ -18,6 +18,8 @@ use crate::support::{
     redis::Redis,
 };
 
+pub const SECRET: &str = "a secret that is long enough for Redis";
+
 /// The binary, untouched by the developer's own settings.
 pub fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
@@ -70,6 +72,7 @@ impl Tidegate {
         let [grpc, http, admin, syslog] = [(); 4].map(|()| free_port());
         let mut command = command();
         command.arg("serve").env("TIDEGATE_CONFIG", folder.path()).env("TURNSTILE_SECRET", captcha::SECRET);
+        command.env("TIDEGATE_SECRET", SECRET);
         for (flag, port) in [("--grpc", grpc), ("--http", http), ("--admin", admin), ("--syslog", syslog)] {
             command.args([flag, &format!("127.0.0.1:{port}")]);
         }
@@ -83,6 +86,15 @@ impl Tidegate {
         self.process.signal("TERM");
         assert!(self.process.wait());
         self.process = Process::start(&mut self.command, self.admin);
+    }
+
+    /// Replaces the policy, and waits until it is in force.
+    pub fn reload(&self, policy: &str) {
+        const RELOADS: &str = "tidegate_reloads_total{result=\"success\"}";
+        let before = self.metric(RELOADS).unwrap();
+        fs::write(self.folder().join(".new"), policy).unwrap();
+        fs::rename(self.folder().join(".new"), self.policy_file()).unwrap();
+        self.await_metric(RELOADS, before + 1);
     }
 
     pub fn folder(&self) -> &Path {
@@ -99,6 +111,17 @@ impl Tidegate {
 
     pub fn check_user(&self, user: &str) -> Message {
         self.post_check(&json!({ "domain": "quickstart", "attributes": { "user": user } }))
+    }
+
+    /// How many of `tries` requests of this user pass.
+    pub fn passes(&self, user: &str, tries: usize) -> usize {
+        (0..tries).filter(|_| self.check_user(user).status() == 200).count()
+    }
+
+    /// The verdict on a request of the domain `quickstart`.
+    pub fn verdict(&self, attributes: &Value) -> String {
+        let answer = self.post_check(&json!({ "domain": "quickstart", "attributes": attributes })).json();
+        answer["decision"].as_str().unwrap().into()
     }
 
     /// Runs one of the operators' commands against this instance.

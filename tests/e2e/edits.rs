@@ -1,0 +1,111 @@
+//! A limit keeps its count, and its operator's ceiling, when its policy is edited.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::{
+    rig::{
+        per_user,
+        tidegate::{self, Tidegate},
+    },
+    support::{process::eventually, redis::Redis},
+};
+
+const BUDGET: &str = "{ budget: 100/10y, cost: 1 }";
+const PRICED: &str = "{ budget: 100/10y, cost: { by: user, prices: { a: 1 }, default: 2 } }";
+
+/// Policies before and after an edit.
+fn edits() -> [(String, String); 5] {
+    [
+        (per_user(BUDGET), per_user(PRICED)),
+        (per_user("{ budget: 100/10y }"), per_user(BUDGET)),
+        (per_user(BUDGET), per_user(BUDGET) + "timezone: Asia/Shanghai\n"),
+        (per_user("{ budget: 100/10y, shadow: true }"), per_user(BUDGET)),
+        (per_user("{ budget: 100/10y, action: tag }"), per_user(BUDGET)),
+    ]
+}
+
+#[test]
+fn a_reload_keeps_the_spend() {
+    for (old, new) in edits() {
+        let redis = Redis::start();
+        for instance in [Tidegate::on_memory(&old), Tidegate::on_redis(&old, &redis)] {
+            assert_eq!(instance.passes("a", 90), 90);
+            instance.reload(&new);
+            assert_eq!((instance.passes("a", 20), instance.log_lines("afresh").len()), (10, 0), "{new}");
+        }
+    }
+}
+
+#[test]
+fn a_restart_keeps_the_spend_whether_or_not_its_name_was_recorded() {
+    for ((old, new), is_recorded) in edits().into_iter().flat_map(|edit| [(edit.clone(), true), (edit, false)]) {
+        let redis = Redis::start();
+        assert_eq!(Tidegate::on_redis(&old, &redis).passes("a", 90), 90);
+        if !is_recorded {
+            assert_eq!(redis.query::<u8>(&["DEL", "tg:1:{axl}:#counters:quickstart"]), 1);
+        }
+        assert_eq!(Tidegate::on_redis(&new, &redis).passes("a", 20), 10, "{new}");
+    }
+}
+
+#[test]
+fn instances_share_the_count_and_the_ceiling_while_an_edit_spreads() {
+    let redis = Redis::start();
+    let [old, edited] = [(); 2].map(|()| Tidegate::on_redis(&per_user(BUDGET), &redis));
+    old.ask("budget quickstart r --trip");
+    edited.reload(&per_user(PRICED));
+    eventually("the ceiling is known", || edited.ask("budgets")["budgets"][0]["ceiling"] == 0);
+    assert_eq!(edited.passes("a", 1), 0);
+
+    edited.ask("budget quickstart r --raise-to 10");
+    eventually("the ceiling is known", || old.ask("budgets")["budgets"][0]["ceiling"] == 10);
+    assert_eq!([old.passes("a", 6), edited.passes("a", 6)], [6, 4]);
+}
+
+#[test]
+fn an_instance_that_starts_in_an_outage_finds_its_counters_afterwards() {
+    let redis = Redis::start();
+    assert_eq!(Tidegate::on_redis(&per_user(BUDGET), &redis).passes("a", 90), 90);
+    redis.process.signal("STOP");
+    let instance = Tidegate::on_redis(&per_user(PRICED), &redis);
+    redis.process.signal("CONT");
+    eventually("the policy is loaded again", || instance.log_lines("policy loaded").len() == 2);
+    assert_eq!(instance.passes("a", 20), 10);
+}
+
+#[test]
+fn a_lowered_rate_keeps_its_debt_for_as_long_as_that_now_takes_to_drain() {
+    let redis = Redis::start();
+    let instance = Tidegate::on_redis(&per_user("{ rate: 1440/day, burst: 9 }"), &redis);
+    assert_eq!(instance.passes("a", 20), 10);
+    let lifetime = || redis.query::<u64>(&["TTL", &redis.keys()[0]]);
+    assert!(lifetime() <= 601);
+    instance.reload(&per_user("{ rate: 1/day, burst: 9 }"));
+    eventually("the key lasts for ten days", || lifetime() > 9 * 86_400);
+}
+
+#[test]
+fn counters_that_start_afresh_are_listed_beforehand_and_logged() {
+    let (old, new) =
+        (per_user("{ sliding: 5/hour }, { fixed: 5/day }"), per_user("{ sliding: 5/day }, { fixed: 9/day, cost: 2 }"));
+    let instance = Tidegate::on_memory(&old);
+    let elsewhere = tempfile::TempDir::new().unwrap();
+    fs::write(elsewhere.path().join("old.yaml"), &old).unwrap();
+    fs::write(elsewhere.path().join("new.yaml"), &new).unwrap();
+    let validate = |new, old| tidegate::run(elsewhere.path(), &["validate", new, "--against", old]);
+
+    let expected = "new.yaml: ok: domain quickstart, 1 rule, 2 limits\n  starts afresh: rule r, sliding 5/day: \
+                    no earlier limit of this kind, period and unit is left for it\n";
+    assert_eq!(validate("new.yaml", "old.yaml"), (0, expected.into()));
+    assert!(validate("new.yaml", "new.yaml").1.ends_with("every limit keeps its count\n"));
+    assert_eq!(validate("new.yaml", "missing.yaml").0, 1);
+
+    instance.passes("a", 3);
+    instance.reload(&new);
+    let logged = instance.log_lines("starts afresh");
+    assert!(logged.len() == 1 && logged[0].contains("sliding 5/day"), "{logged:?}");
+    let limits = instance.check_user("a").json()["limits"].take();
+    assert_eq!([&limits[0]["remaining"], &limits[1]["remaining"]], [&json!(4), &json!(4)]);
+}
