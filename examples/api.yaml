@@ -1,7 +1,7 @@
 # A public API with keys, sent as `Authorization: Bearer KEY`.
 # It goes with envoy/api.yaml and nginx/api.conf; docs/abuse.md explains the choices.
 #
-#   tidegate serve --config examples/api.yaml --syslog 127.0.0.1:5140
+#   tidegate serve --config examples/api.yaml
 domain: api
 headers: ietf
 

@@ -1,7 +1,7 @@
 # A password login: POST /login, with the account in `username`.
 # It goes with envoy/login.yaml and nginx/login.conf; docs/abuse.md explains the choices.
 #
-#   tidegate serve --config examples/login.yaml --syslog 127.0.0.1:5140
+#   tidegate serve --config examples/login.yaml
 #
 # The application must answer a failed login with something other than 2xx. If it answers 200 with
 # an error page, every wrong password would clear the count.

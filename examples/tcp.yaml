@@ -1,7 +1,7 @@
 # A TCP service, such as a database or a mail server. Each connection is one request.
 # It goes with envoy/tcp.yaml and nginx/tcp.conf; docs/traffic.md explains the limits.
 #
-#   tidegate serve --config examples/tcp.yaml --syslog 127.0.0.1:5140
+#   tidegate serve --config examples/tcp.yaml
 domain: tcp
 
 rules:

@@ -1,7 +1,7 @@
 # Pacing, concurrency, bandwidth and quotas known afterwards; docs/traffic.md explains them.
 # Use it with envoy/ext-authz.yaml or nginx/nginx.conf, with `quickstart` there changed to `traffic`.
 #
-#   tidegate serve --config examples/traffic.yaml --syslog 127.0.0.1:5140
+#   tidegate serve --config examples/traffic.yaml
 domain: traffic
 
 attributes:

@@ -6,7 +6,8 @@
  * @returns {Promise<boolean>}
  */
 async function isAllowed(session) {
-    const headers = { 'X-Tidegate-Peer': session.remoteAddress };
+    // A connection has no URI, and Tidegate wants to be told so.
+    const headers = { 'X-Tidegate-Peer': session.remoteAddress, 'X-Tidegate-Uri': '' };
     const reply = await ngx.fetch(String(session.variables.tidegate_url), { headers });
     if (reply.status !== 200 && reply.status !== 403) {
         throw new Error(`it answered ${reply.status}`);

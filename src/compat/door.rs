@@ -107,6 +107,7 @@ impl TreeDoor {
         let forest = self.trees.forest().ok_or(CallError::NoConfiguration)?;
         let top = forest.top(&request.domain);
         if top.is_none() {
+            doors::unknown_domains("rls").increment(1);
             stats.count_unknown_domain(&request.domain, request.descriptors.len());
         }
         let applying = find_limits(top, &request.descriptors);

@@ -5,18 +5,27 @@ use std::path::{Path, PathBuf};
 use foldhash::HashSet;
 use walkdir::WalkDir;
 
-use super::{Forest, Tree, format};
+use super::{Behaviour, Forest, Tree, format};
 use crate::policy::{self, Duplicates, FileProblem, Node, Position, Problem};
 
 /// The tree unless it has an error, and its error or warnings.
 pub type Outcome = (Option<Tree>, Vec<Problem>);
 
 /// `None` for a file with no `descriptors`, which may be a policy.
+///
+/// The variables for trees have names such as `SHADOW_MODE`, which may be meant for another program.
+/// So a bad one is an error of each tree, and of nothing else.
 pub fn read_if_tree(file: &Path, text: &str) -> Option<Outcome> {
     // Spares a large policy from being parsed twice.
     let documents =
         policy::parse_documents(text.contains("descriptors").then_some(text)?, Duplicates::LastWins).ok()?;
-    format::is_tree(documents.first()?).then(|| read_documents(file, &documents))
+    format::is_tree(documents.first()?).then(|| match Behaviour::from_environment() {
+        Ok(_) => read_documents(file, &documents),
+        Err(bad) => {
+            let cause = format!("descriptor trees read a variable that is wrong: {bad}");
+            (None, vec![Problem::error(Position::START, cause, "correct or unset it, and start again")])
+        }
+    })
 }
 
 /// Every file under `folder`, whatever its name. A `ConfigMap` shows each file twice; it counts once.

@@ -52,7 +52,10 @@ impl Trees {
     }
 
     pub fn replace(&self, forest: Forest) {
-        self.forest.store(Some(forest.into()));
+        let forest = Arc::new(forest);
+        let previous = self.forest.swap(Some(forest.clone()));
+        // A removed rule's metrics stay until the next reload, so that its last counts are still collected.
+        self.stats.keep_only(previous.iter().chain([&forest]).map(|forest| &**forest));
     }
 
     /// Takes a whole configuration, or keeps the old one.

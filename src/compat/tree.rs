@@ -140,10 +140,18 @@ impl Forest {
         self.domains.get(domain)
     }
 
+    pub(super) fn domains(&self) -> impl Iterator<Item = &[u8]> {
+        self.domains.keys().map(|domain| &**domain)
+    }
+
+    pub(super) fn visit_rules(&self, mut visit: impl FnMut(&Rule)) {
+        self.domains.values().for_each(|top| top.visit_rules(&mut visit));
+    }
+
     /// The text of `/rlconfig`: a line for each rule.
     pub fn describe(&self) -> String {
         let mut text = String::new();
-        let mut describe = |Rule { path, quota, shadow, quota_mode, .. }: &Rule| {
+        let describe = |Rule { path, quota, shadow, quota_mode, .. }: &Rule| {
             let (unit, amount) = quota.map_or(("UNKNOWN", 0), |quota| (quota.unit.as_str_name(), quota.amount));
             writeln!(
                 text,
@@ -151,7 +159,7 @@ impl Forest {
             )
             .ok();
         };
-        self.domains.values().for_each(|top| top.visit_rules(&mut describe));
+        self.visit_rules(describe);
         text
     }
 }

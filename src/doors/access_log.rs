@@ -1,5 +1,7 @@
 //! Envoy's access-log service, v3: outcomes of the requests and connections that have a ticket.
 
+use std::{error::Error, future::ready};
+
 use bytes::Bytes;
 use futures_util::StreamExt;
 use prost::Message;
@@ -15,7 +17,7 @@ use super::{
         },
     },
 };
-use crate::{engine::Usage, request::REFERENCE_HEADER};
+use crate::{engine::Usage, request::REFERENCE_HEADER, throttle::Throttle};
 
 /// Enough at once to fill the store's batches.
 const SETTLED_AT_ONCE: usize = 256;
@@ -36,9 +38,12 @@ impl AccessLogService for Doors {
         &self,
         call: Request<Streaming<StreamAccessLogsMessage>>,
     ) -> Result<Response<StreamAccessLogsResponse>, Status> {
+        // After an error the decoder no longer knows where a message begins, so the stream ends there.
+        let mut failure = None;
+        let messages =
+            call.into_inner().scan((), |(), message| ready(message.map_err(|status| failure = Some(status)).ok()));
         // Each entry is decoded by itself, so that an odd one costs only its own outcome.
-        let entries = call.into_inner().flat_map(|message| {
-            let StreamAccessLogsMessage { http_logs, tcp_logs } = message.unwrap_or_default();
+        let entries = messages.flat_map(|StreamAccessLogsMessage { http_logs, tcp_logs }| {
             let requests = http_logs.unwrap_or_default().log_entry.into_iter().map(read_request);
             let connections = tcp_logs.unwrap_or_default().log_entry.into_iter().map(read_connection);
             futures_util::stream::iter(requests.chain(connections))
@@ -47,7 +52,21 @@ impl AccessLogService for Doors {
         let mut closing = self.closing.subscribe();
         let entries = entries.take_until(async move { closing.wait_for(|&closing| closing).await.is_ok() });
         entries.for_each_concurrent(SETTLED_AT_ONCE, |entry| self.take_entry(entry)).await;
-        Ok(Response::new(StreamAccessLogsResponse {}))
+        failure.inspect(report_failure).map_or(Ok(Response::new(StreamAccessLogsResponse {})), Err)
+    }
+}
+
+/// Envoy opens a new stream, but does not send again what was on this one.
+fn report_failure(status: &Status) {
+    static LOG: Throttle = Throttle::occasional();
+    // Only a connection's failure has a source. Any other is about a message.
+    outcomes::count(DOOR, if status.source().is_some() { "lost" } else { "unreadable" });
+    if let Some(suppressed) = LOG.admit() {
+        tracing::warn!(
+            error = status.message(),
+            suppressed,
+            "an access-log stream has failed, so outcomes may be lost"
+        );
     }
 }
 
@@ -66,7 +85,7 @@ impl Doors {
         // Envoy reads no answer; the metrics tell.
         let tickets = metadata::tickets(&common.metadata.unwrap_or_default());
         if tickets.is_empty() && has_ended {
-            self.engine.abandon(&reference).await.ok();
+            self.abandon(&reference, DOOR).await;
         }
         for ticket in tickets {
             self.report(&ticket, &report, DOOR).await.ok();

@@ -23,7 +23,7 @@ use super::{
     reply,
 };
 use crate::{
-    engine::{Decision, Domain},
+    engine::{Decision, Domain, Refusal},
     request::{Body, Field, Fields, Request, split_joined},
     throttle::Throttle,
 };
@@ -53,7 +53,7 @@ impl Doors {
         match extension.map(|entry| &*entry.value).or(self.default_domain.as_deref().map(str::as_bytes)) {
             Some(name) => Ok(self.domain(name, "ext_authz")?),
             None => self.engine.domains.sole().ok_or_else(|| {
-                metrics::counter!("tidegate_unknown_domain_total", "door" => "ext_authz").increment(1);
+                super::unknown_domains("ext_authz").increment(1);
                 if let Some(suppressed) = LOG.admit() {
                     tracing::error!(suppressed, "{NO_DOMAIN}");
                 }
@@ -116,11 +116,25 @@ fn headers_of(http: &HttpRequest) -> Fields<'_> {
     headers
 }
 
+fn overwriting(header: (http::HeaderName, http::HeaderValue)) -> HeaderValueOption {
+    HeaderValueOption { header: Some(header.into()), append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into() }
+}
+
+fn denial(refusal: &Refusal<'_>, headers: Vec<HeaderValueOption>) -> HttpResponse {
+    let status = Some(HttpStatus { code: refusal.status.into() });
+    HttpResponse::DeniedResponse(DeniedHttpResponse { status, headers, body: reply::body(refusal).into() })
+}
+
+/// The answer to a call that is refused unread.
+pub(super) fn refusing(refusal: &Refusal<'_>) -> CheckResponse {
+    CheckResponse {
+        status: Some(rpc::Status { code: Code::PermissionDenied.into(), message: Bytes::new() }),
+        http_response: Some(denial(refusal, reply::refusal_headers(refusal).map(overwriting).collect())),
+        ..Default::default()
+    }
+}
+
 fn response_of(decision: &Decision<'_>, is_connection: bool) -> CheckResponse {
-    let overwriting = |header| HeaderValueOption {
-        header: Some(Into::into(header)),
-        append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into(),
-    };
     let headers = reply::headers(decision).into_iter().map(overwriting).collect();
     // Envoy goes by this code alone, whichever response stands beside it.
     let (code, response) = match &decision.refusal {
@@ -140,11 +154,7 @@ fn response_of(decision: &Decision<'_>, is_connection: bool) -> CheckResponse {
                 }),
             )
         }
-        Some(refusal) => {
-            let status = Some(HttpStatus { code: refusal.status.into() });
-            let denied = DeniedHttpResponse { status, headers, body: reply::body(refusal).into() };
-            (Code::PermissionDenied, HttpResponse::DeniedResponse(denied))
-        }
+        Some(refusal) => (Code::PermissionDenied, denial(refusal, headers)),
     };
     CheckResponse {
         status: Some(rpc::Status { code: code.into(), message: Bytes::new() }),

@@ -1,14 +1,15 @@
 //! What the gRPC doors share.
 
-use std::sync::Arc;
+use std::{future::ready, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use http_body_util::Full;
 use tonic::{Status, server::Grpc, service::Routes};
 use tower::service_fn;
 
 use super::{
-    Doors, HttpRequest, UnknownDomain,
+    Doors, GrpcBody, UnknownDomain, authz,
     codec::SmallMessageCodec,
     deadline,
     outcomes::ReportError,
@@ -24,6 +25,7 @@ use super::{
             tidegate_server::{self, TidegateServer},
         },
     },
+    reply, rls,
 };
 use crate::{engine::StoreDown, request::Request};
 
@@ -37,6 +39,10 @@ pub const SERVICE_NAMES: &[&str] = &[
     codes_server::SERVICE_NAME,
 ];
 
+const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+const CHECK: &str = "/envoy.service.auth.v3.Authorization/Check";
+
+pub type GrpcRequest = http::Request<GrpcBody>;
 pub type GrpcResponse = http::Response<tonic::body::Body>;
 
 /// The services that [`serve_envoy`] leaves to tonic's router.
@@ -48,19 +54,51 @@ pub fn grpc_routes(doors: &Arc<Doors>) -> Routes {
 /// Tonic's router and generated servers would add an eighth to their cost.
 pub fn serve_envoy(
     doors: &Arc<Doors>,
-    call: HttpRequest,
-    otherwise: impl FnOnce(HttpRequest) -> BoxFuture<'static, GrpcResponse>,
+    call: GrpcRequest,
+    otherwise: impl FnOnce(GrpcRequest) -> BoxFuture<'static, GrpcResponse>,
 ) -> BoxFuture<'static, GrpcResponse> {
     let doors = doors.clone();
     match call.uri().path() {
-        "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit" => Box::pin(async move {
+        SHOULD_RATE_LIMIT => Box::pin(async move {
             Grpc::new(SmallMessageCodec::default()).unary(service_fn(|call| doors.should_rate_limit(call)), call).await
         }),
-        "/envoy.service.auth.v3.Authorization/Check" => Box::pin(async move {
+        CHECK => Box::pin(async move {
             Grpc::new(SmallMessageCodec::default()).unary(service_fn(|call| doors.authorize(call)), call).await
         }),
         _ => otherwise(call),
     }
+}
+
+/// How to refuse one of Envoy's calls whose message found no memory. Other callers get an error,
+/// but on an error Envoy may fail open.
+#[derive(Clone, Copy)]
+pub enum Overload {
+    OverLimit,
+    Deny,
+}
+
+impl Overload {
+    pub fn for_path(path: &str) -> Option<Self> {
+        match path {
+            SHOULD_RATE_LIMIT => Some(Self::OverLimit),
+            CHECK => Some(Self::Deny),
+            _ => None,
+        }
+    }
+
+    pub async fn answer(self) -> GrpcResponse {
+        match self {
+            Self::OverLimit => encode(rls::refusing(&reply::overloaded())).await,
+            Self::Deny => encode(authz::refusing(&reply::overloaded())).await,
+        }
+    }
+}
+
+/// Tonic encodes a response only as the answer to a call, so this makes one with an empty message.
+async fn encode<M: prost::Message + Clone + Default + 'static>(message: M) -> GrpcResponse {
+    let call = http::Request::new(Full::new(Bytes::from_static(&[0; 5])));
+    let answer = service_fn(move |_: tonic::Request<()>| ready(Ok(tonic::Response::new(message.clone()))));
+    Grpc::new(SmallMessageCodec::default()).unary(answer, call).await
 }
 
 /// What any gRPC call tells of its request.

@@ -1,16 +1,21 @@
 //! The HTTP port's routes, and what its doors share.
 
-use std::{borrow::Cow, time::Duration};
+use std::borrow::Cow;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Body, Incoming};
+use http_body_util::Full;
+use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use serde_json::value::RawValue;
 
-use super::{Doors, HttpError, nginx, reply};
+pub use super::http_body::read_body;
+use super::{
+    Doors, HttpError,
+    nginx::{self, Attempt},
+    reply,
+};
 use crate::request::{Request, scalar_text};
 
 pub type HttpRequest = http::Request<Incoming>;
@@ -19,18 +24,17 @@ pub type HttpResponse = http::Response<Full<Bytes>>;
 static REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
-/// The same as for a gRPC message.
-const MAX_BODY_BYTES: usize = 4 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-
 /// Paths are matched as they are, so no `..` or escape in one leads to another route.
 pub async fn serve_http(doors: &Doors, request: HttpRequest) -> Result<HttpResponse, HttpError> {
     let path = request.uri().path();
-    let domain_after = |route| path.strip_prefix(route).map(|name| percent_decode_str(name).collect::<Vec<_>>());
+    // This is in the path, since NGINX passes on any header of a client's that its config does not name.
+    let (attempt, nginx_path) =
+        path.strip_prefix("/repeat").map_or((Attempt::First, path), |path| (Attempt::Repeat, path));
+    let domain_after = |route| nginx_path.strip_prefix(route).map(|name| percent_decode_str(name).collect::<Vec<_>>());
     if let Some(domain) = domain_after("/v1/auth-request/") {
-        doors.auth_request(&domain, request).await
+        doors.auth_request(&domain, request, attempt).await
     } else if let Some(domain) = domain_after("/v1/gate/") {
-        doors.gate(&domain, request).await
+        doors.gate(&domain, request, attempt).await
     } else if path == "/v1/check" {
         admit_application(&request, "POST")?;
         doors.check_over_http(request).await
@@ -68,30 +72,6 @@ pub fn parse_json<'b, T: Deserialize<'b>>(body: &'b [u8]) -> Result<T, HttpError
 pub fn request_of(headers: &HeaderMap) -> Request<'_> {
     let header = |name| headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
     Request { id: header(&REQUEST_ID), trace: header(&TRACEPARENT), ..Request::default() }
-}
-
-pub async fn read_body(body: Incoming) -> Result<Vec<u8>, HttpError> {
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(HttpError::TooLarge);
-    }
-    read_leading(body, MAX_BODY_BYTES).await?.ok_or(HttpError::TooLarge)
-}
-
-/// Reads a body to its end, but keeps it only if it has at most `most` bytes.
-pub(super) async fn read_leading(mut body: Incoming, most: usize) -> Result<Option<Vec<u8>>, HttpError> {
-    let reading = async {
-        let mut kept = Some(Vec::new());
-        while let Some(frame) = body.frame().await {
-            let data = frame.ok()?.into_data().unwrap_or_default();
-            kept.take_if(|kept| kept.len() + data.len() > most);
-            if let Some(kept) = &mut kept {
-                kept.extend_from_slice(&data);
-            }
-        }
-        Some(kept)
-    };
-    let read = tokio::time::timeout(BODY_TIMEOUT, reading).await.ok().flatten();
-    read.ok_or_else(|| HttpError::BadRequest("the body did not arrive whole".into()))
 }
 
 pub fn text_response(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> HttpResponse {

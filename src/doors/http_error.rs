@@ -21,6 +21,8 @@ pub enum HttpError {
     BadRequest(String),
     #[error("the body is larger than 4 MiB")]
     TooLarge,
+    #[error("the memory for request bodies is full; try again shortly")]
+    Overloaded,
     #[error("this route is not for requests that a proxy passes on")]
     Proxied,
     /// Its status is one that no refusal has, so that NGINX can tell the two apart.
@@ -51,13 +53,18 @@ impl From<HttpError> for HttpResponse {
             HttpError::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             HttpError::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request"),
             HttpError::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            HttpError::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             HttpError::Proxied => (StatusCode::FORBIDDEN, "proxied"),
             HttpError::NotFound(code, _) => (StatusCode::NOT_FOUND, code),
             HttpError::GateFailed => (StatusCode::BAD_GATEWAY, "store_unavailable"),
             HttpError::UnknownDomain(_) => (StatusCode::NOT_FOUND, "unknown_domain"),
             HttpError::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
         };
-        let advice = if let HttpError::WrongMethod(right) = error { Some((header::ALLOW, right)) } else { None };
+        let advice = match error {
+            HttpError::WrongMethod(right) => Some((header::ALLOW, right)),
+            HttpError::Overloaded => Some((header::RETRY_AFTER, "1")),
+            _ => None,
+        };
         error_response(status, code, &error, advice)
     }
 }

@@ -3,11 +3,14 @@
 mod access_log;
 mod authz;
 mod bandwidth;
+mod body_memory;
 pub mod check;
 mod codec;
 mod grpc;
+mod grpc_body;
 mod held;
 mod http;
+mod http_body;
 mod http_error;
 mod metadata;
 mod nginx;
@@ -24,7 +27,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use self::{
-    grpc::{GrpcResponse, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes, serve_envoy},
+    grpc::{GrpcRequest, GrpcResponse, Overload, REFLECTION_DESCRIPTORS, SERVICE_NAMES, grpc_routes, serve_envoy},
+    grpc_body::{CallMemory, GrpcBody},
     held::take_hold,
     http::{
         HttpRequest, HttpResponse, Scalar, admit_application, json_response, parse_json, read_body, serve_http,
@@ -65,10 +69,23 @@ pub fn find_domain(engine: &Engine, name: &[u8], door: &'static str) -> Result<A
     static LOG: Throttle = Throttle::occasional();
     engine.domains.get(name).ok_or_else(|| {
         let domain = Datum::Text(name.into()).to_string();
-        metrics::counter!("tidegate_unknown_domain_total", "door" => door).increment(1);
+        unknown_domains(door).increment(1);
         if let Some(suppressed) = LOG.admit() {
             tracing::warn!(domain, door, suppressed, "unknown domain: no policy limits these requests");
         }
         UnknownDomain(domain)
     })
+}
+
+pub fn unknown_domains(door: &'static str) -> metrics::Counter {
+    metrics::counter!("tidegate_unknown_domain_total", "door" => door)
+}
+
+/// Publishes the counters of faults at zero. An alert cannot see the first increase of a new series.
+pub fn register_metrics() {
+    for door in ["rls", "ext_authz", "auth_request", "gate", "check", "codes"] {
+        unknown_domains(door).increment(0);
+    }
+    metrics::counter!("tidegate_discarded_bodies_total").increment(0);
+    metrics::counter!("tidegate_repeated_calls_total").increment(0);
 }

@@ -7,19 +7,25 @@ use http::{HeaderName, HeaderValue, StatusCode, request::Parts};
 use super::{
     Doors, HttpError, bandwidth,
     held::attach_hold,
-    http::{HttpRequest, HttpResponse, read_leading},
+    http::{HttpRequest, HttpResponse},
+    http_body::{Discarded, read_to_end},
     reply,
 };
 use crate::{
-    engine::{Decision, StoreDown},
+    engine::{Decision, Domain, StoreDown, Verdict},
     request::{Body, Field, MAX_BODY_BYTES, Request, query_pairs},
+    throttle::Throttle,
 };
 
 pub static PEER: HeaderName = HeaderName::from_static("x-tidegate-peer");
 /// A connection has none.
 static METHOD: HeaderName = HeaderName::from_static("x-tidegate-method");
 static HOST: HeaderName = HeaderName::from_static("x-tidegate-host");
+/// A connection has an empty one.
 static URI: HeaderName = HeaderName::from_static("x-tidegate-uri");
+/// The forward auth of Traefik and Caddy sets both.
+static FORWARD_AUTH: [HeaderName; 2] =
+    [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-forwarded-uri")];
 const STATUS: HeaderName = HeaderName::from_static("x-tidegate-status");
 const BODY: HeaderName = HeaderName::from_static("x-tidegate-body");
 const TICKET: HeaderName = HeaderName::from_static("x-tidegate-ticket");
@@ -31,14 +37,27 @@ const INTERCEPTED: [u16; 3] = [502, 504, 599];
 
 type Supplied<'q> = Vec<(Cow<'q, [u8]>, Cow<'q, [u8]>)>;
 
+#[derive(Clone, Copy)]
+pub(super) enum Attempt {
+    First,
+    /// NGINX has sent a call for this request before, and got no answer.
+    Repeat,
+}
+
 impl Doors {
     /// NGINX understands only 2xx, 401 and 403 here, discards the body, and closes the connection
     /// if there is one. So a refusal is a bodiless 403 whose headers carry the real status and body.
-    pub(super) async fn auth_request(&self, domain: &[u8], call: HttpRequest) -> Result<HttpResponse, HttpError> {
+    pub(super) async fn auth_request(
+        &self,
+        domain: &[u8],
+        call: HttpRequest,
+        attempt: Attempt,
+    ) -> Result<HttpResponse, HttpError> {
         let domain = self.domain(domain, "auth_request")?;
         let (head, _) = call.into_parts();
+        check_caller(&head)?;
         let supplied = supplied(&head);
-        let decision = self.engine.decide(&domain, &request_of(&head, &supplied, Body::Withheld)).await?;
+        let decision = self.decide_attempt(&domain, request_of(&head, &supplied, Body::Withheld), attempt).await?;
 
         let mut response = bodiless_response(&decision, &head);
         if let Some(refusal) = &decision.refusal {
@@ -53,14 +72,25 @@ impl Doors {
 
     /// NGINX proxies the whole request here. A refusal goes to the client as it is; otherwise
     /// NGINX is sent on to the application, with the body that it has kept.
-    pub(super) async fn gate(&self, domain: &[u8], call: HttpRequest) -> Result<HttpResponse, HttpError> {
+    pub(super) async fn gate(
+        &self,
+        domain: &[u8],
+        call: HttpRequest,
+        attempt: Attempt,
+    ) -> Result<HttpResponse, HttpError> {
         let (head, body) = call.into_parts();
         // First, since NGINX takes an answer that comes before it has sent everything for a failure.
-        let body = read_leading(body, MAX_BODY_BYTES).await?;
+        let body = read_to_end(body, MAX_BODY_BYTES).await?;
         let domain = self.domain(domain, "gate")?;
+        check_caller(&head)?;
         let supplied = supplied(&head);
         let request = request_of(&head, &supplied, body.as_deref().map_or(Body::CutOff, Body::Whole));
-        let decision = self.engine.decide(&domain, &request).await.map_err(|StoreDown| HttpError::GateFailed)?;
+        let mut decision =
+            self.decide_attempt(&domain, request, attempt).await.map_err(|StoreDown| HttpError::GateFailed)?;
+        // A rule needed the body, and it is not the client's fault that there is none.
+        if matches!(body, Err(Discarded::NoMemory)) && decision.verdict() == Verdict::Invalid {
+            decision.refusal = Some(reply::overloaded().into());
+        }
 
         let mut response = bodiless_response(&decision, &head);
         match &decision.refusal {
@@ -75,6 +105,40 @@ impl Doors {
         attach_hold(decision, response.extensions_mut());
         Ok(response)
     }
+
+    async fn decide_attempt<'d>(
+        &self,
+        domain: &'d Domain,
+        request: Request<'_>,
+        attempt: Attempt,
+    ) -> Result<Decision<'d>, StoreDown> {
+        match attempt {
+            Attempt::First => {
+                let decision = self.engine.decide(domain, &request).await;
+                decision.inspect(|decision| self.engine.record_hold(&request, decision))
+            }
+            // Boxed, so that first attempts do not carry its size.
+            Attempt::Repeat => Box::pin(self.engine.decide_repeat(domain, request)).await,
+        }
+    }
+}
+
+/// Refuses a proxy that does not describe the request, or that lets the client describe it. The
+/// reason is logged too, since a proxy may discard the answer's body.
+fn check_caller(head: &Parts) -> Result<(), HttpError> {
+    static LOG: Throttle = Throttle::occasional();
+    let reason = if !head.headers.contains_key(&URI) {
+        "the call lacks X-Tidegate-Uri, so no rule on a path could apply; this route is for NGINX with the shipped configs"
+    } else if FORWARD_AUTH.iter().all(|name| head.headers.contains_key(name)) {
+        "X-Forwarded-Method and X-Forwarded-Uri show that this is a proxy's forward auth, where a client could set the \
+         X-Tidegate headers and the query; this route is for NGINX with the shipped configs"
+    } else {
+        return Ok(());
+    };
+    if let Some(suppressed) = LOG.admit() {
+        tracing::error!(suppressed, "{reason}");
+    }
+    Err(HttpError::BadRequest(reason.into()))
 }
 
 /// The query is the config's, not the client's.

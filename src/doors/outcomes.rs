@@ -64,6 +64,13 @@ impl Doors {
         count(door, known.map_or("lost", |known| if known { success } else { "unknown" }));
         known?.then_some(()).ok_or(ReportError::UnknownTicket)
     }
+
+    /// Takes the outcome of a request that ended before its proxy had a ticket.
+    pub(super) async fn abandon(&self, reference: &[u8], door: &'static str) {
+        if self.engine.abandon(reference).await.is_err() {
+            count(door, "lost");
+        }
+    }
 }
 
 /// Its content is not logged, since it may be anything.
@@ -75,7 +82,7 @@ pub(super) fn note_unreadable(door: &'static str) {
     }
 }
 
-fn count(door: &'static str, result: &'static str) {
+pub(super) fn count(door: &'static str, result: &'static str) {
     metrics::counter!("tidegate_outcomes_total", "door" => door, "result" => result).increment(1);
 }
 

@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
 use super::quota_headers;
-use crate::engine::{Decision, Refusal};
+use crate::engine::{Decision, Refusal, Verdict};
 
 pub type Headers = Vec<(HeaderName, HeaderValue)>;
 
@@ -20,11 +20,20 @@ const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from
 pub fn headers(decision: &Decision<'_>) -> Headers {
     let mut headers = quota_headers::of(decision);
     if let Some(refusal) = &decision.refusal {
-        headers.extend([JSON, NO_STORE]);
-        headers.extend(refusal.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
-        headers.extend(refusal.location().and_then(|page| Some((header::LOCATION, HeaderValue::try_from(page).ok()?))));
+        headers.extend(refusal_headers(refusal));
     }
     headers
+}
+
+pub fn refusal_headers(refusal: &Refusal<'_>) -> impl Iterator<Item = (HeaderName, HeaderValue)> + use<> {
+    let retry_after = refusal.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into()));
+    let location = refusal.location().and_then(|page| Some((header::LOCATION, HeaderValue::try_from(page).ok()?)));
+    [JSON, NO_STORE].into_iter().chain(retry_after).chain(location)
+}
+
+/// For a request whose body found no memory. An error in its place could make the proxy fail open.
+pub fn overloaded() -> Refusal<'static> {
+    Refusal { retry_after: Some(1), ..Refusal::of(Verdict::Unavailable) }
 }
 
 /// The header for the application, if the request passes with tags.

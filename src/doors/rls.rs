@@ -21,7 +21,7 @@ use super::{
     reply,
 };
 use crate::{
-    engine::{Decision, Usage, Verdict},
+    engine::{Decision, Refusal, Usage, Verdict},
     limit::Period,
     request::{Body, Cost, Field, Repeats, Request, split_joined},
     throttle::Throttle,
@@ -59,7 +59,8 @@ impl Doors {
         if let Some((ticket, report)) = outcome_of(message) {
             // Envoy reads no answer; the metrics tell. Boxed, so that decisions do not carry its size.
             Box::pin(self.report(ticket, &report, "stream_done")).await.ok();
-        } else if let Ok(domain) = self.domain(&message.domain, "rls") {
+        } else {
+            let domain = self.domain(&message.domain, "rls")?;
             let request = request_of(&call);
             let decision = self.engine.decide(&domain, &request).await?;
             // Nothing tells the network filter's calls apart, but the shipped HTTP configs send headers.
@@ -67,6 +68,16 @@ impl Doors {
             attach_hold(decision, response.extensions_mut());
         }
         Ok(response)
+    }
+}
+
+/// The answer to a call that is refused unread.
+pub(super) fn refusing(refusal: &Refusal<'_>) -> RateLimitResponse {
+    RateLimitResponse {
+        overall_code: Code::OverLimit.into(),
+        response_headers_to_add: reply::refusal_headers(refusal).map(Into::into).collect(),
+        raw_body: reply::body(refusal).into(),
+        ..Default::default()
     }
 }
 

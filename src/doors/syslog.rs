@@ -42,9 +42,9 @@ pub async fn serve_syslog(doors: Arc<Doors>, socket: UdpSocket) {
         tokio::spawn(async move {
             match &ticket[..] {
                 // NGINX's ways to write a variable that has no value.
-                b"" | b"-" => doors.engine.abandon(&reference).await.ok(),
-                ticket => doors.report(ticket, &report, DOOR).await.ok(),
-            };
+                b"" | b"-" => doors.abandon(&reference, DOOR).await,
+                ticket => doors.report(ticket, &report, DOOR).await.unwrap_or_default(),
+            }
             drop(permit);
         });
     }

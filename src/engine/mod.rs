@@ -15,6 +15,7 @@ mod outcomes;
 mod planner;
 mod references;
 mod refusal;
+mod repeats;
 mod revocable;
 mod standing;
 mod turns;

@@ -9,9 +9,11 @@ use super::{Engine, StoreDown, Usage};
 use crate::{policy::Outcome, store::Key};
 
 /// The two come within milliseconds of each other, or a second where Envoy buffers its log.
-const LIFETIME: Duration = Duration::from_secs(5);
+pub(super) const LIFETIME: Duration = Duration::from_secs(5);
 /// No ticket is empty.
 const ABANDONED: &[u8] = b"";
+/// Takes a ticket's place while a repeated call looks for it.
+const LOOKED_UP: &[u8] = b"-";
 
 /// A ticket that is to be left under its request's reference.
 pub struct Filing {
@@ -46,8 +48,24 @@ impl Engine {
         self.settle(&ticket.unwrap_or_default(), Outcome::CLIENT_ABORT, &Usage::default()).await.map(drop)
     }
 
+    /// The ticket that an earlier call for this request has left, which stays there.
+    pub(super) async fn filed_ticket(&self, reference: &[u8]) -> Option<String> {
+        if reference.is_empty() || !self.domains.any_has_slots() {
+            return None;
+        }
+        let key = self.reference_key(reference);
+        let found = self.store.swap(&key, LOOKED_UP, LIFETIME, self.patient_deadline()).await.ok()?;
+        let ticket = String::from_utf8(found.filter(|found| found != ABANDONED && found != LOOKED_UP)?).ok()?;
+        Filing::new(self, reference, &ticket).make().await;
+        Some(ticket)
+    }
+
     fn reference_key(&self, reference: &[u8]) -> Key {
+        self.key_for_reference("reference", reference)
+    }
+
+    pub(super) fn key_for_reference(&self, kind: &str, reference: &[u8]) -> Key {
         let [shard, ..] = self.digester.fingerprint(reference).to_le_bytes();
-        Key::own(&format!("reference:{}", self.digester.digest(reference).as_ref()), shard.into())
+        Key::own(&format!("{kind}:{}", self.digester.digest(reference).as_ref()), shard.into())
     }
 }

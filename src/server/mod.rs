@@ -15,10 +15,12 @@ mod protocols;
 mod ratelimit;
 mod serve;
 mod settings;
+mod short_reads;
 mod side_ports;
 mod signals;
 mod store_settings;
 mod stores;
+mod syslog;
 mod tls;
 mod visits;
 mod worker;
@@ -58,6 +60,8 @@ pub enum ServeError {
     Metrics(#[from] MetricsError),
     #[error("cannot set up gRPC reflection: {0}")]
     Reflection(#[from] tonic_reflection::server::Error),
+    #[error("a worker thread has died")]
+    WorkerDied,
     #[error("cannot start: {0}")]
     System(#[from] io::Error),
 }

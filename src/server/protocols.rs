@@ -19,10 +19,13 @@ use tower::ServiceExt;
 
 use super::{
     connections::{self, Stream},
+    short_reads::ShortReads,
     visits::{Busy, Visit},
 };
 use crate::{
-    doors::{GrpcResponse, HttpRequest, HttpResponse, Patience, take_hold},
+    doors::{
+        CallMemory, GrpcBody, GrpcRequest, GrpcResponse, HttpRequest, HttpResponse, Overload, Patience, take_hold,
+    },
     engine::Hold,
 };
 
@@ -38,7 +41,7 @@ where
 }
 
 /// What answers a gRPC port's calls.
-pub type Calls = Arc<dyn Fn(HttpRequest) -> BoxFuture<'static, GrpcResponse> + Send + Sync>;
+pub type Calls = Arc<dyn Fn(GrpcRequest) -> BoxFuture<'static, GrpcResponse> + Send + Sync>;
 
 pub fn calls(routes: Routes) -> Calls {
     Arc::new(move |call| Box::pin(routes.clone().oneshot(call).map(|Ok(response)| response)))
@@ -53,7 +56,12 @@ pub async fn serve_grpc_on(
     let Some(stream) = visit.handshake(stream, true).await else {
         return;
     };
-    let service = service_fn(|mut call| answer_call(visit.begin_call(), Patience::attach(&mut call), calls(call)));
+    let service = service_fn(|mut call: HttpRequest| {
+        let (patience, overload) = (Patience::attach(&mut call), Overload::for_path(call.uri().path()));
+        let memory = CallMemory::default();
+        let answering = calls(call.map(|frames| GrpcBody::new(frames, memory.clone())));
+        answer_call(visit.begin_call(), patience, memory, overload, answering)
+    });
     let enough = async {
         tokio::time::timeout_at(visit.expires.into(), closing.wait_for(|&closing| closing)).await.ok();
     };
@@ -69,12 +77,18 @@ pub async fn serve_grpc_on(
 async fn answer_call(
     _busy: Busy,
     patience: Option<Patience>,
+    memory: CallMemory,
+    overload: Option<Overload>,
     answering: BoxFuture<'static, GrpcResponse>,
 ) -> Result<GrpcResponse, Infallible> {
     if let Some(Err(expired)) = patience.map(Patience::check) {
         return Ok(expired.into_http());
     }
     let mut response = answering.await;
+    if let Some(overload) = overload.filter(|_| memory.was_denied()) {
+        return Ok(Box::pin(overload.answer()).await);
+    }
+    drop(memory);
     if let Some(hold) = take_hold(response.extensions_mut()) {
         Box::pin(hold.wait()).await;
     }
@@ -129,7 +143,7 @@ async fn serve_until_held(
     let enough = async {
         closing.wait_for(|&closing| closing).await.ok();
     };
-    let connection = connections::http1().serve_connection(TokioIo::new(stream), service);
+    let connection = connections::http1().serve_connection(TokioIo::new(ShortReads(stream)), service);
     visit.serve(connection, http1::Connection::graceful_shutdown, enough).await;
     held.lock().take()
 }

@@ -8,7 +8,7 @@ use super::{
     ServeError, Settings,
     admin::AdminPort,
     chores::Chores,
-    connections::{self, Listener},
+    connections::Listener,
     file_watch::FileWatch,
     health::Health,
     listen,
@@ -17,6 +17,7 @@ use super::{
     side_ports,
     signals::StopSignals,
     stores::Stores,
+    syslog::SyslogPort,
     tls::Tls,
     visits::Venue,
     worker::{Port, Services, Workers},
@@ -26,8 +27,8 @@ use crate::{
     codes::{Couriers, Desk, Seal},
     compat::{Behaviour, Naming, TreeDoor, Trees},
     doors::{
-        Doors, HttpRequest, HttpResponse, SERVICE_NAMES, grpc_routes, proto::tidegate::v1::codes_server::CodesServer,
-        serve_envoy, serve_http,
+        self, Doors, HttpRequest, HttpResponse, SERVICE_NAMES, grpc_routes,
+        proto::tidegate::v1::codes_server::CodesServer, serve_envoy, serve_http,
     },
     engine::{Engine, Holds, Turns},
     outbound::{Web, install_metrics},
@@ -44,7 +45,9 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
         Arc::new(Web::new(settings.otlp_endpoint.as_deref()).map_err(|problem| ServeError::Traces(problem.cause))?),
         Digester::new(&Settings::secret()),
     );
-    let trees = Trees::new(Behaviour::from_environment()?, Naming::Tidegate(digester.clone()));
+    doors::register_metrics();
+    // With a bad variable no descriptor tree loads, so the defaults are never used.
+    let trees = Trees::new(Behaviour::from_environment().unwrap_or_default(), Naming::Tidegate(digester.clone()));
     let paths = settings.config.clone();
     let files = FileWatch::new(move || policy::list_files(&paths));
     let mut policies =
@@ -59,7 +62,7 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     let grpc = listen("--grpc", settings.grpc, Listener::tcp)?;
     let http = listen("--http", settings.http, Listener::tcp)?;
     let admin = listen("--admin", settings.admin, Listener::tcp)?;
-    let syslog = settings.syslog.map(|address| listen("--syslog", address, connections::listen_udp)).transpose()?;
+    let syslog = SyslogPort::open(settings.syslog)?;
 
     let (health, holds) =
         (Health::new(SERVICE_NAMES, true).await, Arc::new(Holds::new(settings.max_hold, settings.max_held)));
@@ -94,7 +97,7 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
             http: pages(Arc::new((doors.clone(), desk)), answer_http),
             closing,
             holds: holds.clone(),
-            chores: chores.take().map(|(syslog, web)| Chores { syslog, web, doors }),
+            chores: chores.take().map(|(syslog, web)| Chores { syslog: syslog.socket_or_retry(&doors), web, doors }),
         })
     })?;
     tracing::info!(
@@ -122,10 +125,10 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
         () = workers.deal(http, Port::Http, &venue) => {}
         () = leave => {}
     }
-    workers.finish().await;
+    let finished = workers.finish().await;
     couriers.finish().await;
     stores.leases.return_all().await;
-    Ok(())
+    finished
 }
 
 async fn answer_http(both: Arc<(Arc<Doors>, Arc<Desk>)>, request: HttpRequest) -> HttpResponse {

@@ -31,9 +31,9 @@ pub struct Settings {
     #[arg(long, env = "TIDEGATE_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:6070", value_parser = address)]
     pub admin: SocketAddr,
 
-    /// Where to take outcomes from NGINX's `access_log syslog:`, over UDP
-    #[arg(long, env = "TIDEGATE_SYSLOG", value_name = "ADDR", value_parser = address)]
-    pub syslog: Option<SocketAddr>,
+    /// Where to take outcomes from NGINX's `access_log syslog:`, over UDP, or `off` [default: 127.0.0.1:5140, if it is free]
+    #[arg(long, env = "TIDEGATE_SYSLOG", value_name = "ADDR", value_parser = syslog)]
+    pub syslog: Option<Syslog>,
 
     /// The domain for ext_authz calls that name none
     #[arg(long, env = "TIDEGATE_DEFAULT_DOMAIN", value_name = "DOMAIN")]
@@ -74,6 +74,12 @@ pub struct Settings {
     pub stores: StoreSettings,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Syslog {
+    Off,
+    At(SocketAddr),
+}
+
 impl Settings {
     /// The secret has no flag, since a process's arguments are open to every user.
     pub fn secret() -> Vec<u8> {
@@ -96,6 +102,13 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
     let addresses = text.trim().to_socket_addrs().ok();
     // `localhost` may name both families, and callers more often reach it by IPv4.
     addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6)).ok_or("write HOST:PORT, such as 0.0.0.0:8081")
+}
+
+fn syslog(text: &str) -> Result<Syslog, &'static str> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(Syslog::Off);
+    }
+    address(text).map(Syslog::At).map_err(|_| "write HOST:PORT, such as 0.0.0.0:5140, or `off`")
 }
 
 fn web_address(text: &str) -> Result<String, &'static str> {

@@ -2,6 +2,7 @@
 
 use std::{num::NonZeroUsize, sync::Arc, thread, time::Duration};
 
+use futures_util::future::select_all;
 use tokio::sync::{mpsc, watch};
 
 use super::{
@@ -71,19 +72,28 @@ impl Workers {
     }
 
     /// Hands connections to the workers in turn. Proxies keep few and use them alike, so this
-    /// spreads them more evenly than the kernel's hash would.
+    /// spreads them more evenly than the kernel's hash would. It returns as soon as a worker has died.
     pub async fn deal(&self, listener: Listener, port: Port, venue: &Arc<Venue>) {
-        for inbox in self.inboxes.iter().cycle() {
-            if inbox.send((port, listener.accept().await, venue.admit().await)).await.is_err() {
-                return tracing::error!("a worker has stopped");
+        let dealing = async {
+            for inbox in self.inboxes.iter().cycle() {
+                inbox.send((port, listener.accept().await, venue.admit().await)).await.ok();
+            }
+        };
+        tokio::select! {
+            () = dealing => {}
+            _ = select_all(self.inboxes.iter().map(|inbox| Box::pin(inbox.closed()))) => {
+                tracing::error!("a worker thread has died, so the process is stopping");
             }
         }
     }
 
-    pub async fn finish(self) {
+    /// Lets the calls in flight finish. It fails if a worker has died, before or meanwhile.
+    pub async fn finish(self) -> Result<(), ServeError> {
+        let all_alive = !self.inboxes.iter().any(mpsc::Sender::is_closed);
         drop(self.inboxes);
-        let joined = tokio::task::spawn_blocking(|| self.threads.into_iter().map(thread::JoinHandle::join).count());
-        joined.await.ok();
+        let count_panics = || self.threads.into_iter().filter_map(|thread| thread.join().err()).count();
+        let panics = tokio::task::spawn_blocking(count_panics).await;
+        if all_alive && matches!(panics, Ok(0)) { Ok(()) } else { Err(ServeError::WorkerDied) }
     }
 }
 
@@ -107,5 +117,37 @@ async fn work(mut arrivals: mpsc::Receiver<Arrival>, Services { grpc, http, clos
     tokio::select! {
         () = closing.closed() => {}
         () = patience => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each worker is a thread that runs one of `lives`.
+    fn workers(lives: &[fn(mpsc::Receiver<Arrival>)]) -> Workers {
+        let start = |&life: &fn(_)| {
+            let (inbox, arrivals) = mpsc::channel(INBOX_SIZE);
+            (inbox, thread::spawn(move || life(arrivals)))
+        };
+        let (inboxes, threads) = lives.iter().map(start).unzip();
+        Workers { inboxes, threads }
+    }
+
+    fn healthy(mut arrivals: mpsc::Receiver<Arrival>) {
+        while arrivals.blocking_recv().is_some() {}
+    }
+
+    #[tokio::test]
+    async fn a_dead_worker_is_noticed_with_no_traffic_and_is_an_error() {
+        // Where the panic is in a task, the thread itself ends well.
+        for dying in [(|_| panic!("a bug")) as fn(_), drop] {
+            let workers = workers(&[healthy, dying]);
+            let listener = Listener::tcp(([127, 0, 0, 1], 0).into()).unwrap();
+            let venue = Venue::new(1, Duration::from_mins(1), None);
+            tokio::time::timeout(Duration::from_secs(30), workers.deal(listener, Port::Http, &venue)).await.unwrap();
+            assert!(matches!(workers.finish().await, Err(ServeError::WorkerDied)));
+        }
+        assert!(workers(&[healthy, healthy]).finish().await.is_ok());
     }
 }

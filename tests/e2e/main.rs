@@ -7,6 +7,7 @@ mod rig;
 mod support;
 
 mod admin;
+mod body_memory;
 mod check_api;
 mod cli;
 mod cluster;
@@ -25,6 +26,7 @@ mod ladder;
 mod login;
 mod manual;
 mod nginx;
+mod nginx_retries;
 mod observability;
 mod openapi;
 mod outages;

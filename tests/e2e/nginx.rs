@@ -93,10 +93,34 @@ fn the_config_supplies_attributes_in_the_query() {
 #[test]
 fn the_doors_answers_have_no_body() {
     let tidegate = Tidegate::on_memory(&per_user("{ sliding: 1/hour }"));
-    let ask = || http::get(tidegate.http, "/v1/auth-request/quickstart").user("a").send();
+    let ask = || http::get(tidegate.http, "/v1/auth-request/quickstart").header("x-tidegate-uri", "/").user("a").send();
     let (allowed, refused) = (ask(), ask());
     assert_eq!((allowed.status(), allowed.header("content-length")), (200, Some("0")));
     assert_eq!((refused.status(), refused.header("content-length")), (403, Some("0")));
     assert_eq!(refused.header("x-tidegate-status"), Some("429"));
     assert_eq!(http::get(tidegate.http, "/v1/auth-request/other").status(), 404);
+}
+
+#[test]
+fn a_call_that_does_not_describe_its_request_fails_with_the_reason() {
+    let (tidegate, app) = (Tidegate::on_memory(&per_user("{ sliding: 1/hour }")), App::start());
+    for path in ["/v1/auth-request/quickstart?user=b", "/v1/gate/quickstart?user=b"] {
+        let forward_auth =
+            || http::get(tidegate.http, path).header("x-forwarded-method", "GET").header("x-forwarded-uri", "/api");
+        let calls = [
+            (http::get(tidegate.http, path).header("x-tidegate-peer", "192.0.2.1"), "lacks X-Tidegate-Uri"),
+            (forward_auth(), "lacks X-Tidegate-Uri"),
+            (forward_auth().header("x-tidegate-uri", "/chosen-by-the-client"), "forward auth"),
+        ];
+        for (call, reason) in calls {
+            let answer = call.send();
+            assert!(answer.status() == 400 && answer.text().contains(reason), "{}", answer.text());
+        }
+    }
+    assert_eq!(tidegate.log_lines("lacks X-Tidegate-Uri").len(), 1);
+
+    // Through NGINX a client's own copies of those headers change nothing.
+    let proxy = Proxy::start(NGINX, &tidegate, &app);
+    let call = || proxy.get("/").user("a").header("x-forwarded-method", "GET").header("x-forwarded-uri", "/");
+    assert_eq!([call().status(), call().status()], [200, 429]);
 }

@@ -10,7 +10,10 @@ use envoy_types::pb::envoy::{
 use tonic::Request;
 
 use crate::rig::{
+    app::App,
     grpc::{Client, SHOULD_RATE_LIMIT, costing, descriptor, rate_limit_request},
+    http,
+    proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy},
     tidegate::Tidegate,
 };
 
@@ -66,15 +69,41 @@ fn hits_addend_counts_at_both_levels_and_may_be_negative() {
 }
 
 #[test]
-fn an_unknown_domain_is_ok_counted_and_logged() {
-    let tidegate = Tidegate::on_memory(POLICY);
-    let request = RateLimitRequest { domain: "typo\n".into(), ..rate_limit_request(vec![descriptor("user=evil")]) };
-    let response: RateLimitResponse =
-        Client::connect(tidegate.grpc).call(SHOULD_RATE_LIMIT, Request::new(request)).unwrap();
+fn an_unknown_domain_fails_the_call_so_that_envoys_failure_mode_decides() {
+    let (tidegate, app) = (Tidegate::on_memory(&POLICY.replace("quickstart", "renamed")), App::start());
+    let request = Request::new(rate_limit_request(vec![descriptor("user=evil")]));
+    let error = Client::connect(tidegate.grpc).call::<_, RateLimitResponse>(SHOULD_RATE_LIMIT, request).unwrap_err();
+    assert_eq!((error.code(), error.message()), (tonic::Code::NotFound, "no policy has the domain `quickstart`"));
+    assert!(tidegate.log_lines("unknown domain")[0].contains("quickstart"));
 
-    assert_eq!((response.overall_code(), codes_and_remaining(&response)), (Code::Ok, vec![(Code::Ok, 0)]));
-    assert_eq!(tidegate.metric("tidegate_unknown_domain_total{door=\"rls\"}"), Some(1));
-    assert!(tidegate.log_lines("unknown domain")[0].contains("typo"));
+    let closed = [("failure_mode_deny: false", "failure_mode_deny: true")];
+    let proxies = [&[][..], &closed].map(|edits| Proxy::edited(ENVOY_RLS, &tidegate, &app, edits));
+    assert_eq!(proxies.map(|proxy| proxy.get("/").status()), [200, 500]);
+}
+
+#[test]
+fn unknown_domains_are_counted_from_zero_at_every_frontend() {
+    let (tidegate, app) = (Tidegate::on_memory(&POLICY.replace("quickstart", "renamed")), App::start());
+    let counts = || {
+        ["rls", "ext_authz", "auth_request", "gate", "check", "codes"]
+            .map(|door| tidegate.metric(&format!("tidegate_unknown_domain_total{{door=\"{door}\"}}")))
+    };
+    assert_eq!(counts(), [Some(0); 6]);
+    for config in [ENVOY_RLS, ENVOY_AUTHZ, NGINX, "nginx/login.conf"] {
+        Proxy::start(config, &tidegate, &app).get("/login").send();
+    }
+    tidegate.check_user("a");
+    http::post(tidegate.http, "/v1/codes/send", r#"{"domain":"quickstart","purpose":"login"}"#).send();
+    assert_eq!(counts(), [Some(1); 6]);
+}
+
+#[test]
+fn a_failed_access_log_stream_is_answered_counted_and_logged() {
+    let tidegate = Tidegate::on_memory(POLICY);
+    let method = "/envoy.service.accesslog.v3.AccessLogService/StreamAccessLogs";
+    let error = Client::connect(tidegate.grpc).try_stream_encoded(method, vec![vec![0xff]]).unwrap_err();
+    assert_eq!((error.code(), tidegate.outcomes("unreadable")), (tonic::Code::Internal, 1));
+    assert!(tidegate.log_lines("access-log stream has failed")[0].contains("decode"));
 }
 
 #[test]

@@ -3,13 +3,15 @@
 use std::{
     fs,
     io::{BufReader, Write},
-    net::TcpStream,
+    net::{TcpStream, UdpSocket},
+    process::Command,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
     time::Duration,
 };
 
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
+use tempfile::TempDir;
 use tonic::Request;
 
 use crate::{
@@ -20,10 +22,10 @@ use crate::{
         http::{self, Message},
         in_parallel, per_user,
         proxy::{ENVOY_AUTHZ, ENVOY_RLS, NGINX, Proxy, policy_for},
-        tidegate::Tidegate,
+        tidegate::{self, Tidegate},
     },
     support::{
-        process::{eventually, tool},
+        process::{eventually, repository, tool},
         redis::Redis,
         relay::Relay,
     },
@@ -42,6 +44,8 @@ fn mutual_tls_admits_only_known_callers_and_follows_its_files() {
             "--noproxy",
             "*",
             "--fail",
+            "--header",
+            "x-tidegate-uri: /",
             "--cacert",
             &authority.authority,
             "--cert",
@@ -122,7 +126,10 @@ fn old_connections_are_renewed_so_that_a_new_instance_gets_traffic() {
 
     let mut connection = BufReader::new(TcpStream::connect(("127.0.0.1", old.http)).unwrap());
     eventually("a response ends the connection", || {
-        connection.get_mut().write_all(b"GET /v1/auth-request/quickstart HTTP/1.1\r\nhost: x\r\n\r\n").unwrap();
+        connection
+            .get_mut()
+            .write_all(b"GET /v1/auth-request/quickstart HTTP/1.1\r\nhost: x\r\nx-tidegate-uri: /\r\n\r\n")
+            .unwrap();
         Message::read(&mut connection).unwrap().header("connection") == Some("close")
     });
 }
@@ -176,4 +183,53 @@ fn a_rolling_restart_fails_no_request_behind_envoy_or_nginx() {
     });
     assert!(statuses.iter().all(|&status| status == 200));
     assert_eq!(1_000_000 - instances[0].remaining(), app.received().len() as u64);
+}
+
+/// Replaces the rig's `--syslog`, which is its last flag.
+fn with_syslog<'c>(command: &'c mut Command, flags: &[&str]) -> &'c mut Command {
+    let mut changed = tidegate::command();
+    changed.args(command.get_args().take_while(|word| *word != "--syslog")).args(flags);
+    changed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    *command = changed;
+    command
+}
+
+#[test]
+fn every_shipped_config_frees_its_slots_with_the_default_syslog_port() {
+    const PORT: u16 = 5140;
+    let folder = TempDir::new().unwrap();
+    for domain in ["quickstart", "api", "login", "sms", "tcp"] {
+        let policy = format!("domain: {domain}\nrules: [{{ name: r, limits: [{{ concurrent: 5 }}] }}]");
+        fs::write(folder.path().join(format!("{domain}.yaml")), policy).unwrap();
+    }
+    let mut occupant = None;
+    eventually("the default port is free", || {
+        occupant = UdpSocket::bind(("127.0.0.1", PORT)).ok();
+        occupant.is_some()
+    });
+    let policy = policy_for(NGINX, "{ concurrent: 5 }");
+    let off = Tidegate::start(&policy, |command| with_syslog(command, &["--syslog", "off"]));
+    let mut tidegate = Tidegate::start_in(folder, |command| with_syslog(command, &[]));
+    assert_eq!([&off, &tidegate].map(|instance| instance.log_lines("--syslog port is taken").len()), [0, 1]);
+    let any = "127.0.0.1:0";
+    let named = ["serve", "--config", ".", "--grpc", any, "--http", any, "--admin", any, "--syslog", "127.0.0.1:5140"];
+    let (code, output) = tidegate::run(off.folder(), &named);
+    assert!(code == 1 && output.contains("cannot listen on 127.0.0.1:5140 (--syslog)"), "{output}");
+
+    drop(occupant);
+    eventually("it takes the port over", || !tidegate.log_lines("--syslog port is free").is_empty());
+    tidegate.syslog = PORT;
+    let (app, mut settled) = (App::start(), 0);
+    let files = ["nginx", "envoy"].into_iter().flat_map(|kind| fs::read_dir(repository().join(kind)).unwrap());
+    for file in files.map(|file| file.unwrap().path()).filter(|file| file.is_file()) {
+        let config = file.strip_prefix(repository()).unwrap().to_str().unwrap();
+        let proxy = Proxy::start(config, &tidegate, &app);
+        settled += usize::from(config.contains("tcp"));
+        for path in ["/", "/login", "/sms/send"].repeat(2) {
+            assert!(proxy.get(path).passes(), "{config}");
+            settled += 1;
+            eventually(&format!("{config} reports the outcome"), || tidegate.outcomes("settled") == settled);
+        }
+    }
+    assert_eq!(settled, 11 * 6 + 2);
 }

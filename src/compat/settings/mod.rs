@@ -85,6 +85,21 @@ pub struct Settings {
     pub warnings: Vec<String>,
 }
 
+impl Default for Behaviour {
+    fn default() -> Self {
+        Self {
+            merges: false,
+            all_or_nothing: false,
+            shadow: false,
+            quota_mode: false,
+            dynamic_metadata: false,
+            headers: None,
+            near_ratio: 0.8,
+            max_series: 10_000,
+        }
+    }
+}
+
 impl Behaviour {
     pub fn from_environment() -> Result<Self, BadVariable> {
         Self::read(&Variables::of_process())
@@ -97,6 +112,7 @@ impl Behaviour {
             ("LIMIT_REMAINING_HEADER", "RateLimit-Remaining"),
             ("LIMIT_RESET_HEADER", "RateLimit-Reset"),
         ];
+        let default = Self::default();
         Ok(Self {
             merges: variables.flag("MERGE_DOMAIN_CONFIG")?,
             all_or_nothing: variables.flag("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?,
@@ -104,8 +120,8 @@ impl Behaviour {
             quota_mode: variables.flag("QUOTA_MODE")?,
             dynamic_metadata: variables.flag("RESPONSE_DYNAMIC_METADATA")?,
             headers: variables.flag("LIMIT_RESPONSE_HEADERS_ENABLED")?.then(|| headers.map(header)),
-            near_ratio: variables.number("NEAR_LIMIT_RATIO")?.unwrap_or(0.8),
-            max_series: variables.number("TIDEGATE_MAX_SERIES")?.unwrap_or(10_000),
+            near_ratio: variables.number("NEAR_LIMIT_RATIO")?.unwrap_or(default.near_ratio),
+            max_series: variables.number("TIDEGATE_MAX_SERIES")?.unwrap_or(default.max_series),
         })
     }
 }

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
 use regex::{Captures, Regex};
 
@@ -23,7 +23,7 @@ pub use self::{
     prometheus::Exposition,
     statsd::{Dialect, Mogrifier, StatsdSink},
 };
-use super::{Behaviour, matching::Found};
+use super::{Behaviour, Forest, matching::Found};
 use crate::throttle::Throttle;
 
 const RESPONSE_TIME: &str = "ratelimit_server.ShouldRateLimit.response_time";
@@ -31,6 +31,8 @@ const RESPONSE_TIME: &str = "ratelimit_server.ShouldRateLimit.response_time";
 const MAX_MILLISECONDS: usize = 10_000;
 /// A longer path is not made from a request's values.
 const MAX_PATH_BYTES: usize = 512;
+/// The path for unknown domains past the cap on series.
+const OTHER_DOMAINS: &str = "other";
 
 pub struct Stats {
     configured: RwLock<HashMap<String, Arc<Hits>>>,
@@ -71,11 +73,23 @@ impl Stats {
     }
 
     pub(super) fn of_override(&self, path: &[u8], domain: &[u8]) -> Arc<Hits> {
-        self.detailed(path).unwrap_or_else(|| self.configured(&format!("{}.override", String::from_utf8_lossy(domain))))
+        self.detailed(path).unwrap_or_else(|| self.configured(&override_path(domain)))
     }
 
     pub(super) fn count_unknown_domain(&self, domain: &[u8], descriptors: usize) {
-        self.detailed(domain).unwrap_or_else(|| self.configured("other")).count_unknown_domain(descriptors as u64);
+        self.detailed(domain)
+            .unwrap_or_else(|| self.configured(OTHER_DOMAINS))
+            .count_unknown_domain(descriptors as u64);
+    }
+
+    /// Forgets the metrics of the rules and domains that none of `forests` has.
+    pub(super) fn keep_only<'f>(&self, forests: impl Iterator<Item = &'f Forest>) {
+        let mut paths = HashSet::from_iter([OTHER_DOMAINS.to_owned()]);
+        for forest in forests {
+            paths.extend(forest.domains().map(override_path));
+            forest.visit_rules(|rule| paths.extend([rule.path.clone()]));
+        }
+        self.configured.write().retain(|path, _| paths.contains(path));
     }
 
     pub(super) fn count_load(&self, succeeded: bool) {
@@ -158,6 +172,10 @@ impl Stats {
         let new = Hits::named(spelled(path));
         Some(self.detailed.write().entry(path.into()).or_insert(new).clone())
     }
+}
+
+fn override_path(domain: &[u8]) -> String {
+    format!("{}.override", String::from_utf8_lossy(domain))
 }
 
 /// A path with nothing in it that statsd would read as structure. An IPv4 address stays one segment.

@@ -67,10 +67,10 @@ impl StatsdSink {
     }
 
     fn lines(&self, now: &Snapshot) -> Vec<String> {
-        let grown = now
-            .counters
-            .iter()
-            .map(|(name, &count)| (name, count.wrapping_sub(self.sent.counters.get(name).copied().unwrap_or(0))));
+        // A counter starts again from zero when its rule is removed and later put back.
+        let grown = now.counters.iter().map(|(name, &count)| {
+            (name, self.sent.counters.get(name).and_then(|&sent| count.checked_sub(sent)).unwrap_or(count))
+        });
         let mut lines: Vec<_> =
             grown.filter(|&(_, by)| by > 0).map(|(name, by)| self.line(name, &format!("{by}|c"))).collect();
         lines.extend(now.gauges.iter().map(|(name, value)| self.line(name, &format!("{value}|g"))));

@@ -26,7 +26,10 @@ use super::{
 };
 use crate::{
     compat::{self, Endpoint, GrpcTls, Naming, Settings, Source, TreeDoor, Trees},
-    doors::proto::envoy::service::ratelimit::v3::rate_limit_service_server::{RateLimitServiceServer, SERVICE_NAME},
+    doors::{
+        self,
+        proto::envoy::service::ratelimit::v3::rate_limit_service_server::{RateLimitServiceServer, SERVICE_NAME},
+    },
     outbound::install_metrics,
 };
 
@@ -35,6 +38,7 @@ const MAX_CONNECTIONS: usize = 30_000;
 pub async fn run(settings: Settings) -> Result<(), ServeError> {
     let (mut stop, hangups) = StopSignals::take()?;
     let metrics = install_metrics()?;
+    doors::unknown_domains("rls").increment(0);
     let redises = Redises::start(&settings)?;
     let trees = Trees::new(settings.behaviour, Naming::Ratelimit { prefix: settings.key_prefix.clone() });
     follow(settings.source, &trees, hangups);
@@ -105,9 +109,9 @@ pub async fn run(settings: Settings) -> Result<(), ServeError> {
         () = keep_flushing => {}
         left = leave => left?,
     }
-    workers.finish().await;
+    let finished = workers.finish().await;
     flush().await;
-    Ok(())
+    finished
 }
 
 /// Files are in force when this returns, unless they are refused.

@@ -133,3 +133,46 @@ fn serve_takes_trees_beside_policies_behind_envoy() {
         redis.keys().iter().any(|key| key.starts_with("tg:1:") && key.contains(":quickstart:#tree:fixed.365d:user=a@"))
     );
 }
+
+#[test]
+fn a_bad_variable_stops_only_descriptor_trees_under_serve() {
+    let tidegate = Tidegate::start("domain: shop", |command| command.env("SHADOW_MODE", "maybe"));
+    fs::write(tidegate.folder().join("tree.yaml"), tree("- { key: a, rate_limit: { 1/year } }")).unwrap();
+    eventually("the tree is refused", || !tidegate.log_lines("SHADOW_MODE must be one of").is_empty());
+    assert_eq!(tidegate.post_check(&serde_json::json!({ "domain": "shop" })).status(), 200);
+
+    let mut serve = tidegate::command();
+    let refused =
+        serve.args(["serve", "--config"]).arg(tidegate.folder()).env("SHADOW_MODE", "maybe").output().unwrap();
+    assert!(!refused.status.success() && String::from_utf8(refused.stderr).unwrap().contains("SHADOW_MODE must be"));
+}
+
+#[test]
+fn reloads_leave_no_metrics_of_removed_rules_and_an_unknown_domain_is_ok() {
+    let redis = Redis::start();
+    let service = Ratelimit::start("", &redis, &[]);
+    for round in 0..4 {
+        let rules =
+            format!("- {{ key: kept, rate_limit: {{ 9/year }} }}\n- {{ key: k{round}, rate_limit: {{ 9/year }} }}");
+        fs::write(service.folder().join("tree"), tree(&rules)).unwrap();
+        service.process.signal("HUP");
+        eventually("it is reloaded", || service.rules().contains(&format!("k{round}")));
+        service.ask(&format!("kept=1, k{round}=1"));
+    }
+    let stats = http::get(service.debug, "/stats").send();
+    let totals: Vec<_> = stats
+        .text()
+        .lines()
+        .filter_map(|line| line.split_once(".quickstart."))
+        .map(|(_, rest)| rest)
+        .filter(|rest| rest.contains("total_hits"))
+        .collect();
+    assert!(totals.ends_with(&["k3.total_hits: 1", "kept.total_hits: 4"]) && totals.len() <= 3, "{totals:?}");
+
+    let unknown = |count| format!("tidegate_unknown_domain_total{{door=\"rls\"}} {count}");
+    assert!(service.metrics().contains(&unknown(0)));
+    fs::write(service.folder().join("tree"), "domain: renamed").unwrap();
+    eventually("it is reloaded", || service.rules().is_empty());
+    assert_eq!(service.ask("kept=1"), "+: +0");
+    assert!(service.metrics().contains(&unknown(1)));
+}

@@ -42,13 +42,17 @@ impl Client {
 
     /// Sends messages as they are, so that they can be ones that no encoder would make.
     pub fn stream_encoded(&self, method: &'static str, messages: Vec<Vec<u8>>) {
+        self.try_stream_encoded(method, messages).unwrap();
+    }
+
+    pub fn try_stream_encoded(&self, method: &'static str, messages: Vec<Vec<u8>>) -> Result<(), Status> {
         let messages = futures_util::stream::iter(messages.into_iter().map(Encoded));
         RUNTIME.block_on(async {
             let mut grpc = Grpc::new(self.0.clone());
             grpc.ready().await.unwrap();
             let codec = ProstCodec::<Encoded, ()>::default();
-            grpc.client_streaming(Request::new(messages), method.try_into().unwrap(), codec).await.unwrap();
-        });
+            grpc.client_streaming(Request::new(messages), method.try_into().unwrap(), codec).await.map(drop)
+        })
     }
 
     pub fn rate_limit(&self, descriptors: Vec<RateLimitDescriptor>) -> RateLimitResponse {

@@ -69,9 +69,7 @@ pub fn get(port: u16, target: &str) -> Call {
 }
 
 pub fn post(port: u16, target: &str, body: impl Into<Vec<u8>>) -> Call {
-    let body = body.into();
-    let call = Call::new(port, "POST", target).header("content-length", body.len().to_string());
-    Call { body, ..call }
+    Call::new(port, "POST", target).body(body)
 }
 
 impl Call {
@@ -83,6 +81,12 @@ impl Call {
     pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
         self.head.extend([name.as_bytes(), b": ", value.as_ref(), b"\r\n"].concat());
         self
+    }
+
+    pub fn body(self, body: impl Into<Vec<u8>>) -> Self {
+        let body = body.into();
+        let call = self.header("content-length", body.len().to_string());
+        Self { body, ..call }
     }
 
     pub fn host(mut self, host: &str) -> Self {

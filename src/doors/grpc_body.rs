@@ -1,0 +1,155 @@
+//! Passes a gRPC call's messages on within the bounds on memory and time.
+//!
+//! A message never waits for memory. Its unread frames would use up the connection's flow-control
+//! window, and so stall every other call on that connection.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming};
+use parking_lot::Mutex;
+use tokio::time::Sleep;
+use tonic::Status;
+
+use super::body_memory::{self, BODY_TIMEOUT, MAX_BODY_BYTES, Reservation};
+
+/// A message starts with a compression flag and its length in four bytes.
+const PREFIX_BYTES: usize = 5;
+
+/// The memory of one call. The decoded message outlives the body, so keep this until the answer is made.
+#[derive(Clone, Default)]
+pub struct CallMemory(Arc<Mutex<Reserved>>);
+
+#[derive(Default)]
+struct Reserved {
+    /// For the largest message so far, since the decoder's buffer does not shrink.
+    reservation: Option<Reservation>,
+    was_denied: bool,
+}
+
+impl CallMemory {
+    /// Whether a message was discarded for lack of memory.
+    pub fn was_denied(&self) -> bool {
+        self.0.lock().was_denied
+    }
+
+    fn reserve(&self, bytes: usize) -> bool {
+        let reserved = &mut *self.0.lock();
+        if reserved.reservation.as_ref().is_none_or(|reservation| reservation.num_permits() < bytes) {
+            reserved.reservation = body_memory::try_reserve(bytes);
+            reserved.was_denied = reserved.reservation.is_none();
+        }
+        !reserved.was_denied
+    }
+}
+
+pub struct GrpcBody {
+    frames: Incoming,
+    framing: Framing,
+    memory: CallMemory,
+    is_discarding: bool,
+    /// It runs while a message that has memory is incomplete.
+    timeout: Option<Pin<Box<Sleep>>>,
+}
+
+impl GrpcBody {
+    pub fn new(frames: Incoming, memory: CallMemory) -> Self {
+        Self { frames, framing: Framing::default(), memory, is_discarding: false, timeout: None }
+    }
+
+    fn account_for(&mut self, data: &[u8]) {
+        // The decoder refuses a longer message as soon as it sees the length.
+        if let Some(length) = self.framing.advance(data).filter(|&length| length <= MAX_BODY_BYTES) {
+            self.is_discarding = self.is_discarding || !self.memory.reserve(length);
+            self.timeout = Some(Box::pin(tokio::time::sleep(BODY_TIMEOUT)));
+        } else if self.framing.missing == 0 {
+            self.timeout = None;
+        }
+    }
+}
+
+impl Body for GrpcBody {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        loop {
+            let Poll::Ready(frame) = Pin::new(&mut self.frames).poll_frame(context) else {
+                ready!(self.timeout.as_mut().map_or(Poll::Pending, |timeout| timeout.as_mut().poll(context)));
+                return Poll::Ready(Some(Err(Status::deadline_exceeded("the message did not arrive whole"))));
+            };
+            let Some(Ok(frame)) = frame else {
+                return Poll::Ready(frame.map(|failed| failed.map_err(|error| Status::from_error(error.into()))));
+            };
+            if let Some(data) = frame.data_ref() {
+                self.account_for(data);
+            }
+            if !self.is_discarding {
+                return Poll::Ready(Some(Ok(frame)));
+            }
+            // An earlier answer would reset the stream, and many resets make HTTP/2 close the connection.
+            if self.framing.missing == 0 {
+                return Poll::Ready(Some(Err(Status::resource_exhausted("the memory for request bodies is full"))));
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.frames.is_end_stream()
+    }
+}
+
+/// Follows where messages begin and end in a stream of frames.
+#[derive(Default)]
+struct Framing {
+    /// How much of the next message's prefix has arrived, and the last four bytes of that.
+    prefix_bytes: usize,
+    length: u32,
+    /// The bytes of the current message that are still to come.
+    missing: usize,
+}
+
+impl Framing {
+    /// Returns the length of a message whose prefix ends in `data` and whose content goes on beyond it.
+    fn advance(&mut self, mut data: &[u8]) -> Option<usize> {
+        let mut begun = None;
+        loop {
+            let content = self.missing.min(data.len());
+            self.missing -= content;
+            let Some((&byte, rest)) = data[content..].split_first() else {
+                return begun.filter(|_| self.missing > 0);
+            };
+            data = rest;
+            self.length = self.length << 8 | u32::from(byte);
+            self.prefix_bytes = (self.prefix_bytes + 1) % PREFIX_BYTES;
+            if self.prefix_bytes == 0 {
+                self.missing = self.length as usize;
+                begun = Some(self.missing);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_message_that_spans_frames_is_reported_wherever_the_frames_are_cut() {
+        let stream = [&[1, 0, 0, 0, 2, 9, 9][..], &[0; 5], &[0, 0, 0, 1, 0], &[9; 256]].concat();
+        for cut in 0..=stream.len() {
+            let mut framing = Framing::default();
+            let expected = match cut {
+                5..7 => Some(2),
+                17..273 => Some(256),
+                _ => None,
+            };
+            assert_eq!((framing.advance(&stream[..cut]), framing.advance(&stream[cut..])), (expected, None), "{cut}");
+            assert_eq!((framing.missing, framing.prefix_bytes), (0, 0));
+        }
+    }
+}

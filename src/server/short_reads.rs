@@ -1,0 +1,49 @@
+//! Keeps an HTTP/1 connection's read buffer small.
+//!
+//! Hyper doubles the buffer each time that a read fills it, up to the limit for a request's head, and
+//! keeps it. One large body would leave a megabyte on its connection.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// One byte short of filling a buffer of 16 KiB.
+const MAX_READ_BYTES: usize = (16 << 10) - 1;
+
+pub struct ShortReads<S>(pub S);
+
+impl<S: AsyncRead + Unpin> AsyncRead for ShortReads<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let stream = Pin::new(&mut self.0);
+        if buffer.remaining() <= MAX_READ_BYTES {
+            return stream.poll_read(context, buffer);
+        }
+        let mut shorter = ReadBuf::new(buffer.initialize_unfilled_to(MAX_READ_BYTES));
+        ready!(stream.poll_read(context, &mut shorter))?;
+        let read = shorter.filled().len();
+        buffer.advance(read);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for ShortReads<S> {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,169 @@
+//! NGINX's second call, when an instance is down or dies before it answers.
+
+use std::{
+    io::BufReader,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
+
+use procfs::net::TcpState;
+
+use crate::{
+    rig::{
+        app::App,
+        http::{self, Call, Message},
+        proxy::{NGINX, NGINX_TCP, Proxy, policy_for},
+        tidegate::Tidegate,
+    },
+    support::{
+        process::{eventually, free_port},
+        redis::Redis,
+        relay::Relay,
+    },
+};
+
+const TARGET: &str = "/sms/a%2Fb?c=d";
+
+/// A config, whether it fails open, and a method. NGINX itself would repeat only some methods.
+type Route = (&'static str, bool, &'static str);
+
+const ROUTES: [Route; 6] = [
+    (NGINX, true, "GET"),
+    (NGINX, false, "POST"),
+    ("nginx/sms.conf", true, "POST"),
+    ("nginx/sms.conf", false, "POST"),
+    ("nginx/sms.conf", true, "PUT"),
+    ("nginx/sms.conf", false, "GET"),
+];
+
+/// It tries `ports` in order, and remembers no failure.
+fn nginx((config, fails_open, _): Route, ports: &[u16], tidegate: &Tidegate, app: &App) -> Proxy {
+    let server =
+        |(index, port)| format!("server 127.0.0.1:{port} max_fails=0 {};", if index > 0 { "backup" } else { "" });
+    let servers = ports.iter().enumerate().map(server).collect::<Vec<_>>().concat();
+    let mut edits = vec![("server 127.0.0.1:8080;", &*servers)];
+    edits.extend(match (config, fails_open) {
+        (NGINX, true) => None,
+        (NGINX, false) => Some(("= @tidegate_fail_open", "= @tidegate_fail_closed")),
+        (_, true) => Some(("= @tidegate_gate_closed", "= @tidegate_pass")),
+        (_, false) => None,
+    });
+    edits.extend((config != NGINX).then_some(("/v1/gate/sms", "/v1/gate/quickstart")));
+    Proxy::edited(config, tidegate, app, &edits)
+}
+
+fn call((_, _, method): Route, proxy: &Proxy) -> Call {
+    Call::new(proxy.port, method, TARGET).body("payload")
+}
+
+fn relay_to(tidegate: &Tidegate) -> Arc<Relay> {
+    Relay::start(tidegate.http, Duration::ZERO, b"HTTP/1.1 ")
+}
+
+#[test]
+fn a_call_whose_answer_is_lost_is_charged_once_and_still_limited() {
+    for route in ROUTES {
+        let (tidegate, app) = (Tidegate::on_memory(&policy_for(NGINX, "{ fixed: 4/10y }")), App::start());
+        let relay = relay_to(&tidegate);
+        let proxy = nginx(route, &[relay.port, tidegate.http], &tidegate, &app);
+        let losing = |answers| {
+            relay.replies_to_drop.store(answers, SeqCst);
+            (call(route, &proxy).status(), tidegate.remaining())
+        };
+        assert_eq!([1, 0, 2, 0, 1].map(losing), [(200, 3), (200, 2), (200, 1), (200, 0), (429, 0)], "{route:?}");
+        assert_eq!(tidegate.metric("tidegate_repeated_calls_total"), Some(4));
+
+        let expected = format!("{} {TARGET} HTTP/1.0", route.2);
+        let is_whole = |request: &Message| request.first_line == expected && request.text() == "payload";
+        assert_eq!(app.received().iter().map(is_whole).collect::<Vec<_>>(), [true; 4], "{route:?}");
+    }
+}
+
+#[test]
+fn a_refused_connection_fails_over_and_is_charged_until_no_instance_is_left() {
+    for route in ROUTES {
+        let (mut tidegate, app) = (Tidegate::on_memory(&policy_for(NGINX, "{ fixed: 2/10y }")), App::start());
+        let proxy = nginx(route, &[free_port(), free_port(), tidegate.http], &tidegate, &app);
+        assert_eq!([(); 3].map(|()| call(route, &proxy).status()), [200, 200, 429], "{route:?}");
+        tidegate.process.kill();
+        assert_eq!(call(route, &proxy).status(), if route.1 { 200 } else { 503 }, "{route:?}");
+        assert!(
+            app.received().iter().all(|request| request.first_line.contains(TARGET) && request.text() == "payload")
+        );
+    }
+}
+
+#[test]
+fn held_requests_outlive_their_instance_with_one_charge_and_their_slots() {
+    for route in [ROUTES[1], ROUTES[5]] {
+        let policy = policy_for(NGINX, "{ fixed: 4/10y }, { concurrent: 1, burst: 3, delay: 1s }");
+        let (redis, app) = (Redis::start(), App::start());
+        let [mut dying, staying] = [(); 2].map(|()| Tidegate::on_redis(&policy, &redis));
+        let proxy = nginx(route, &[dying.http, staying.http], &staying, &app);
+        assert_eq!(staying.check_user("takes the first slot").status(), 200);
+
+        let open = [(); 3].map(|()| call(route, &proxy).start());
+        eventually("all are held", || redis.keys().iter().filter(|key| key.contains("#held:")).count() == 3);
+        dying.process.kill();
+        let statuses = open.map(|stream| Message::read(&mut BufReader::new(stream)).unwrap().status());
+        assert_eq!((statuses, staying.remaining()), ([200; 3], 0), "{route:?}");
+        eventually("their slots are freed", || staying.outcomes("settled") == 3);
+    }
+}
+
+#[test]
+fn a_repeat_takes_over_the_slot_of_its_first_call() {
+    let (tidegate, app) = (Tidegate::on_memory(&policy_for(NGINX, "{ concurrent: 1 }")), App::start());
+    let relay = relay_to(&tidegate);
+    let proxy = nginx(ROUTES[1], &[relay.port], &tidegate, &app);
+    relay.replies_to_drop.store(1, SeqCst);
+    assert_eq!(proxy.get("/").status(), 200);
+    eventually("the slot is free", || tidegate.remaining() == 1);
+}
+
+#[test]
+fn a_restart_or_a_dead_keepalive_connection_is_no_error_and_lifts_no_limit() {
+    for route in [ROUTES[1], ROUTES[2]] {
+        let (redis, app) = (Redis::start(), App::start());
+        let flags = ["--store", &redis.url(), "--store-timeout", "30s", "--shutdown-delay", "0s"];
+        let [mut first, second] =
+            [(); 2].map(|()| Tidegate::with_flags(&policy_for(NGINX, "{ fixed: 2/10y }"), &flags));
+        let proxy = nginx(route, &[first.http, second.http], &second, &app);
+        assert_eq!(call(route, &proxy).status(), 200);
+        first.restart();
+        assert_eq!((call(route, &proxy).status(), second.remaining()), (200, 0));
+
+        first.process.signal("STOP");
+        let open = call(route, &proxy).start();
+        eventually("the call lies unread", || {
+            procfs::net::tcp().unwrap().iter().any(|socket| {
+                socket.local_address.port() == first.http
+                    && socket.state == TcpState::Established
+                    && socket.rx_queue > 0
+            })
+        });
+        first.process.kill();
+        assert_eq!(Message::read(&mut BufReader::new(open)).unwrap().status(), 429, "{route:?}");
+    }
+}
+
+#[test]
+fn an_error_from_tidegate_is_not_repeated() {
+    for route in [ROUTES[1], ROUTES[3]] {
+        let (tidegate, app) = (Tidegate::on_memory(&policy_for(NGINX, "{ fixed: 9/day }")), App::start());
+        let failing = App::answering(|_| (502, String::new()));
+        let proxy = nginx(route, &[failing.port, tidegate.http], &tidegate, &app);
+        assert_eq!((call(route, &proxy).status(), failing.received().len()), (503, 1), "{route:?}");
+    }
+}
+
+#[test]
+fn a_stream_makes_no_second_call() {
+    let (tidegate, app) = (Tidegate::on_memory(&policy_for(NGINX_TCP, "{ fixed: 9/10y }")), App::start());
+    let relay = relay_to(&tidegate);
+    let proxy = Proxy::edited(NGINX_TCP, &tidegate, &app, &[(":8080", &format!(":{}", relay.port))]);
+    let before = tidegate.remaining();
+    relay.replies_to_drop.store(1, SeqCst);
+    assert!(http::get(proxy.port, "/").passes());
+    assert_eq!(tidegate.remaining(), before - 1);
+}
