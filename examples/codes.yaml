@@ -1,6 +1,8 @@
 # Sends and verifies login codes; docs/codes.md explains it. As it stands, codes go to the log.
 #
 #   tidegate serve --config examples/codes.yaml
+#
+# On Redis it also needs TIDEGATE_SECRET, which `openssl rand -hex 32` makes.
 domain: codes
 timezone: Asia/Shanghai
 
@@ -39,6 +41,7 @@ rules:
     limits:
       - { sliding: 20/hour, refund_on: [verified, undelivered] }
 
+  # Each call that a provider may have billed is charged, repeats included, and is not refunded.
   - name: spend
     when: { operation: send }
     limits:

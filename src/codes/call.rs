@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{CodeError, Desk, Office, vault::Id};
+use super::{CodeError, Desk, Office, billing, seal::Holder, vault::Id};
 use crate::{
     doors,
     engine::{Decision, Refusal, Verdict},
@@ -21,6 +21,8 @@ pub struct Call<'o> {
     pub purpose: &'o Purpose,
     pub decision: Decision<'o>,
     pub recipient: Result<Recipient, Flaw>,
+    /// Of a send, for the budgets of its repeats.
+    pub attributes: Option<Vec<(String, String)>>,
     /// For the vault.
     pub deadline: Instant,
 }
@@ -30,7 +32,7 @@ pub struct Recipient {
     /// In E.164.
     pub number: String,
     pub country: &'static str,
-    pub holder: Id,
+    pub holder: Holder,
 }
 
 pub struct Answer<'o> {
@@ -99,7 +101,9 @@ impl Desk {
             Box::pin(hold.wait()).await;
         }
         let deadline = self.engine.store_deadline(Instant::now(), request.deadline);
-        Ok(Call { office, purpose, decision, recipient, deadline })
+        let is_sent = operation == Codes::SEND && decision.refusal.is_none();
+        let attributes = is_sent.then(|| billing::attributes_to_keep(office, &request)).flatten();
+        Ok(Call { office, purpose, decision, recipient, attributes, deadline })
     }
 
     /// The engine reads only the attributes that its rules need, and a decision keeps none of them.

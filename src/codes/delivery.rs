@@ -6,11 +6,19 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::RwLockReadGuard;
 
 use super::{
-    Couriers,
-    gateway::{Failure, Gateway, Sms},
+    Couriers, Office,
+    billing::PaymentError,
+    gateway::{Failure, Gateway, Sms, Turn},
+    seal::Holder,
     vault::{DeadLetter, DeliveryState, Parcel, Queue},
 };
-use crate::{engine::Usage, policy::Outcome, request::mask_phone, throttle::Throttle};
+use crate::{
+    engine::{RepeatError, Usage},
+    policy::Outcome,
+    request::mask_phone,
+    store::{StoreError, patience},
+    throttle::Throttle,
+};
 
 /// How often the list may fail. The pauses between double from the first.
 const ROUNDS: u32 = 5;
@@ -32,6 +40,9 @@ pub struct Envelope {
     pub ticket: Option<String>,
     /// If not, the ticket waits for a verification, or is of use only if the message fails.
     pub settles_when_sent: bool,
+    /// Those of the send, where budgets may need them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attributes: Option<Vec<(String, String)>>,
 }
 
 enum Ending {
@@ -48,6 +59,7 @@ pub struct Delivery<'c> {
     queue: &'c Queue,
     parcel: &'c Parcel,
     envelope: Envelope,
+    holder: Holder,
     code: String,
     /// The providers that will not take this message.
     declined: Vec<String>,
@@ -60,7 +72,7 @@ impl<'c> Delivery<'c> {
     pub async fn make(couriers: &'c Couriers, queue: &'c Queue, parcel: &'c Parcel) {
         static LOG: Throttle = Throttle::occasional();
         let seal = &couriers.desk.seal;
-        let envelope =
+        let envelope: Option<Envelope> =
             seal.open(parcel.id, &parcel.sealed_envelope).and_then(|json| serde_json::from_slice(&json).ok());
         let code = seal.open(parcel.holder, &parcel.sealed_code).and_then(|code| String::from_utf8(code).ok());
         let opened = envelope.zip(code);
@@ -72,7 +84,9 @@ impl<'c> Delivery<'c> {
         }
         let (envelope, code) = opened.unwrap_or_default();
         let (declined, last_error, calling) = Default::default();
-        let mut delivery = Self { couriers, queue, parcel, envelope, code, declined, calls: 0, last_error, calling };
+        let holder = seal.holder(&queue.domain, &envelope.purpose, &envelope.number);
+        let mut delivery =
+            Self { couriers, queue, parcel, envelope, holder, code, declined, calls: 0, last_error, calling };
         let ending = delivery.make_rounds().await;
         delivery.conclude(ending).await;
     }
@@ -102,49 +116,66 @@ impl<'c> Delivery<'c> {
         let office = desk.offices.get(&self.queue.domain);
         let route = office.iter().flat_map(|office| {
             let steps = office.purpose(&self.envelope.purpose).map(|purpose| purpose.route(&self.envelope.country));
-            steps.into_iter().flatten().map(|step| (&office.gateways[step.provider], step.wording.as_str()))
+            steps.into_iter().flatten().map(|step| (&**office, &office.gateways[step.provider], step.wording.as_str()))
         });
-        let route: Vec<_> = route.filter(|(gateway, _)| !self.declined.contains(&gateway.name)).collect();
+        let route: Vec<_> = route.filter(|(_, gateway, _)| !self.declined.contains(&gateway.name)).collect();
 
-        for (index, &(gateway, wording)) in route.iter().enumerate() {
-            let has_alternative = route[index + 1..].iter().any(|(later, _)| !later.is_resting());
+        for (index, &(office, gateway, wording)) in route.iter().enumerate() {
+            let has_alternative = route[index + 1..].iter().any(|(_, later, _)| !later.is_resting());
             let expires = self.parcel.expires;
             let give_up = if has_alternative { expires.min(Instant::now() + PATIENCE_WITH_BUSY) } else { expires };
-            if let Some(_turn) = gateway.await_turn(&desk.engine, give_up).await
-                && let Some(ending) = self.call(gateway, wording).await
+            if let Some(turn) = gateway.await_turn(&desk.engine, give_up).await
+                && let Some(ending) = self.call(office, gateway, turn, wording).await
             {
                 return Some(ending);
             }
         }
-        let is_hopeless = route.iter().all(|(gateway, _)| self.declined.contains(&gateway.name));
+        let is_hopeless = route.iter().all(|(_, gateway, _)| self.declined.contains(&gateway.name));
         is_hopeless.then(|| {
             self.last_error.get_or_insert_with(|| "the policy no longer has a provider for it".into());
             Ending::Failed
         })
     }
 
-    async fn call(&mut self, gateway: &Gateway, wording: &str) -> Option<Ending> {
-        let Self { couriers, parcel, .. } = *self;
+    async fn call(&mut self, office: &Office, gateway: &Gateway, turn: Turn<'_>, wording: &str) -> Option<Ending> {
+        let Self { couriers, queue, parcel, holder, .. } = *self;
+        let desk = &couriers.desk;
         let is_in_doubt = self.calls > 0 || parcel.queued.elapsed() > FRESH;
-        let is_needless = is_in_doubt && couriers.desk.vault.is_wanted(parcel).await == Ok(false);
+        let is_wanted = |_| desk.vault.is_wanted(holder.current, parcel.id);
+        let is_needless = is_in_doubt && desk.with_holder(holder, patience(), is_wanted).await == Ok(false);
         let calling = couriers.calling.read().await;
         if parcel.expires <= Instant::now() {
             return Some(Ending::Expired);
         } else if is_needless {
             return Some(Ending::Needless);
         }
+        let payment = match desk.pay_for_call(office, queue, parcel, &self.envelope).await {
+            Ok(payment) => payment,
+            Err(PaymentError::Repeat(error @ RepeatError::StoreDown(_))) => {
+                self.last_error.get_or_insert_with(|| error.to_string());
+                return None;
+            }
+            Err(error) => {
+                let earlier = self.last_error.as_deref().unwrap_or("an earlier call may have sent it");
+                self.last_error = Some(format!("{earlier}; not repeated, since {error}"));
+                return Some(Ending::Failed);
+            }
+        };
         self.calls += 1;
         let sms = Sms { id: &parcel.id.to_string(), to: &self.envelope.number, code: &self.code, wording };
         // In a box, so that the messages that only wait stay small.
-        let Err(failure) = Box::pin(gateway.send(&sms)).await else {
+        let Err(failure) = Box::pin(gateway.send(turn, &sms)).await else {
             self.calling = Some(calling);
             return Some(Ending::Sent(gateway.name.clone()));
         };
         self.last_error = Some(format!("{}: {failure}", gateway.name));
+        if !matches!(failure, Failure::Uncertain(_)) {
+            desk.return_payment(payment, queue, parcel).await;
+        }
         match failure {
             Failure::BadNumber(_) => return Some(Ending::Failed),
             Failure::Declined(_) => self.declined.push(gateway.name.clone()),
-            Failure::Provider(_) => {}
+            Failure::Provider(_) | Failure::Uncertain(_) => {}
         }
         None
     }
@@ -168,17 +199,45 @@ impl<'c> Delivery<'c> {
             to,
             state: state.clone(),
         });
+        let is_billed = !is_sent && self.may_be_billed().await;
         // Unless this is stored, the message will be sent again.
         let stands = loop {
-            match desk.vault.finish(self.queue, self.parcel, &state, dead_letter.as_ref()).await {
+            match self.finish(&state, dead_letter.as_ref()).await {
                 Ok(stands) => break stands,
                 Err(_) => tokio::time::sleep(FIRST_PAUSE).await,
             }
         };
         let outcome = if is_sent { self.envelope.settles_when_sent.then(|| 200.into()) } else { Some(UNDELIVERED) };
         if let Some((ticket, outcome)) = self.envelope.ticket.as_ref().zip(outcome).filter(|_| stands) {
-            Box::pin(desk.engine.settle(ticket.as_bytes(), outcome, &Usage::default())).await.ok();
+            if is_billed {
+                Box::pin(desk.engine.settle_except_budgets(ticket.as_bytes(), outcome)).await.ok();
+            } else {
+                Box::pin(desk.engine.settle(ticket.as_bytes(), outcome, &Usage::default())).await.ok();
+            }
         }
+    }
+
+    /// It takes the prepayment, so that no other instance makes a call with money that is being refunded.
+    async fn may_be_billed(&self) -> bool {
+        let desk = &self.couriers.desk;
+        let has_budgets = desk.offices.get(&self.queue.domain).is_some_and(|office| office.domain.has_budgets());
+        while has_budgets && self.envelope.ticket.is_some() {
+            match desk.vault.take_prepayment(self.queue, self.parcel).await {
+                Ok(was_unused) => return !was_unused,
+                Err(StoreError::Refused(_)) => return true,
+                Err(_) => tokio::time::sleep(FIRST_PAUSE).await,
+            }
+        }
+        false
+    }
+
+    async fn finish(&self, state: &DeliveryState, dead_letter: Option<&DeadLetter>) -> Result<bool, StoreError> {
+        let (desk, holder) = (&self.couriers.desk, self.holder);
+        if holder.previous.is_some() {
+            let detach = |_| desk.vault.detach(holder.current, self.parcel.id, dead_letter.is_some());
+            desk.with_holder(holder, patience(), detach).await?;
+        }
+        desk.vault.finish(self.queue, self.parcel, state, dead_letter).await
     }
 
     fn report(&self, ending: &Ending, DeliveryState { state, provider, error }: &DeliveryState, to: &str) {

@@ -5,6 +5,7 @@
 //! verify ─▶ engine ─▶ vault: code and guesses
 //! ```
 
+mod billing;
 mod call;
 mod courier;
 mod delivery;
@@ -12,6 +13,7 @@ mod gateway;
 mod grpc;
 mod http;
 mod office;
+mod rotation;
 mod seal;
 mod send;
 mod vault;

@@ -12,51 +12,85 @@ const DIGEST_CONTEXT: &str = "tidegate code digest 1";
 #[error("the system gives no random numbers, or cannot encrypt")]
 pub struct Unsealable;
 
+/// Names the one live code of a number for one purpose, under each secret.
+#[derive(Clone, Copy)]
+pub struct Holder {
+    pub current: Id,
+    pub previous: Option<Id>,
+}
+
 pub struct Seal {
+    current: Keys,
+    previous: Option<Keys>,
+}
+
+/// What is derived from one secret.
+struct Keys {
     /// GCM-SIV, since its random nonces may safely repeat.
     cipher: LessSafeKey,
-    digest_key: [u8; blake3::KEY_LEN],
+    digest: [u8; blake3::KEY_LEN],
 }
 
 impl Seal {
-    /// With no secret it makes one up, which serves a store that ends with the process.
-    pub fn new(secret: &[u8]) -> Result<Self, Unsealable> {
+    /// With no secret it makes one up, which serves a store that ends with the process. For the same
+    /// reason nothing was ever stored under an empty `previous`.
+    pub fn new(secret: &[u8], previous: Option<&[u8]>) -> Result<Self, Unsealable> {
         let made_up = random::<32>()?;
-        let secret = if secret.is_empty() { &made_up } else { secret };
-        let key = UnboundKey::new(&AES_256_GCM_SIV, &blake3::derive_key(CIPHER_CONTEXT, secret));
         Ok(Self {
-            cipher: LessSafeKey::new(key.map_err(|_| Unsealable)?),
-            digest_key: blake3::derive_key(DIGEST_CONTEXT, secret),
+            current: Keys::derive(if secret.is_empty() { &made_up } else { secret })?,
+            previous: previous.filter(|previous| !previous.is_empty()).map(Keys::derive).transpose()?,
         })
     }
 
-    /// Names the one live code of a number, for one purpose.
-    pub fn holder(&self, domain: &str, purpose: &str, number: &str) -> Id {
-        self.digest(&[domain.as_bytes(), purpose.as_bytes(), number.as_bytes()])
+    pub(super) fn holder(&self, domain: &str, purpose: &str, number: &str) -> Holder {
+        let name = |keys: &Keys| keys.digest(&[domain.as_bytes(), purpose.as_bytes(), number.as_bytes()]);
+        Holder { current: name(&self.current), previous: self.previous.as_ref().map(name) }
     }
 
     /// Guesses are compared by this. Nobody can steer it without the secret, so the time that a
     /// comparison takes tells nothing of the code.
     pub(super) fn proof(&self, holder: Id, code: &[u8]) -> Id {
-        self.digest(&[&holder.0, code])
+        self.current.digest(&[&holder.0, code])
     }
 
     /// It opens only for the same `owner`.
     pub(super) fn close(&self, owner: Id, mut plain: Vec<u8>) -> Result<Vec<u8>, Unsealable> {
-        let nonce = random::<NONCE_LEN>()?;
+        let (cipher, nonce) = (&self.current.cipher, random::<NONCE_LEN>()?);
         let sealing =
-            self.cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(owner.0), &mut plain);
+            cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(owner.0), &mut plain);
         sealing.map(|()| [&nonce, &plain[..]].concat()).map_err(|_| Unsealable)
     }
 
+    /// With either secret.
     pub(super) fn open(&self, owner: Id, sealed: &[u8]) -> Option<Vec<u8>> {
+        self.current.open(owner, sealed).or_else(|| self.previous.as_ref()?.open(owner, sealed))
+    }
+
+    /// The code sealed for another holder under the current secret, and its proof there.
+    pub(super) fn reseal(&self, from: Id, to: Id, sealed_code: &[u8]) -> Option<(Vec<u8>, Id)> {
+        let code = self.open(from, sealed_code)?;
+        let proof = self.proof(to, &code);
+        Some((self.close(to, code).ok()?, proof))
+    }
+}
+
+impl Keys {
+    fn derive(secret: &[u8]) -> Result<Self, Unsealable> {
+        let key = UnboundKey::new(&AES_256_GCM_SIV, &blake3::derive_key(CIPHER_CONTEXT, secret));
+        Ok(Self {
+            cipher: LessSafeKey::new(key.map_err(|_| Unsealable)?),
+            digest: blake3::derive_key(DIGEST_CONTEXT, secret),
+        })
+    }
+
+    fn open(&self, owner: Id, sealed: &[u8]) -> Option<Vec<u8>> {
         let (&nonce, rest) = sealed.split_first_chunk()?;
         let mut rest = rest.to_vec();
         Some(self.cipher.open_in_place(Nonce::assume_unique_for_key(nonce), Aad::from(owner.0), &mut rest).ok()?.into())
     }
 
     fn digest(&self, parts: &[&[u8]]) -> Id {
-        let (mut hasher, mut digest) = (blake3::Hasher::new_keyed(&self.digest_key), Id::default());
+        let (mut hasher, mut digest) = (blake3::Hasher::new_keyed(&self.digest), Id::default());
         for part in parts {
             hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
         }
@@ -97,12 +131,13 @@ mod tests {
 
     #[test]
     fn what_is_sealed_opens_only_with_its_secret_and_for_its_owner() {
-        let [seal, other] = [b"one", b"two"].map(|secret| Seal::new(secret).unwrap());
-        let holder = seal.holder("shop", "login", "+8613800138000");
+        let [seal, other] = [b"one", b"two"].map(|secret| Seal::new(secret, None).unwrap());
+        let holder = seal.holder("shop", "login", "+8613800138000").current;
         let sealed = seal.close(holder, b"123456".into()).unwrap();
         assert_eq!(seal.open(holder, &sealed).unwrap(), b"123456");
         assert_eq!(other.open(holder, &sealed), None);
-        assert_eq!(seal.open(seal.holder("shop", "login+", "8613800138000"), &sealed), None);
+        assert_eq!(Seal::new(b"two", Some(b"one")).unwrap().open(holder, &sealed).unwrap(), b"123456");
+        assert_eq!(seal.open(seal.holder("shop", "login+", "8613800138000").current, &sealed), None);
         assert_ne!(seal.close(holder, b"123456".into()).unwrap(), sealed);
     }
 }

@@ -61,8 +61,9 @@ impl Desk {
             country: recipient.country.into(),
             ticket: decision.ticket.clone(),
             settles_when_sent: !awaits_verification && !decision.settlements().all(Settlement::is_only_for_names),
+            attributes: call.attributes.clone(),
         };
-        let holder = recipient.holder;
+        let holder = recipient.holder.current;
         let posting = || -> Result<_, Unsealable> {
             let (id, code) = (Id(seal::random()?).beside(holder), seal::new_code(purpose.length)?);
             Ok(Posting {
@@ -76,7 +77,9 @@ impl Desk {
             })
         };
         let posting = posting().map_err(|error| Objection::to_failure(&error))?;
-        let posted = self.vault.post(posting, purpose, call.deadline).await;
+        let posted = self
+            .with_holder(recipient.holder, call.deadline, |deadline| self.vault.post(posting, purpose, deadline))
+            .await;
         posted.map_err(|error| Objection::to_failure(&error))?
     }
 

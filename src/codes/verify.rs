@@ -40,8 +40,9 @@ impl Desk {
         let recipient = call.recipient.as_ref().map_err(|&flaw| Objection::Invalid(flaw))?;
         // People type spaces, dashes and their own script's digits. Anything else is just wrong.
         let (_, digits) = str::from_utf8(typed).ok().and_then(digits_of).unwrap_or_default();
-        let proof = self.seal.proof(recipient.holder, &digits);
-        let guessed = self.vault.guess(recipient.holder, proof, call.purpose, call.deadline).await;
+        let proof = self.seal.proof(recipient.holder.current, &digits);
+        let guess = |deadline| self.vault.guess(recipient.holder.current, proof, call.purpose, deadline);
+        let guessed = self.with_holder(recipient.holder, call.deadline, guess).await;
         let tickets = guessed.map_err(|error| Objection::to_failure(&error))??;
 
         let (domain, purpose) = (call.office.name().to_owned(), call.purpose.name.clone());

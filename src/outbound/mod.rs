@@ -13,7 +13,7 @@ mod webhook;
 use std::sync::Arc;
 
 pub use prometheus::{MetricsError, install_metrics};
-pub use web::{Web, describe, exchange};
+pub use web::{Web, describe};
 
 use self::{captcha::Captcha, reporter::Reporter, webhook::Webhook};
 use crate::{

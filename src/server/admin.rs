@@ -56,7 +56,6 @@ impl CodeRecords for Couriers {
         number: &'a str,
         forgets: bool,
     ) -> Call<'a, (u64, Duration)> {
-        let desk = self.desk();
-        desk.vault.wrong_guesses(desk.seal.holder(domain, purpose, number), forgets)
+        Box::pin(self.desk().wrong_guesses(domain, purpose, number, forgets))
     }
 }

@@ -63,7 +63,8 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
 
     let (health, holds) =
         (Health::new(SERVICE_NAMES, true).await, Arc::new(Holds::new(settings.max_hold, settings.max_held)));
-    let seal = Arc::new(Seal::new(&Settings::secret()).map_err(io::Error::other)?);
+    let seal =
+        Arc::new(Seal::new(&Settings::secret(), Settings::previous_secret().as_deref()).map_err(io::Error::other)?);
     let desk = || {
         let ((store, vault), domains) = (stores.for_worker(), policies.domains.clone());
         let store_timeout = settings.stores.store_timeout;

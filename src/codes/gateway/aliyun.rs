@@ -28,6 +28,7 @@ const DECLINED: &[&str] = &[
     "isv.CUSTOMER_REFUSED",
     "isv.SMS_TEST_NUMBER_LIMIT",
 ];
+const INTERNAL: &[&str] = &["isp.SYSTEM_ERROR", "isp.GATEWAY_ERROR", "InternalError", "ServiceUnavailable"];
 
 pub struct Aliyun {
     pub account: AliyunAccount,
@@ -87,7 +88,7 @@ impl Api for Aliyun {
             Some(code) if BAD_NUMBER.contains(&code) && !sms.to.starts_with("+86") => {
                 Err(Failure::Declined(code.into()))
             }
-            Some(code) => Err(Failure::of_code(code, BAD_NUMBER, DECLINED)),
+            Some(code) => Err(Failure::of_code(status, code, [BAD_NUMBER, DECLINED, INTERNAL])),
             None => Err(Failure::of_status(status)),
         }
     }

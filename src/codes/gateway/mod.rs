@@ -13,7 +13,13 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use serde_json::Value;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use self::{aliyun::Aliyun, breaker::Breaker, tencent::Tencent, twilio::Twilio, webhook::Webhook};
+use self::{
+    aliyun::Aliyun,
+    breaker::{Admission, Breaker},
+    tencent::Tencent,
+    twilio::Twilio,
+    webhook::Webhook,
+};
 use crate::{
     engine::Engine,
     limit::Algorithm,
@@ -28,6 +34,7 @@ use crate::{
 const BOOKING_HORIZON: Duration = Duration::from_secs(2);
 /// More turns than fit within the horizon.
 const BOOKINGS: u64 = 1_000_000;
+const MAX_ANSWER_BYTES: usize = 64 << 10;
 
 pub struct Sms<'m> {
     pub id: &'m str,
@@ -52,25 +59,39 @@ pub enum Failure {
     /// The provider works, but will not send this message. Another may.
     #[error("declined ({0})")]
     Declined(String),
+    /// The provider does not work, and has certainly not taken the message.
     #[error("{0}")]
     Provider(String),
+    /// The provider does not work, but may have sent the message and billed it.
+    #[error("{0}")]
+    Uncertain(String),
 }
 
 impl Failure {
-    /// By a provider's lists of the codes that mean each of the first two.
-    fn of_code(code: &str, bad_number: &[&str], declined: &[&str]) -> Self {
+    /// By a provider's lists of codes. `internal` holds the beginnings of those for its own faults.
+    fn of_code(status: StatusCode, code: &str, [bad_number, declined, internal]: [&[&str]; 3]) -> Self {
         let shown = Datum::Text(code.as_bytes().into()).to_string();
         if bad_number.contains(&code) {
             Self::BadNumber(shown)
         } else if declined.contains(&code) {
             Self::Declined(shown)
+        } else if status.is_server_error() || internal.iter().any(|start| code.starts_with(start)) {
+            Self::Uncertain(format!("error {shown}"))
         } else {
             Self::Provider(format!("error {shown}"))
         }
     }
 
+    /// Even a 503 is uncertain, since a proxy answers so when it loses a request that it has passed on.
     fn of_status(status: StatusCode) -> Self {
-        Self::Provider(format!("it answered {status}"))
+        let error = format!("it answered {status}");
+        if status.is_client_error() { Self::Provider(error) } else { Self::Uncertain(error) }
+    }
+
+    /// Only a request that never had a connection has certainly not arrived.
+    fn of_transport(error: reqwest::Error) -> Self {
+        let failure = if error.is_connect() || error.is_builder() { Self::Provider } else { Self::Uncertain };
+        failure(outbound::describe(error))
     }
 }
 
@@ -79,6 +100,12 @@ trait Api: Send + Sync {
 
     /// `body` is null where it is not JSON.
     fn judge(&self, sms: &Sms<'_>, status: StatusCode, body: &Value) -> Result<(), Failure>;
+}
+
+/// The right to make one call.
+pub struct Turn<'g> {
+    _slot: SemaphorePermit<'g>,
+    admission: Admission<'g>,
 }
 
 pub struct Gateway {
@@ -127,11 +154,11 @@ impl Gateway {
     }
 
     /// `None` if the provider rests, or has no turn by `give_up`.
-    pub async fn await_turn(&self, engine: &Engine, give_up: Instant) -> Option<SemaphorePermit<'_>> {
+    pub async fn await_turn(&self, engine: &Engine, give_up: Instant) -> Option<Turn<'_>> {
         if self.is_resting() {
             return None;
         }
-        let turn = tokio::time::timeout_at(give_up.into(), self.calls.acquire()).await.ok()?.ok()?;
+        let slot = tokio::time::timeout_at(give_up.into(), self.calls.acquire()).await.ok()?.ok()?;
         while let Some(pace) = &self.pace {
             let patience = give_up.checked_duration_since(Instant::now()).filter(|_| !self.is_resting())?;
             let plan =
@@ -142,17 +169,18 @@ impl Gateway {
                 break;
             }
         }
-        self.breaker.admit(Instant::now()).then_some(turn)
+        self.breaker.admit(Instant::now()).map(|admission| Turn { _slot: slot, admission })
     }
 
-    pub async fn send(&self, sms: &Sms<'_>) -> Result<(), Failure> {
+    pub async fn send(&self, turn: Turn<'_>, sms: &Sms<'_>) -> Result<(), Failure> {
+        turn.admission.consume();
         let started = Instant::now();
         let sent = self.call(sms).await;
         let result = match &sent {
             Ok(()) => "sent",
             Err(Failure::BadNumber(_)) => "bad_number",
             Err(Failure::Declined(_)) => "declined",
-            Err(Failure::Provider(_)) => "failed",
+            Err(Failure::Provider(_) | Failure::Uncertain(_)) => "failed",
         };
         let labels = [("domain", self.domain.clone()), ("provider", self.name.clone()), ("result", result.into())];
         metrics::counter!("tidegate_code_sends_total", &labels).increment(1);
@@ -160,10 +188,10 @@ impl Gateway {
 
         let (domain, provider) = (&self.domain, &self.name);
         match &sent {
-            Err(Failure::Provider(error)) if self.breaker.note_failure(Instant::now()) => {
+            Err(Failure::Provider(error) | Failure::Uncertain(error)) if self.breaker.note_failure(Instant::now()) => {
                 tracing::error!(domain, provider, error, "a provider keeps failing, and now rests");
             }
-            Err(Failure::Provider(error)) => {
+            Err(Failure::Provider(error) | Failure::Uncertain(error)) => {
                 if let Some(suppressed) = self.log.admit() {
                     tracing::warn!(domain, provider, error, suppressed, "a provider has failed");
                 }
@@ -179,9 +207,14 @@ impl Gateway {
             tracing::warn!(to, text, "the `log` provider prints codes, so use it only for local trials");
             return Ok(());
         };
-        let exchange = outbound::exchange(api.request(client, sms).timeout(self.timeout));
-        let (status, body) = exchange.await.map_err(Failure::Provider)?;
-        api.judge(sms, status, &serde_json::from_slice(&body).unwrap_or_default())
+        let request = api.request(client, sms).timeout(self.timeout);
+        let (mut response, mut body) = (request.send().await.map_err(Failure::of_transport)?, Vec::new());
+        while body.len() < MAX_ANSWER_BYTES
+            && let Some(chunk) = response.chunk().await.map_err(Failure::of_transport)?
+        {
+            body.extend_from_slice(&chunk);
+        }
+        api.judge(sms, response.status(), &serde_json::from_slice(&body).unwrap_or_default())
     }
 }
 

@@ -26,6 +26,7 @@ const DECLINED: &[&str] = &[
     "UnsupportedOperation.ChineseMainlandTemplateToGlobalPhone",
     "UnsupportedOperation.GlobalTemplateToChineseMainlandPhone",
 ];
+const INTERNAL: &[&str] = &["InternalError", "ServiceUnavailable"];
 
 pub struct Tencent {
     pub account: TencentAccount,
@@ -84,7 +85,7 @@ impl Api for Tencent {
         let response = &body["Response"];
         match response["Error"]["Code"].as_str().or(response["SendStatusSet"][0]["Code"].as_str()) {
             Some("Ok") => Ok(()),
-            Some(code) => Err(Failure::of_code(code, BAD_NUMBER, DECLINED)),
+            Some(code) => Err(Failure::of_code(status, code, [BAD_NUMBER, DECLINED, INTERNAL])),
             None => Err(Failure::of_status(status)),
         }
     }

@@ -109,3 +109,25 @@ fn answers_are_judged_by_their_codes() {
         assert!(judged.starts_with(expected), "{answer}: {judged}");
     }
 }
+
+#[test]
+fn only_a_clear_refusal_is_taken_as_not_billed() {
+    let (twilio, aliyun, tencent) = apis();
+    let error = |code| json!({ "Response": { "Error": { "Code": code } } });
+    let cases: [(&dyn Api, u16, Value, bool); 10] = [
+        (&twilio, 429, json!({ "code": 20429 }), false),
+        (&twilio, 401, Value::Null, false),
+        (&twilio, 500, json!({ "code": 20500 }), true),
+        (&twilio, 503, Value::Null, true),
+        (&twilio, 303, Value::Null, true),
+        (&aliyun, 200, json!({ "Code": "isv.AMOUNT_NOT_ENOUGH" }), false),
+        (&aliyun, 200, json!({ "Code": "isp.SYSTEM_ERROR" }), true),
+        (&aliyun, 200, Value::Null, true),
+        (&tencent, 200, error("AuthFailure.SignatureFailure"), false),
+        (&tencent, 200, error("InternalError.Timeout"), true),
+    ];
+    for (api, status, answer, is_uncertain) in cases {
+        let failure = api.judge(&sms(""), StatusCode::from_u16(status).unwrap(), &answer).unwrap_err();
+        assert_eq!(matches!(failure, Failure::Uncertain(_)), is_uncertain, "{status} {answer}");
+    }
+}

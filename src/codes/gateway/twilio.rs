@@ -37,7 +37,7 @@ impl Api for Twilio {
     fn judge(&self, _: &Sms<'_>, status: StatusCode, body: &Value) -> Result<(), Failure> {
         match body["code"].as_u64() {
             _ if status.is_success() => Ok(()),
-            Some(code) => Err(Failure::of_code(&code.to_string(), BAD_NUMBER, DECLINED)),
+            Some(code) => Err(Failure::of_code(status, &code.to_string(), [BAD_NUMBER, DECLINED, &[]])),
             None => Err(Failure::of_status(status)),
         }
     }

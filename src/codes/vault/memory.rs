@@ -6,12 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::{
     Backlog, DOUBLE_CLICK, DeadLetter, DeliveryState, Id, MAX_DEAD_LETTERS, MAX_TICKETS, Objection, Parcel, Posted,
-    Posting, Queue, SHARDS, STATE_KEPT, Vault,
+    Posting, Queue, SHARDS, STATE_KEPT, Transfer, Vault,
 };
 use crate::{
     limit::{Clock, SystemClock, Time},
@@ -35,6 +35,8 @@ struct Messages {
     waiting: VecDeque<Parcel>,
     /// When each was queued, of those that wait or are under way, by entry.
     unfinished: BTreeMap<u64, Instant>,
+    /// The entries whose prepayment is taken.
+    billed: HashSet<String>,
     next_entry: u64,
     dead: VecDeque<DeadLetter>,
 }
@@ -135,20 +137,24 @@ impl Contents {
     fn finish(&mut self, queue: &Queue, parcel: &Parcel, state: &DeliveryState, dead_letter: Option<&DeadLetter>) {
         let (messages, now) = (self.queues.entry(queue.clone()).or_default(), SystemClock.now());
         messages.unfinished.remove(&parcel.entry.parse().unwrap_or(0));
+        messages.billed.remove(&parcel.entry);
         if let Some(letter) = dead_letter {
             messages.dead.push_front(letter.clone());
             messages.dead.truncate(MAX_DEAD_LETTERS);
         }
         let kept_until = now + parcel.expires.saturating_duration_since(Instant::now()) + STATE_KEPT;
         self.states.write(&parcel.id.0, state.clone(), kept_until, false, now);
-        if let Some(mut code) =
-            self.codes.read(&parcel.holder.0, now).filter(|code| code.message.0 == parcel.id).cloned()
-        {
+        self.detach(parcel.holder, parcel.id, dead_letter.is_some());
+    }
+
+    fn detach(&mut self, holder: Id, message: Id, has_failed: bool) {
+        let now = SystemClock.now();
+        if let Some(mut code) = self.codes.read(&holder.0, now).filter(|code| code.message.0 == message).cloned() {
             code.is_queued = false;
-            if dead_letter.is_some() {
+            if has_failed {
                 code.message.1 = now;
             }
-            self.keep(parcel.holder, code, now);
+            self.keep(holder, code, now);
         }
     }
 }
@@ -192,9 +198,32 @@ impl Vault for MemoryVault {
         ready((Vec::new(), backlog.unwrap_or_default()))
     }
 
-    fn is_wanted<'a>(&'a self, parcel: &'a Parcel) -> Call<'a, bool> {
+    fn is_wanted(&self, holder: Id, message: Id) -> Call<'_, bool> {
         let mut contents = self.contents.lock();
-        ready(contents.codes.read(&parcel.holder.0, SystemClock.now()).is_some_and(|code| code.message.0 == parcel.id))
+        ready(contents.codes.read(&holder.0, SystemClock.now()).is_some_and(|code| code.message.0 == message))
+    }
+
+    fn take_prepayment<'a>(&'a self, queue: &'a Queue, parcel: &'a Parcel) -> Call<'a, bool> {
+        ready(self.contents.lock().queues.entry(queue.clone()).or_default().billed.insert(parcel.entry.clone()))
+    }
+
+    fn return_prepayment<'a>(&'a self, queue: &'a Queue, parcel: &'a Parcel) -> Call<'a, ()> {
+        self.contents.lock().queues.entry(queue.clone()).or_default().billed.remove(&parcel.entry);
+        ready(())
+    }
+
+    /// Nothing here is older than the process, so nothing lies under another secret.
+    fn begin_transfer<'a>(&'a self, _: &'a Transfer<'a>, deadline: Instant) -> Call<'a, Instant> {
+        ready(deadline)
+    }
+
+    fn end_transfer<'a>(&'a self, _: &'a Transfer<'a>, _: Instant) -> Call<'a, ()> {
+        ready(())
+    }
+
+    fn detach(&self, holder: Id, message: Id, has_failed: bool) -> Call<'_, ()> {
+        self.contents.lock().detach(holder, message, has_failed);
+        ready(())
     }
 
     fn finish<'a>(

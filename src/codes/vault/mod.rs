@@ -5,6 +5,7 @@
 
 mod memory;
 mod redis;
+mod transfer;
 
 use std::{
     fmt,
@@ -15,7 +16,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{memory::MemoryVault, redis::RedisVault};
+pub use self::{memory::MemoryVault, redis::RedisVault, transfer::Transfer};
 use super::call::Objection;
 use crate::{policy::Purpose, store::Call};
 
@@ -169,8 +170,22 @@ pub trait Vault: Send + Sync {
     /// Renews the claims on the entries that are `held`, and takes over messages whose claims have lapsed.
     fn review<'a>(&'a self, queue: &'a Queue, held: &'a [&'a str], most: usize) -> Call<'a, (Vec<Parcel>, Backlog)>;
 
-    /// Whether the message's code is still live.
-    fn is_wanted<'a>(&'a self, parcel: &'a Parcel) -> Call<'a, bool>;
+    /// Whether the holder's live code still waits for this message.
+    fn is_wanted(&self, holder: Id, message: Id) -> Call<'_, bool>;
+
+    /// Tells whether the charge of the message's send was unused. If so, it is now the caller's alone.
+    fn take_prepayment<'a>(&'a self, queue: &'a Queue, parcel: &'a Parcel) -> Call<'a, bool>;
+
+    /// Only for whoever took it, and only once.
+    fn return_prepayment<'a>(&'a self, queue: &'a Queue, parcel: &'a Parcel) -> Call<'a, ()>;
+
+    /// Keeps others from the number's records, and moves them. Returns until when the others are kept away.
+    fn begin_transfer<'a>(&'a self, transfer: &'a Transfer<'a>, deadline: Instant) -> Call<'a, Instant>;
+
+    fn end_transfer<'a>(&'a self, transfer: &'a Transfer<'a>, deadline: Instant) -> Call<'a, ()>;
+
+    /// Keeps sends from joining the message. [`Self::finish`] does this too, unless the code has been moved.
+    fn detach(&self, holder: Id, message: Id, has_failed: bool) -> Call<'_, ()>;
 
     /// Takes the message off its queue. It may be repeated, and tells whether `state` is the one that stands.
     fn finish<'a>(

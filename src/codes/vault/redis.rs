@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::{
     Backlog, DOUBLE_CLICK, DeadLetter, DeliveryState, Id, MAX_DEAD_LETTERS, MAX_TICKETS, Objection, Parcel, Posted,
-    Posting, Queue, SHARDS, STATE_KEPT, Vault,
+    Posting, Queue, SHARDS, STATE_KEPT, Transfer, Vault,
 };
 use crate::{
     limit::micros,
@@ -22,11 +22,14 @@ use crate::{
 /// Couriers renew their claims four times as often.
 const CLAIM_LIFE: Duration = Duration::from_secs(6);
 
+// Only a new message needs room. The others let a full Redis deliver and verify what it holds.
 static POST: LazyLock<Script> = join_lua!(deadline lock queue post);
-static GUESS: LazyLock<Script> = join_lua!(deadline lock guess);
-static TAKE: LazyLock<Script> = join_lua!(deadline parcels take);
-static REVIEW: LazyLock<Script> = join_lua!(deadline queue parcels review);
-static FINISH: LazyLock<Script> = join_lua!(finish);
+static GUESS: LazyLock<Script> = join_lua!(allow_oom: deadline lock guess);
+static TAKE: LazyLock<Script> = join_lua!(allow_oom: deadline parcels take);
+static REVIEW: LazyLock<Script> = join_lua!(allow_oom: deadline queue parcels review);
+static FINISH: LazyLock<Script> = join_lua!(allow_oom: dequeued finish);
+static DETACH: LazyLock<Script> = join_lua!(allow_oom: dequeued);
+static PREPAYMENT: LazyLock<Script> = join_lua!(allow_oom: deadline prepayment);
 
 /// Entry, id, holder, code and envelope; then the milliseconds since it was queued, and until it expires.
 type RawParcel = (String, String, String, Vec<u8>, Vec<u8>, u64, u64);
@@ -39,6 +42,12 @@ pub struct RedisVault {
 impl RedisVault {
     pub fn new(redis: RedisStore, max_queued: NonZeroUsize) -> Self {
         Self { redis, queue_size: max_queued.get().div_ceil(SHARDS) }
+    }
+
+    /// Tells whether the entry's delivery count was `from`.
+    async fn set_delivery_count(&self, queue: &Queue, parcel: &Parcel, from: u8, to: u8) -> Result<bool, StoreError> {
+        let arguments = |command: &mut Cmd| _ = command.arg((&parcel.entry, from, to));
+        self.redis.run(&PREPAYMENT, &[queue_key("queue", queue)], arguments, patience()).await
     }
 }
 
@@ -126,11 +135,34 @@ impl Vault for RedisVault {
         })
     }
 
-    fn is_wanted<'a>(&'a self, parcel: &'a Parcel) -> Call<'a, bool> {
+    fn is_wanted(&self, holder: Id, message: Id) -> Call<'_, bool> {
         Box::pin(async move {
             let latest: Option<String> =
-                self.redis.on_key("HGET", &key("code", parcel.holder), &["message"], patience()).await?;
-            Ok(latest == Some(parcel.id.to_string()))
+                self.redis.on_key("HGET", &key("code", holder), &["message"], patience()).await?;
+            Ok(latest == Some(message.to_string()))
+        })
+    }
+
+    fn take_prepayment<'a>(&'a self, queue: &'a Queue, parcel: &'a Parcel) -> Call<'a, bool> {
+        Box::pin(self.set_delivery_count(queue, parcel, 0, 1))
+    }
+
+    fn return_prepayment<'a>(&'a self, queue: &'a Queue, parcel: &'a Parcel) -> Call<'a, ()> {
+        Box::pin(async move { self.set_delivery_count(queue, parcel, 1, 0).await.map(drop) })
+    }
+
+    fn begin_transfer<'a>(&'a self, transfer: &'a Transfer<'a>, deadline: Instant) -> Call<'a, Instant> {
+        Box::pin(transfer.begin(&self.redis, deadline))
+    }
+
+    fn end_transfer<'a>(&'a self, transfer: &'a Transfer<'a>, deadline: Instant) -> Call<'a, ()> {
+        Box::pin(transfer.end(&self.redis, deadline))
+    }
+
+    fn detach(&self, holder: Id, message: Id, has_failed: bool) -> Call<'_, ()> {
+        Box::pin(async move {
+            let arguments = |command: &mut Cmd| _ = command.arg((message.to_string(), has_failed));
+            self.redis.run(&DETACH, &[key("code", holder)], arguments, patience()).await
         })
     }
 
@@ -142,16 +174,11 @@ impl Vault for RedisVault {
         dead_letter: Option<&'a DeadLetter>,
     ) -> Call<'a, bool> {
         Box::pin(async move {
-            let mut keys = vec![queue_key("queue", queue), key("code", parcel.holder), key("message", parcel.id)];
+            let mut keys = vec![key("code", parcel.holder), queue_key("queue", queue), key("message", parcel.id)];
             keys.extend(dead_letter.map(|_| queue_key("dead", queue)));
             let arguments = |command: &mut Cmd| {
-                command.arg((
-                    &parcel.entry,
-                    parcel.id.to_string(),
-                    json(state),
-                    MAX_DEAD_LETTERS,
-                    dead_letter.map(json),
-                ));
+                command.arg((parcel.id.to_string(), dead_letter.is_some()));
+                command.arg((&parcel.entry, json(state), MAX_DEAD_LETTERS, dead_letter.map(json)));
             };
             self.redis.run(&FINISH, &keys, arguments, patience()).await
         })
@@ -170,7 +197,7 @@ impl Vault for RedisVault {
     }
 }
 
-fn key(kind: &str, id: Id) -> Key {
+pub(super) fn key(kind: &str, id: Id) -> Key {
     Key::own(&format!("{kind}:{id}"), id.shard() * (Key::SHARDS / SHARDS))
 }
 

@@ -1,32 +1,9 @@
 //! The queue, failover, and what happens when instances and stores fail.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Instant,
-};
+use std::time::Instant;
 
 use super::*;
 use crate::{rig::in_parallel, store_access::require_login};
-
-/// It answers nothing until the flag is set.
-fn stalled_provider() -> (App, Arc<AtomicBool>) {
-    let released = Arc::new(AtomicBool::new(false));
-    let flag = released.clone();
-    let provider = App::answering(move |_| {
-        while !flag.load(Ordering::Relaxed) {
-            thread::sleep(Duration::from_millis(20));
-        }
-        (200, String::new())
-    });
-    (provider, released)
-}
-
-fn failing(status: u16) -> App {
-    App::answering(move |_| (status, String::new()))
-}
 
 #[test]
 fn parallel_sends_make_one_message_and_one_charge() {
@@ -44,7 +21,7 @@ fn parallel_sends_make_one_message_and_one_charge() {
 
 #[test]
 fn every_accepted_code_arrives_though_its_instance_is_killed_mid_delivery() {
-    let survive = |store: &str| {
+    on_redis_and_cluster(|store| {
         let (provider, released) = stalled_provider();
         let policy = policy(&[&provider], ["concurrency: 10", ""], "");
         let mut doomed = start(&policy, store, &[]);
@@ -63,10 +40,6 @@ fn every_accepted_code_arrives_though_its_instance_is_killed_mid_delivery() {
         }
         assert_eq!(provider.received().len(), 50);
         survivor.await_metric("tidegate_code_queue_depth{domain=\"shop\"}", 0);
-    };
-    thread::scope(|scope| {
-        scope.spawn(|| survive(&Redis::start().url()));
-        scope.spawn(|| survive(&Cluster::start(3, false).url()));
     });
 }
 
@@ -101,6 +74,57 @@ fn the_second_provider_delivers_and_the_first_rests_after_five_failures() {
         let lines: Vec<_> = gates.0.iter().flat_map(|gate| gate.log_lines("code sent")).collect();
         assert!(lines.len() == 20 && lines.iter().all(|line| line.contains("+86138****00")), "{lines:?}");
     });
+}
+
+#[test]
+fn a_message_that_is_dropped_leaves_the_trial_after_a_rest_to_the_next() {
+    let first = App::answering(|request| (if request.json()["to"] == number(9) { 200 } else { 500 }, String::new()));
+    let released = Arc::new(AtomicBool::new(false));
+    let flag = released.clone();
+    let second = App::answering(move |request| {
+        let stalls = request.json()["to"] == number(5);
+        while stalls && !flag.load(Ordering::Relaxed) {
+            thread::sleep(Duration::from_millis(20));
+        }
+        (if stalls { 500 } else { 200 }, String::new())
+    });
+    let tidegate = start(&policy(&[&first, &second], ["rest: 2s", ""], ""), "memory", &[]);
+    for index in 0..5 {
+        tidegate.deliver(&number(index), &second);
+    }
+    let dropped = tidegate.send(&number(5));
+    eventually("the second provider has it", || !codes_for(&second, &number(5)).is_empty());
+    assert_eq!(tidegate.verify(&number(5), &codes_for(&second, &number(5))[0]).status(), 200);
+    thread::sleep(Duration::from_secs(2));
+    released.store(true, Ordering::Relaxed);
+    assert_eq!(tidegate.await_end(&dropped)["state"], "cancelled");
+    assert_eq!(tidegate.await_end(&tidegate.send(&number(9)))["provider"], "a");
+}
+
+#[test]
+fn a_full_redis_takes_no_new_message_but_delivers_and_verifies_what_it_holds() {
+    let (redis, (provider, released), refusing) = (Redis::start(), stalled_provider(), failing(400));
+    let policy = policy(
+        &[&provider, &refusing],
+        ["concurrency: 1", ""],
+        "{ name: r, when: { operation: send }, limits: [{ budget: 9/year }] }",
+    )
+    .replace("providers: [a, b]", "providers: { CN: a, default: b }");
+    let tidegate = start(&policy, &redis.url(), &[]);
+    tidegate.await_end(&tidegate.send("+14155552671"));
+    let sends = [1, 2].map(|index| tidegate.send(&number(index)));
+    eventually("a call is under way", || provider.received().len() == 1);
+
+    redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    released.store(true, Ordering::Relaxed);
+    assert!(sends.iter().all(|sent| tidegate.await_end(sent)["state"] == "sent"));
+    tidegate.await_metric("tidegate_code_queue_depth{domain=\"shop\"}", 0);
+    for index in [1, 2] {
+        let code = codes_for(&provider, &number(index)).remove(0);
+        assert_eq!(["1", &code].map(|code| tidegate.verify(&number(index), code).status()), [400, 200], "{index}");
+        assert_eq!(tidegate.ask("dead-letters")["dead_letters"].as_array().unwrap().len(), 1);
+        assert_eq!(tidegate.send(&number(3)).status(), 503);
+    }
 }
 
 #[test]
@@ -181,7 +205,7 @@ fn a_full_queue_refuses_and_charges_nothing() {
 fn a_send_that_a_frozen_redis_kept_waiting_is_never_delivered() {
     let (redis, provider) = (Redis::start(), App::start());
     let tidegate = Tidegate::start(&policy(&[&provider], ["", ""], ""), |command| {
-        command.args(["--store", &redis.url()]).env("TIDEGATE_SECRET", "s")
+        command.args(["--store", &redis.url()]).env("TIDEGATE_SECRET", SECRET)
     });
     eventually("it sends", || tidegate.send(&number(1)).status() == 202);
     redis.process.signal("STOP");
@@ -199,11 +223,18 @@ fn the_manuals_permissions_are_enough() {
     let more = manual.split("it also needs `").nth(1).unwrap().split('`').next().unwrap();
     redis.query::<()>(&["ACL", "SETUSER", "tidegate"].into_iter().chain(more.split(' ')).collect::<Vec<_>>());
     require_login(&redis);
-    let tidegate =
-        start(&policy(&[&provider], ["", ""], ""), &redis.url().replace("//", "//tidegate:hunter%2F2%40@"), &[]);
+    let (url, rules) =
+        (redis.url().replace("//", "//tidegate:hunter%2F2%40@"), "{ name: r, limits: [{ budget: 9/year }] }");
+    let policy = policy(&[&provider], ["", ""], rules);
+    let tidegate = start(&policy, &url, &[]);
     assert_eq!(tidegate.await_end(&tidegate.send(&number(1)))["state"], "failed");
     assert_eq!(tidegate.verify(&number(1), "1").status(), 400);
     assert_eq!(tidegate.ask("dead-letters")["dead_letters"][0]["purpose"], "login");
+    let rotated = Tidegate::start(&policy, |command| {
+        command.args(["--store", &url, "--store-timeout", "30s"]);
+        command.envs([("TIDEGATE_SECRET", &*SECRET.repeat(2)), ("TIDEGATE_PREVIOUS_SECRET", SECRET)])
+    });
+    assert_eq!(rotated.verify(&number(1), &codes_for(&provider, &number(1))[0]).status(), 200);
 }
 
 #[test]
@@ -211,7 +242,8 @@ fn the_manuals_permissions_are_enough() {
 fn codes_work_on_redis_8_and_valkey() {
     for program in Redis::OTHER_PROGRAMS {
         let (redis, provider) = (Redis::launch(program, &[]), App::start());
-        let tidegate = start(&policy(&[&provider], ["", ""], ""), &redis.url(), &[]);
+        let tidegate =
+            start(&policy(&[&provider], ["", ""], "{ name: r, limits: [{ budget: 3/year }] }"), &redis.url(), &[]);
         let code = tidegate.deliver(&number(1), &provider);
         assert_eq!(["1", &code].map(|code| tidegate.verify(&number(1), code).status()), [400, 200]);
     }

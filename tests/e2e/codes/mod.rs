@@ -1,12 +1,21 @@
 //! One-time codes, with mock providers.
 
+mod billing;
 mod delivery;
 mod feedback;
 mod guessing;
 mod policies;
 mod providers;
+mod rotation;
 
-use std::{thread, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::Duration,
+};
 
 use serde_json::{Value, json};
 
@@ -19,6 +28,7 @@ use crate::{
     support::{cluster::Cluster, process::eventually, redis::Redis},
 };
 
+const SECRET: &str = "a secret of more than thirty-two bytes";
 /// A little longer than the time in which two sends are one.
 const BETWEEN_SENDS: Duration = Duration::from_millis(1100);
 
@@ -39,7 +49,7 @@ fn policy(providers: &[&App], [to_providers, to_login]: [&str; 2], rules: &str) 
 
 fn start(policy: &str, store: &str, flags: &[&str]) -> Tidegate {
     Tidegate::start(policy, |command| {
-        command.args(["--store", store, "--store-timeout", "30s"]).args(flags).env("TIDEGATE_SECRET", "long and random")
+        command.args(["--store", store, "--store-timeout", "30s"]).args(flags).env("TIDEGATE_SECRET", SECRET)
     })
 }
 
@@ -52,9 +62,33 @@ fn on_every_store(test: impl Fn(&dyn Fn(&str, &[&str]) -> Instances) + Sync) {
     };
     thread::scope(|scope| {
         scope.spawn(|| on("memory"));
-        scope.spawn(|| on(&Redis::start().url()));
-        scope.spawn(|| on(&Cluster::start(3, false).url()));
+        on_redis_and_cluster(on);
     });
+}
+
+/// Runs `test` with the URL of each, at once.
+fn on_redis_and_cluster(test: impl Fn(&str) + Sync) {
+    thread::scope(|scope| {
+        scope.spawn(|| test(&Redis::start().url()));
+        scope.spawn(|| test(&Cluster::start(3, false).url()));
+    });
+}
+
+/// It answers nothing until the flag is set.
+fn stalled_provider() -> (App, Arc<AtomicBool>) {
+    let released = Arc::new(AtomicBool::new(false));
+    let flag = released.clone();
+    let provider = App::answering(move |_| {
+        while !flag.load(Ordering::Relaxed) {
+            thread::sleep(Duration::from_millis(20));
+        }
+        (200, String::new())
+    });
+    (provider, released)
+}
+
+fn failing(status: u16) -> App {
+    App::answering(move |_| (status, String::new()))
 }
 
 struct Instances(Vec<Tidegate>);

@@ -3,21 +3,14 @@
 
 local DEAD_LETTERS_KEPT = '604800'
 
-local call = redis.call
-local queue_key, code_key, state_key, dead_key = unpack(KEYS)
-local entry, id, state, max_dead_letters, dead_letter = unpack(ARGV, 2)
+local queue_key, state_key, dead_key = unpack(KEYS, 2)
+local entry, state, max_dead_letters, dead_letter = unpack(ARGV, 4)
 
 if call('XACK', queue_key, 'couriers', entry) == 0 then
   return call('GET', state_key) == state and 1 or 0
 end
 call('XDEL', queue_key, entry)
 call('SET', state_key, state, 'XX', 'KEEPTTL')
-if call('HGET', code_key, 'message') == id then
-  call('HDEL', code_key, 'queued')
-  if dead_key then
-    call('HSET', code_key, 'joinable', '0')
-  end
-end
 if dead_key then
   call('LPUSH', dead_key, dead_letter)
   call('LTRIM', dead_key, 0, max_dead_letters - 1)

@@ -1,5 +1,8 @@
 -- KEYS[1] is a queue. Claims go by idle time alone, so all couriers are one consumer of its group,
 -- and a dead instance leaves none behind.
+--
+-- An entry's delivery count is 0 while its prepayment is unused, and above 0 once a call may have been
+-- billed against it. Redis counts from 1 by itself, so an entry that nobody has marked is taken as billed.
 
 local GROUP, CONSUMER = 'couriers', 'any'
 local queue_key, most = KEYS[1], ARGV[2]

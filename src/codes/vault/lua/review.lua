@@ -10,9 +10,8 @@ if #ARGV > 3 then
   table.insert(held, 'JUSTID')
   call('XCLAIM', queue_key, GROUP, CONSUMER, '0', unpack(held))
 end
-local lapsed = {}
-for i, pending in ipairs(call('XPENDING', queue_key, GROUP, 'IDLE', ARGV[3], '-', '+', most)) do
-  lapsed[i] = pending[1]
+local claimed = {}
+for _, pending in ipairs(call('XPENDING', queue_key, GROUP, 'IDLE', ARGV[3], '-', '+', most)) do
+  claimed[#claimed + 1] = call('XCLAIM', queue_key, GROUP, CONSUMER, '0', pending[1], 'RETRYCOUNT', pending[4])[1]
 end
-local claimed = #lapsed > 0 and call('XCLAIM', queue_key, GROUP, CONSUMER, '0', unpack(lapsed)) or {}
 return { parcels_of(claimed), depth, age_of(call('XRANGE', queue_key, '-', '+', 'COUNT', '1')[1][1]) }

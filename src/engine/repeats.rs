@@ -1,0 +1,98 @@
+//! Charges budgets for work that is done again for a request that has already been admitted.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{Domain, Engine, StoreDown, Verdict, planner::Planner};
+use crate::{
+    policy::{Limit, Outcome},
+    request::{Attributes, Request},
+    store::{Charge, Effect, Mode, Plan, Readings, Receipts, ticket},
+};
+
+/// What a repeat was charged. [`Engine::undo`] takes it back.
+pub struct RepeatCharge {
+    pub plan: Arc<Plan>,
+    pub readings: Readings,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RepeatError {
+    #[error("the budget of the rule `{0}` has no room")]
+    NoRoom(String),
+    #[error("the request is blocked or invalid by now")]
+    Refused,
+    #[error(transparent)]
+    StoreDown(#[from] StoreDown),
+}
+
+impl Domain {
+    pub fn has_budgets(&self) -> bool {
+        self.budgets().next().is_some()
+    }
+
+    /// Whether the request has every attribute that a budget's rule reads. If so, no attribute that was
+    /// left out of it could change what it costs.
+    pub fn determines_budgets(&self, request: &Request<'_>) -> bool {
+        let attributes = Attributes::new(&self.policy.schema, request);
+        self.budgets().all(|(_, rule, limit)| {
+            let tests = rule.when.iter().chain([&rule.unless]).flat_map(|condition| &condition.alternatives).flatten();
+            let mut read = tests.map(|&(id, _)| id).chain(rule.key.iter().flatten().copied()).chain(limit.attribute());
+            read.all(|id| attributes.get(id).is_ok_and(|values| !values.is_empty()))
+        })
+    }
+}
+
+impl Engine {
+    /// Charges the request's budgets once more, all or none. No other limit is asked or charged, and no
+    /// outcome refunds the charge.
+    pub async fn charge_repeat(&self, domain: &Domain, request: &Request<'_>) -> Result<RepeatCharge, RepeatError> {
+        let (whole, mut draft) = Planner::plan(domain, request, self, false);
+        if draft.is_refused() {
+            return Err(RepeatError::Refused);
+        }
+        let budgets = whole.charges.into_iter().zip(&draft.standings).filter(|(_, of)| of.limit.budget.is_some());
+        let charges = budgets.map(|(charge, _)| Charge { receipt: false, pass: None, ..charge });
+        let plan = Plan::of(charges.collect(), Mode::Decide);
+        draft.standings.retain(|standing| standing.limit.budget.is_some());
+
+        let readings = self.apply(&plan, Instant::now(), None).await?;
+        let decision = draft.conclude(&plan, &readings)?;
+        domain.review(&decision, request);
+        match decision.verdict() {
+            Verdict::Allow => Ok(RepeatCharge { plan, readings }),
+            Verdict::Unavailable => Err(StoreDown.into()),
+            _ => Err(RepeatError::NoRoom(decision.refusing_rule().unwrap_or_default().into())),
+        }
+    }
+
+    /// As [`Self::settle`], for a request whose money is spent whatever its outcome.
+    pub async fn settle_except_budgets(&self, ticket: &[u8], outcome: Outcome) -> Result<(), StoreDown> {
+        let Some(ticket) = ticket::key(ticket) else {
+            return Ok(());
+        };
+        for part in self.store.redeem(ticket, self.patient_deadline()).await.map_err(|_| StoreDown)? {
+            let charges = part.receipts.counters.iter().filter_map(|(key, counted)| {
+                let domain = self.domains.get(&key.domain())?;
+                let limit = domain.settled_limit(key.stem()).filter(|limit| limit.budget.is_none())?;
+                let effect = effect_of(outcome, limit, &part.receipts)?;
+                Some(Charge { effect, enforced: false, ..Charge::new(key.clone(), limit.algorithm.clone(), *counted) })
+            });
+            let plan = Plan::of(charges.collect(), Mode::Decide);
+            if !plan.charges.is_empty() {
+                part.store.apply(&plan, self.patient_deadline()).await.map_err(|_| StoreDown)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn effect_of(outcome: Outcome, limit: &Limit, receipts: &Receipts) -> Option<Effect> {
+    let settlement = limit.settlement.as_ref()?;
+    if limit.algorithm.has_slots() {
+        Some(Effect::Refund(receipts.renewed))
+    } else if settlement.reset_on.contain(outcome) {
+        Some(Effect::Clear)
+    } else {
+        settlement.refund_on.contain(outcome).then_some(Effect::Refund(receipts.charged))
+    }
+}
