@@ -2,6 +2,8 @@
 # It goes with envoy/sms.yaml and nginx/sms.conf; docs/abuse.md explains the choices.
 #
 #   TURNSTILE_SECRET=… tidegate serve --config examples/sms.yaml --syslog 127.0.0.1:5140
+#
+# On Redis it also needs TIDEGATE_SECRET, which `openssl rand -hex 32` makes.
 domain: sms
 timezone: Asia/Shanghai
 
@@ -66,4 +68,6 @@ rules:
       - budget: 500/day
         cost: { by: phone.country, prices: { CN: 0.045 }, default: 0.60 }
         alert_at: [50%, 80%]
-        refund_on: [4xx, 5xx]
+        # The application answers 502 when its provider refuses. After a timeout or another
+        # error the message may have been sent, so its cost stands.
+        refund_on: [4xx, 502]

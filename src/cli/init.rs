@@ -2,8 +2,9 @@
 
 use std::{
     fs::{self, File},
-    io::Write,
-    path::PathBuf,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
 };
 
 use super::{Failure, POLICY_SCHEMA, say};
@@ -24,6 +25,10 @@ const NGINX_INCLUDES: &[(&str, &str)] = &shipped![
     "nginx/tidegate/refusal.conf",
     "nginx/tidegate/request.conf",
 ];
+
+/// A folder of its own lets the secret be ignored without an edit to the user's `.gitignore`.
+const SECRET_FOLDER: &str = ".tidegate";
+const SECRET_BYTES: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Init {
@@ -60,6 +65,8 @@ impl Init {
                 path.display()
             )));
         }
+        let secret_folder = self.dir.join(SECRET_FOLDER);
+        let is_new = provide_secret(&secret_folder).map_err(Failure::in_file(&secret_folder))?;
         for (path, text) in &files {
             let file = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create_new(path));
             file.and_then(|mut file| file.write_all(text.replace(example, "policy.yaml").as_bytes()))
@@ -71,6 +78,43 @@ impl Init {
             nginx.0,
             self.dir.display()
         ));
+        say(format_args!(
+            "{} {SECRET_FOLDER}/secret, which Git ignores. Give the same one to all instances that share a Redis.",
+            if is_new { "Made a secret in" } else { "Kept the secret in" }
+        ));
+        self.print_next_steps();
         Ok(())
+    }
+
+    fn print_next_steps(&self) {
+        let has_captcha = matches!(self.starter, Starter::Sms);
+        if has_captcha {
+            say(format_args!("No captcha passes until TURNSTILE_SECRET holds your Turnstile secret key."));
+        }
+        say(format_args!("\nTo start:\n"));
+        if self.dir != Path::new(".") {
+            say(format_args!("  cd -- '{}'", self.dir.display().to_string().replace('\'', r"'\''")));
+        }
+        say(format_args!(r#"  export TIDEGATE_SECRET="$(cat {SECRET_FOLDER}/secret)""#));
+        let captcha = if has_captcha { r#"TURNSTILE_SECRET="${TURNSTILE_SECRET:-unset}" "# } else { "" };
+        say(format_args!("  {captcha}tidegate serve --config policy.yaml"));
+    }
+}
+
+/// Tells whether it made one. A secret that is there may name stored counters, so it is kept.
+fn provide_secret(folder: &Path) -> io::Result<bool> {
+    let mut secret = [0; SECRET_BYTES];
+    getrandom::fill(&mut secret).map_err(|error| io::Error::other(error.to_string()))?;
+    fs::create_dir_all(folder)?;
+    write_private(&folder.join(".gitignore"), "*")?;
+    write_private(&folder.join("secret"), &hex::encode(secret))
+}
+
+/// Writes a file that only its owner can read, and tells whether it did. An existing file is left alone.
+fn write_private(path: &Path, line: &str) -> io::Result<bool> {
+    match File::options().write(true).create_new(true).mode(0o600).open(path) {
+        Ok(mut file) => writeln!(file, "{line}").map(|()| true),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(error),
     }
 }

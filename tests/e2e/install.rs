@@ -1,13 +1,16 @@
 //! What a newcomer starts from: `init`, completions and the policy's schema.
 
-use std::fs;
+use std::{env, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
     rig::{schema::Schemas, tidegate::run},
-    support::process::{repository, tool},
+    support::{
+        process::{Process, free_port, repository, tool},
+        redis::Redis,
+    },
 };
 
 #[test]
@@ -30,6 +33,47 @@ fn each_starter_is_valid_for_tidegate_and_both_proxies_and_overwrites_nothing() 
         fs::write(folder.path().join("policy.yaml"), "mine").unwrap();
         assert!(run(folder.path(), &["init", starter]).1.contains("nothing was written"));
         assert_eq!(fs::read_to_string(folder.path().join("policy.yaml")).unwrap(), "mine");
+    }
+}
+
+#[test]
+fn init_makes_a_private_secret_that_git_ignores_and_keeps_one_that_is_there() {
+    let folders = [(); 2].map(|()| TempDir::new().unwrap());
+    let [first, second] = folders.each_ref().map(|folder| {
+        run(folder.path(), &["init"]);
+        let path = folder.path().join(".tidegate/secret");
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+        hex::decode(fs::read_to_string(path).unwrap().trim()).unwrap()
+    });
+    assert!(first.len() == 32 && first != second);
+    let git =
+        |arguments: &[&str]| tool("git").env_clear().args(arguments).current_dir(&folders[0]).output().unwrap().stdout;
+    git(&["init"]);
+    let untracked = String::from_utf8(git(&["status", "--short", "--untracked-files=all"])).unwrap();
+    assert!(untracked.contains("policy.yaml") && !untracked.contains(".tidegate"), "{untracked}");
+
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join(".tidegate/secret");
+    fs::create_dir(path.parent().unwrap()).and_then(|()| fs::write(&path, "mine")).unwrap();
+    assert!(run(folder.path(), &["init"]).1.contains("Kept the secret"));
+    assert_eq!(fs::read_to_string(path).unwrap(), "mine");
+}
+
+#[test]
+fn the_steps_that_init_prints_serve_each_starter_on_redis() {
+    let programs = Path::new(env!("CARGO_BIN_EXE_tidegate")).parent().unwrap().display();
+    for starter in ["api", "sms", "login"] {
+        let (folder, redis, admin) = (TempDir::new().unwrap(), Redis::start(), free_port());
+        let (_, output) = run(folder.path(), &["init", starter, "--dir", "ada's shop"]);
+        // With `exec`, the server is the process that the test ends.
+        let steps = output.split_once("To start:").unwrap().1.replace("tidegate serve", "exec env tidegate serve");
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-ec", &steps]).current_dir(&folder).env_clear();
+        shell.env("PATH", format!("{programs}:{}", env::var("PATH").unwrap()));
+        shell.envs(["TIDEGATE_GRPC", "TIDEGATE_HTTP", "TIDEGATE_SYSLOG"].map(|name| (name, "127.0.0.1:0")));
+        shell.envs([("TIDEGATE_ADMIN", format!("127.0.0.1:{admin}")), ("TIDEGATE_STORE", redis.url())]);
+        let log = Process::start(&mut shell, admin).output();
+        assert!(!log.contains("TIDEGATE_SECRET"), "{log}");
     }
 }
 
