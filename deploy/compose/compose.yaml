@@ -1,12 +1,16 @@
-# Envoy in front of two instances that share one Redis:   docker compose up --build
+# Envoy in front of two instances that share one Redis:
+#
+#   (umask 077; set -C; echo "TIDEGATE_SECRET=$(openssl rand -hex 32)" > .env)
+#   docker compose up --build
 name: tidegate
 
 x-tidegate: &tidegate
   build: ../..
   environment:
     TIDEGATE_STORE: redis://redis:6379
-    TIDEGATE_REPLICAS: "2"
-    TIDEGATE_SECRET: ${TIDEGATE_SECRET:-only-for-this-demo}
+    TIDEGATE_SECRET: ${TIDEGATE_SECRET:?make one with `openssl rand -hex 32`, and put it in .env beside compose.yaml}
+    # Only while the secret is being changed.
+    TIDEGATE_PREVIOUS_SECRET: ${TIDEGATE_PREVIOUS_SECRET:-}
     # A published port is not the container's loopback, so the console needs a token.
     TIDEGATE_ADMIN_TOKEN: ${TIDEGATE_ADMIN_TOKEN:-only-for-this-demo}
   # A folder, because a mounted file misses an edit that renames another over it.

@@ -1,18 +1,29 @@
 """The Compose demo's processes, run on loopback."""
 
 import json
+import secrets
 import shutil
+import tempfile
 
-from support import DEPLOY, Hosts, fetch, image_arguments, run, wait_for
+from support import DEPLOY, Document, Hosts, fetch, image_arguments, run, wait_for
 
 FOLDER = DEPLOY / "compose"
 INSTANCES = ("tidegate-1", "tidegate-2")
 
 
+def read_services(env_file: str) -> Document:
+    """As Compose reads them with this text in `.env`, and none of the developer's own secrets."""
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(env_file)
+        file.flush()
+        compose = ("env", "-u", "TIDEGATE_SECRET", "-u", "TIDEGATE_PREVIOUS_SECRET", "compose-cli")
+        project = run(*compose, "--env-file", file.name, "--file", FOLDER / "compose.yaml", "config", "--format=json")
+    return dict(json.loads(project)["services"])
+
+
 class Demo(Hosts):
     def up(self) -> None:
-        project = run("compose-cli", "--file", FOLDER / "compose.yaml", "config", "--format=json")
-        services = json.loads(project)["services"]
+        services = read_services(f"TIDEGATE_SECRET={secrets.token_hex(32)}")
         self.policies = shutil.copytree(FOLDER / "policies", self.folder / "policies")
         self.token = services[INSTANCES[0]]["environment"]["TIDEGATE_ADMIN_TOKEN"]
 

@@ -2,15 +2,22 @@
 
 import unittest
 
-from demo import FOLDER, INSTANCES, Demo
+from demo import FOLDER, INSTANCES, Demo, read_services
 from support import TIDEGATE, fetch, run, validate_envoy
 
 
 class Compose(unittest.TestCase):
     def test_the_files_are_valid(self) -> None:
-        run("compose-cli", "--file", FOLDER / "compose.yaml", "config", "--quiet")
         run(TIDEGATE, "validate", FOLDER / "policies")
         validate_envoy((FOLDER / "envoy.yaml").read_text())
+
+    def test_the_secret_has_no_default_and_the_previous_one_is_passed_on(self) -> None:
+        with self.assertRaisesRegex(AssertionError, "openssl rand -hex 32"):
+            read_services("")
+        services = read_services("TIDEGATE_SECRET=new\nTIDEGATE_PREVIOUS_SECRET=old")
+        for name in INSTANCES:
+            variables = services[name]["environment"]
+            self.assertEqual([variables["TIDEGATE_SECRET"], variables["TIDEGATE_PREVIOUS_SECRET"]], ["new", "old"])
 
     def test_two_instances_share_a_limit_and_a_budget(self) -> None:
         with Demo() as demo:

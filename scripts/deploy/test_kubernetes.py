@@ -1,5 +1,6 @@
 """The Kustomize manifests, and the files that they embed."""
 
+import secrets
 import sys
 import unittest
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from support import (
 
 # The oldest that has sidecar containers and the `sleep` hook by default, and the newest with a schema.
 VERSIONS = ("1.30", "1.37")
-SECRET = "only-for-this-test"
+SECRET = secrets.token_hex(32)
 
 
 def build(name: str) -> list[Document]:
@@ -89,8 +90,13 @@ class Kubernetes(unittest.TestCase):
                 for probe in find(tidegate, "httpGet"):
                     port = ports.get(probe["port"], probe["port"])
                     self.assertEqual(fetch(f"http://{hosts.address('tidegate')}:{port}{probe['path']}")[0], 200)
-                (deployment,) = (r for r in resources if r["kind"] == "Deployment")
-                self.assertEqual(variables(tidegate)["TIDEGATE_REPLICAS"], str(deployment["spec"]["replicas"]))
+
+    def test_the_secret_is_required_and_the_previous_one_is_not(self) -> None:
+        for resources in self.builds.values():
+            sources = {each["name"]: each.get("valueFrom") for each in container(resources, "tidegate")["env"]}
+            self.assertEqual(sources["TIDEGATE_SECRET"], {"secretKeyRef": {"name": "tidegate", "key": "secret"}})
+            self.assertTrue(sources["TIDEGATE_PREVIOUS_SECRET"]["secretKeyRef"]["optional"])
+            self.assertNotIn("Secret", [resource["kind"] for resource in resources])
 
     def test_the_sidecars_limit_an_application_and_not_its_probe(self) -> None:
         resources = self.builds["sidecar"]

@@ -34,8 +34,6 @@ spec:
           image: tidegate
           env:
             - { name: TIDEGATE_STORE, value: "redis://redis:6379" }
-            # Keep it equal to `replicas`: it divides the limits while Redis is down.
-            - { name: TIDEGATE_REPLICAS, value: "3" }
             # Istio's extension provider names no domain.
             - { name: TIDEGATE_DEFAULT_DOMAIN, value: edge }
             # With no CPU limit, the default is one for each of the node's cores.
@@ -43,8 +41,12 @@ spec:
             # Time for the pod's removal to reach every proxy.
             - { name: TIDEGATE_SHUTDOWN_DELAY, value: 10s }
             - { name: TIDEGATE_LOG_FORMAT, value: json }
+            # The pod waits for it. Make it with `openssl rand -hex 32`.
             - name: TIDEGATE_SECRET
               valueFrom: { secretKeyRef: { name: tidegate, key: secret } }
+            # Only while the secret is being changed.
+            - name: TIDEGATE_PREVIOUS_SECRET
+              valueFrom: { secretKeyRef: { name: tidegate, key: previous-secret, optional: true } }
             # Without it, the console and the admin API answer only on loopback, as to `kubectl port-forward`.
             - name: TIDEGATE_ADMIN_TOKEN
               valueFrom: { secretKeyRef: { name: tidegate, key: admin-token, optional: true } }

@@ -29,14 +29,16 @@ spec:
           args: [serve, --config=/etc/tidegate, "--admin=0.0.0.0:6070"]
           env:
             - { name: TIDEGATE_STORE, value: "redis://redis:6379" }
-            # Keep it equal to `replicas`: it divides the limits while Redis is down.
-            - { name: TIDEGATE_REPLICAS, value: "2" }
             - { name: TIDEGATE_WORKERS, value: "1" }
             # Its only caller has stopped by then.
             - { name: TIDEGATE_SHUTDOWN_DELAY, value: 0s }
             - { name: TIDEGATE_LOG_FORMAT, value: json }
+            # The pod waits for it. Make it with `openssl rand -hex 32`.
             - name: TIDEGATE_SECRET
               valueFrom: { secretKeyRef: { name: tidegate, key: secret } }
+            # Only while the secret is being changed.
+            - name: TIDEGATE_PREVIOUS_SECRET
+              valueFrom: { secretKeyRef: { name: tidegate, key: previous-secret, optional: true } }
             # Required here, since the application shares this loopback.
             - name: TIDEGATE_ADMIN_TOKEN
               valueFrom: { secretKeyRef: { name: tidegate, key: admin-token } }
