@@ -1,7 +1,7 @@
 # An endpoint that sends text messages: POST /sms/send, with the number in `phone`.
 # It goes with envoy/sms.yaml and nginx/sms.conf; docs/abuse.md explains the choices.
 #
-#   TURNSTILE_SECRET=… tidegate serve --config examples/sms.yaml --syslog 127.0.0.1:5140
+#   TURNSTILE_SECRET=… tidegate serve --config examples/sms.yaml
 #
 # On Redis it also needs TIDEGATE_SECRET, which `openssl rand -hex 32` makes.
 domain: sms
