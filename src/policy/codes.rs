@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Position, Quota, Variable, Webhook};
+use super::{Quota, Variable, Webhook};
 use crate::request::AttributeId;
 
 #[derive(Debug)]
