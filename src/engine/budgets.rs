@@ -1,7 +1,10 @@
 //! Watches budgets, and raises each alert once in a window, across all instances.
 //!
-//! Any instance that sees a level reached tries to claim it in the store, off the request path.
-//! The one whose claim fits raises the alert.
+//! Any instance that sees a level reached tries to claim it in the outbox, off the request path.
+//! The one whose claim is granted raises the alert.
+//!
+//! A changed ceiling has levels of its own. But a percentage that has alerted in this window alerts
+//! again only when spending crosses it, and not because the change has moved it below the spend.
 
 use std::{
     fmt,
@@ -9,15 +12,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::{HashSet, fast::RandomState};
+use foldhash::{HashMap, fast::RandomState};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::{Domain, Engine, Standing};
+use super::{DeliveryResult, Domain, Engine, Standing, alert_delivery::report_refusal};
 use crate::{
-    limit::{Algorithm, Money, Wait, Window},
-    policy::Budget,
-    store::{Charge, KeyBuilder, Mode, Plan, Reading},
+    limit::{Money, Time, Wait, Window},
+    policy::{Budget, Limit},
+    store::{Charge, Claim, Key, KeyBuilder, Mode, NewAlert, Outboxes, Plan, Reading, StoreError},
 };
 
 /// Forgetting a level only costs another claim, which fails.
@@ -48,6 +51,7 @@ pub struct Alert {
     /// The same on every instance, and for no other alert.
     pub id: String,
     pub rule: String,
+    /// The budget, with the ceiling that is in force.
     pub limit: String,
     /// The key's values, masked. Empty for a budget that everybody shares.
     pub key: String,
@@ -61,48 +65,59 @@ pub struct Alert {
 #[derive(Default)]
 pub struct Alerts {
     hasher: RandomState,
-    noticed: Mutex<HashSet<u64>>,
+    /// The levels that this instance has queued, each with whether it saw the spend cross it.
+    noticed: Mutex<HashMap<u64, bool>>,
     unclaimed: Mutex<Vec<Unclaimed>>,
+    /// What the last reading of each shared budget found.
+    last_read: Mutex<HashMap<Key, Spend>>,
+}
+
+#[derive(Clone, Copy)]
+struct Spend {
+    window_end: Time,
+    ceiling: u64,
+    spent: u64,
 }
 
 struct Unclaimed {
     identity: u64,
     /// The charge that saw the level reached.
     witness: Charge,
-    claim: Charge,
+    claim: Key,
+    /// For a percentage: records that it was reached in this window, under any ceiling.
+    marker: Option<Key>,
+    unless: Vec<Key>,
+    lifetime: Duration,
     alert: Alert,
 }
 
 impl Alerts {
     /// Queues the levels that the counter has reached, unless this instance has seen them before.
-    pub fn notice(&self, charge: &Charge, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
+    /// `added` is how much of the spend is known to have come under the present ceiling.
+    pub fn notice(&self, charge: &Charge, standing: &Standing<'_>, added: u64, describe_key: impl Fn() -> String) {
         let (counter, Standing { rule, limit, .. }) = (&charge.key, standing);
         let (Some(budget), Some(reading)) = (&limit.budget, standing.reading) else {
             return;
         };
-        // It is part of an alert's identity, so that a budget that is raised alerts again.
-        let ceiling = standing.amount;
+        let (ceiling, before) = (standing.amount, Reading { used: reading.used.saturating_sub(added), ..reading });
         for level in levels_reached(budget, ceiling, reading) {
             let window = limit.algorithm.window(reading.at).unwrap_or(Window::ALWAYS);
             let identity = self.hasher.hash_one((counter, level, ceiling, window.start));
-            let mut noticed = self.noticed.lock();
-            if noticed.contains(&identity) || self.unclaimed.lock().len() >= MAX_UNCLAIMED {
+            let is_crossed = level == Level::Ceiling || !level.is_reached(ceiling, before);
+            if !self.is_news(identity, is_crossed) {
                 continue;
             }
-            if noticed.len() == MAX_NOTICED {
-                noticed.clear();
-            }
-            noticed.insert(identity);
 
-            let key = counter.suffixed(&format!(
-                "alert.{}.{ceiling}.{}",
-                level.to_string().trim_end_matches('%'),
-                window.start.unix_seconds()
-            ));
+            // These names are a stored format.
+            let (name, start) = (level.to_string().replace('%', ""), window.start.unix_seconds());
+            let claim_under = |ceiling| counter.suffixed(&format!("alert.{name}.{ceiling}.{start}"));
+            let marker = (level != Level::Ceiling).then(|| counter.suffixed(&format!("alert.{name}.{start}")));
+            let (claim, earlier) = (claim_under(ceiling), marker.iter().cloned().chain([claim_under(limit.amount)]));
+            let unless = if is_crossed { Vec::new() } else { earlier.collect() };
             let alert = Alert {
-                id: key.name().into(),
+                id: claim.name().into(),
                 rule: rule.name.clone(),
-                limit: limit.label.clone(),
+                limit: label_with_ceiling(limit, ceiling),
                 key: describe_key(),
                 level,
                 spent: Money(reading.used),
@@ -110,11 +125,47 @@ impl Alerts {
                 window,
                 shadow: limit.shadow,
             };
-            let once = Algorithm::Sliding { limit: 1, period: window.end.since(reading.at) + CLAIM_GRACE };
+            let lifetime = window.end.since(reading.at) + CLAIM_GRACE;
             let witness = Charge::new(counter.clone(), standing.algorithm(), charge.cost).off_path(charge.place);
-            let claim = Charge::new(key, once, 1).off_path(limit.place.unleased());
-            self.unclaimed.lock().push(Unclaimed { identity, witness, claim, alert });
+            self.unclaimed.lock().push(Unclaimed { identity, witness, claim, marker, unless, lifetime, alert });
         }
+    }
+
+    /// A crossing is news even for a level that was seen, since the store may have refused that as a repeat.
+    fn is_news(&self, identity: u64, is_crossed: bool) -> bool {
+        let mut noticed = self.noticed.lock();
+        let is_known = noticed.get(&identity).is_some_and(|&was_crossed| was_crossed || !is_crossed);
+        if is_known || self.unclaimed.lock().len() >= MAX_UNCLAIMED {
+            return false;
+        }
+        if noticed.len() == MAX_NOTICED {
+            noticed.clear();
+        }
+        noticed.insert(identity, is_crossed);
+        true
+    }
+
+    /// What has been spent since the last reading, unless the ceiling has changed. It includes what no
+    /// decision shows, such as reported costs and leases.
+    fn added_since_last_read(&self, counter: &Key, standing: &Standing<'_>) -> Option<u64> {
+        let reading = standing.reading?;
+        let window_end = standing.limit.algorithm.window(reading.at)?.end;
+        let now = Spend { window_end, ceiling: standing.amount, spent: reading.used };
+        let last = self.last_read.lock().insert(counter.clone(), now)?;
+        ((last.window_end, last.ceiling) == (now.window_end, now.ceiling)).then(|| now.spent.saturating_sub(last.spent))
+    }
+
+    /// A budget with a key may not be used again, so a reload must not drop what is yet to be claimed.
+    pub fn inherit(&self, old: &Self) {
+        let unclaimed = std::mem::take(&mut *old.unclaimed.lock());
+        self.unclaimed.lock().extend(unclaimed);
+    }
+}
+
+fn label_with_ceiling(limit: &Limit, ceiling: u64) -> String {
+    match limit.label.split_once('/') {
+        Some((_, period)) if ceiling != limit.amount => format!("budget {}/{period}", Money(ceiling)),
+        _ => limit.label.clone(),
     }
 }
 
@@ -122,7 +173,8 @@ impl Level {
     fn is_reached(self, ceiling: u64, reading: Reading) -> bool {
         let spent = reading.used;
         match self {
-            Self::Percent(percent) => spent > 0 && spent * 100 >= ceiling * u64::from(percent),
+            // A tripped budget has a ceiling of zero, and no share of that says anything.
+            Self::Percent(percent) => ceiling > 0 && spent > 0 && spent * 100 >= ceiling * u64::from(percent),
             // A cost that no window could hold says nothing of what is left.
             Self::Ceiling => (spent > 0 && spent >= ceiling) || (!reading.fit && reading.wait != Wait::Never),
         }
@@ -149,7 +201,8 @@ impl Engine {
             let readings = self.apply(&plan, Instant::now(), None).await.unwrap_or_default();
             for ((standing, charge), reading) in standings.iter_mut().zip(&plan.charges).zip(readings) {
                 standing.reading = reading;
-                domain.review_budget(charge, standing, String::new);
+                let added = domain.alerts.added_since_last_read(&charge.key, standing).unwrap_or(0);
+                domain.review_budget(charge, standing, added, String::new);
             }
         }
         standings
@@ -163,12 +216,8 @@ impl Engine {
             .is_some_and(|reading| reading.at < alert.window.end && !alert.level.is_reached(alert.ceiling.0, reading))
     }
 
-    pub(super) async fn raise_alerts(&self, domain: &Domain) {
+    pub(super) async fn raise_alerts(&self, domain: &Domain, outboxes: &Outboxes) {
         let mut unclaimed = std::mem::take(&mut *domain.alerts.unclaimed.lock());
-        // A level that was forgotten may have been queued twice, and a plan has each key once.
-        let mut identities = HashSet::default();
-        unclaimed.retain(|entry| identities.insert(entry.identity));
-
         if !self.store.is_atomic() {
             let verdicts = join_all(unclaimed.iter().map(|entry| self.is_withdrawn(entry))).await;
             let mut withdrawn = verdicts.into_iter();
@@ -177,14 +226,31 @@ impl Engine {
             }
         }
 
-        let claims = Plan::of(unclaimed.iter().map(|entry| entry.claim.clone()).collect(), Mode::Decide);
-        let mut readings = self.apply(&claims, Instant::now(), None).await.unwrap_or_default().into_iter();
-        for entry in unclaimed {
-            match readings.next().flatten() {
-                Some(claim) if claim.fit => domain.observer.alert(&domain.policy, &entry.alert),
-                Some(_) => {}
-                None => domain.alerts.unclaimed.lock().push(entry),
+        let claims = join_all(unclaimed.iter().map(|entry| claim(domain, entry, outboxes))).await;
+        for (entry, claim) in unclaimed.into_iter().zip(claims) {
+            match claim.inspect_err(report_refusal) {
+                Ok(Claim::Duplicate) => {}
+                Ok(Claim::Granted) => domain.observer.alert(&domain.policy, &entry.alert),
+                Ok(Claim::QueueFull) => {
+                    domain.observer.alert(&domain.policy, &entry.alert);
+                    let lost = DeliveryResult::Lost { reason: "too many alerts are waiting for it" };
+                    domain.observer.alert_sent(&domain.policy, &entry.alert.id, lost);
+                }
+                Err(_) => domain.alerts.unclaimed.lock().push(entry),
             }
         }
     }
+}
+
+async fn claim(domain: &Domain, entry: &Unclaimed, outboxes: &Outboxes) -> Result<Claim, StoreError> {
+    let alert = NewAlert {
+        domain: &domain.policy.domain,
+        claim: &entry.claim,
+        marker: entry.marker.as_ref(),
+        unless: &entry.unless,
+        lifetime: entry.lifetime,
+        body: domain.alert_sink.as_ref().map(|sink| sink.encode(&domain.policy.domain, &entry.alert)),
+        has_priority: entry.witness.key.is_shared(),
+    };
+    outboxes.at(entry.witness.place).add(&alert).await
 }

@@ -14,11 +14,11 @@ use foldhash::{HashMap, fast::FixedState};
 use parking_lot::Mutex;
 
 use super::{
-    Decision, Observer, Orders, Refusal, Standing, Verifier, budgets::Alerts, observer::Unobserved,
-    outcomes::OutcomeWatch,
+    AlertSink, Decision, Observer, Orders, Refusal, Standing, Verifier, budgets::Alerts, missing_keys::KeyWatch,
+    observer::Unobserved, outcome_watch::OutcomeWatch,
 };
 use crate::{
-    policy::{Limit, Policy, Rule, Settlement},
+    policy::{Limit, Policy, Rule},
     request::Request,
     store::Charge,
     top_keys::TopKeys,
@@ -36,7 +36,9 @@ pub struct Domain {
     pub policy: Policy,
     pub(super) observer: Arc<dyn Observer>,
     pub(super) verifier: Option<Box<dyn Verifier>>,
+    pub(super) alert_sink: Option<Box<dyn AlertSink>>,
     pub(super) alerts: Alerts,
+    pub(super) keys: KeyWatch,
     pub(super) outcomes: OutcomeWatch,
     /// For each rule, whether a caller has given cost back to it.
     refunded: Box<[AtomicBool]>,
@@ -63,7 +65,9 @@ impl Domain {
         Self {
             observer,
             verifier,
+            alert_sink: None,
             alerts: Alerts::default(),
+            keys: KeyWatch::new(&policy),
             outcomes: OutcomeWatch::default(),
             refunded: policy.rules.iter().map(|_| AtomicBool::new(false)).collect(),
             settled: settled.map(|(place, limit)| (limit.key_stem.as_str().into(), place)).collect(),
@@ -72,6 +76,10 @@ impl Domain {
             refused: Mutex::new((TopKeys::new(MAX_REFUSED_KEYS), Instant::now())),
             policy,
         }
+    }
+
+    pub fn with_alert_sink(self, sink: Option<impl AlertSink + 'static>) -> Self {
+        Self { alert_sink: sink.map(|sink| Box::new(sink) as _), ..self }
     }
 
     /// For a policy that serves nobody: it has no metrics, logs or captcha provider.
@@ -131,19 +139,27 @@ impl Domain {
         if let Some(refusal) = &decision.refusal {
             self.note_refusal(decision, refusal, request);
         }
-        if decision.ticket.is_some() && !decision.settlements().all(Settlement::is_only_for_names) {
-            self.outcomes.ticket_issued();
+        if decision.ticket.is_some() {
+            self.outcomes.ticket_issued(decision, request);
         }
+        self.keys.observe(decision, request);
         for (charge, standing) in decision.plan.charges.iter().zip(&decision.standings) {
             if standing.limit.budget.is_some() {
-                self.review_budget(charge, standing, || self.policy.describe_key(Some(standing.rule), request));
+                let added = standing.reading.map_or(0, |reading| reading.counted);
+                self.review_budget(charge, standing, added, || self.policy.describe_key(Some(standing.rule), request));
             }
         }
     }
 
-    pub(super) fn review_budget(&self, charge: &Charge, standing: &Standing<'_>, describe_key: impl Fn() -> String) {
+    pub(super) fn review_budget(
+        &self,
+        charge: &Charge,
+        standing: &Standing<'_>,
+        added: u64,
+        describe_key: impl Fn() -> String,
+    ) {
         self.observer.read_budget(standing);
-        self.alerts.notice(charge, standing, describe_key);
+        self.alerts.notice(charge, standing, added, describe_key);
     }
 }
 
@@ -158,7 +174,12 @@ impl Domains {
     pub fn replace(&self, domains: impl IntoIterator<Item = Arc<Domain>>) {
         let by_name = domains.into_iter().map(|domain| (domain.policy.domain.as_bytes().into(), domain));
         self.publish_counts();
-        self.by_name.store(Arc::new(by_name.collect()));
+        for (name, old) in self.by_name.swap(Arc::new(by_name.collect())).iter() {
+            if let Some(new) = self.get(name).filter(|new| !Arc::ptr_eq(new, old)) {
+                new.alerts.inherit(&old.alerts);
+                new.outcomes.inherit(&old.outcomes);
+            }
+        }
     }
 
     pub fn get(&self, name: &[u8]) -> Option<Arc<Domain>> {

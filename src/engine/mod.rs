@@ -1,6 +1,7 @@
 //! Decides. It turns a request into a plan, has the store apply it, and reads the verdict from the
 //! result. It knows no door's protocol and no Redis.
 
+mod alert_delivery;
 mod budgets;
 mod challenge;
 mod costs;
@@ -9,8 +10,10 @@ mod domains;
 mod holds;
 mod inspection;
 mod keys;
+mod missing_keys;
 mod observer;
 mod orders;
+mod outcome_watch;
 mod outcomes;
 mod planner;
 mod references;
@@ -26,6 +29,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use alert_delivery::{AlertDelivery, AlertSink, DeliveryResult, Sending};
 pub use budgets::{Alert, Level};
 pub use challenge::{Verification, Verifier, Verifying};
 pub use decision::Decision;
@@ -128,13 +132,13 @@ impl Engine {
         Ok(decision)
     }
 
-    /// Does what no request waits for: alerts, budget gauges and the watch on outcomes. One worker
-    /// calls it about once a second.
+    /// Does what no request waits for: it reads budgets, and watches for missing keys and outcomes.
+    /// One worker calls it about once a second.
     pub async fn tend(&self, now: Instant) {
         for domain in self.domains.all() {
             self.read_budgets(&domain).await;
             domain.fade_refusals(now);
-            self.raise_alerts(&domain).await;
+            domain.keys.tick(&domain.policy, &*domain.observer, now);
             self.watch_outcomes(&domain, now).await;
         }
     }

@@ -2,9 +2,9 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use super::{Alert, Decision, Standing, Verification};
+use super::{Alert, Decision, DeliveryResult, Standing, Verification};
 use crate::{
-    policy::Policy,
+    policy::{Policy, Rule},
     request::{AttributeId, Request},
 };
 
@@ -39,6 +39,20 @@ pub trait Observer: Send + Sync {
 
     /// No other instance raises the same alert.
     fn alert(&self, policy: &Policy, alert: &Alert) {}
+
+    fn alert_sent(&self, policy: &Policy, id: &str, result: DeliveryResult<'_>) {}
+
+    /// The store holds this many alerts that have been tried and not delivered.
+    fn counted_undelivered_alerts(&self, policy: &Policy, count: usize) {}
+
+    /// Requests match the rule, but none has had any of `choices`. This is repeated until one has.
+    fn key_never_arrives(&self, policy: &Policy, rule: &Rule, choices: &[AttributeId]) {}
+
+    /// A key that was reported as missing has arrived after all.
+    fn key_arrived(&self, policy: &Policy, rule: &Rule) {}
+
+    /// Tickets have been issued with a short lifetime, since no outcomes arrive.
+    fn shortened_tickets(&self, policy: &Policy) {}
 
     /// Whether any instance has lately been told an outcome, now that one is due.
     fn outcomes_arrive(&self, policy: &Policy, arrive: bool) {}

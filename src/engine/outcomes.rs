@@ -1,43 +1,14 @@
-//! Settles a request's charges once its outcome is known, and notices when outcomes never come.
+//! Settles a request's charges once its outcome is known.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 
 use super::{Domain, Engine, StoreDown, Usage};
 use crate::{
-    limit::Algorithm,
     policy::{CostSource, Limit, Outcome},
-    store::{
-        Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, Renewal, SETTLING_PATIENCE,
-        escape_name, ticket,
-    },
+    store::{Charge, Effect, Mode, Plan, Receipts, Redeemed, Renewal, SETTLING_PATIENCE, ticket},
 };
-
-/// How long after a ticket was issued some instance should have heard of an outcome.
-const OUTCOME_DUE: Duration = Duration::from_secs(10);
-/// The counter by which instances tell each other that outcomes arrive. They may all go to one.
-const HEARD_LATELY: Algorithm = Algorithm::Sliding { limit: 1, period: Duration::from_mins(10) };
-
-#[derive(Default)]
-pub struct OutcomeWatch {
-    issued: AtomicBool,
-    heard: AtomicBool,
-    waiting_since: Mutex<Option<Instant>>,
-}
-
-impl OutcomeWatch {
-    pub fn ticket_issued(&self) {
-        self.issued.store(true, Ordering::Relaxed);
-    }
-}
 
 impl Engine {
     /// Tells whether the ticket was good. It is spent before its refunds are made, so a failure
@@ -74,37 +45,12 @@ impl Engine {
     /// The domain that issued a ticket, which now knows that outcomes arrive.
     fn hear_of(&self, receipts: &Receipts) -> Option<Arc<Domain>> {
         let domain = self.domains.get(&receipts.counters.first()?.0.domain())?;
-        domain.outcomes.heard.store(true, Ordering::Relaxed);
+        domain.outcomes.outcome_heard();
         Some(domain)
     }
 
     pub(super) fn patient_deadline(&self) -> Instant {
         Instant::now() + self.store_timeout.max(SETTLING_PATIENCE)
-    }
-
-    pub(super) async fn watch_outcomes(&self, domain: &Domain, now: Instant) {
-        let watch = &domain.outcomes;
-        let heard = watch.heard.swap(false, Ordering::Relaxed);
-        let due = {
-            let mut waiting_since = watch.waiting_since.lock();
-            if watch.issued.swap(false, Ordering::Relaxed) {
-                waiting_since.get_or_insert(now);
-            }
-            waiting_since.take_if(|since| heard || now.saturating_duration_since(*since) >= OUTCOME_DUE).is_some()
-        };
-        if !heard && !due {
-            return;
-        }
-        let key = KeyBuilder::new(&format!("{}:#outcomes:heard", escape_name(&domain.policy.domain))).finish();
-        let charge = Charge {
-            effect: Effect::Attempt,
-            on_store_error: OnStoreError::Allow,
-            ..Charge::new(key, HEARD_LATELY, 1)
-        };
-        let plan = Plan::of(vec![charge], if heard { Mode::Decide } else { Mode::DryRun });
-        if let Ok([Some(reading)]) = self.apply(&plan, Instant::now(), None).await.as_deref() {
-            domain.observer.outcomes_arrive(&domain.policy, reading.used > 0);
-        }
     }
 }
 

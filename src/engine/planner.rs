@@ -203,8 +203,8 @@ impl<'d: 'a, 'v, 'a> Planner<'d, 'v, 'a> {
         let challenged = charges()
             .any(|(charge, standing)| charge.enforced && matches!(standing.limit.action, Action::Challenge(_)));
         if self.plan.mode == Mode::Decide {
-            let settlements = self.draft.standings.iter().filter_map(|standing| standing.limit.settlement.as_ref());
-            let lifetime = settlements.map(|settlement| settlement.expire_after).max();
+            let lifetime =
+                self.domain.outcomes.ticket_lifetime(&self.domain.policy, self.request, &self.draft.standings);
             self.plan.ticket = lifetime.and_then(|lifetime| Some((ticket::issue(&self.plan.charges)?, lifetime)));
         }
         if challenged {

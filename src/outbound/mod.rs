@@ -1,8 +1,10 @@
 //! What Tidegate tells and asks the outside, behind the engine's traits.
 
 mod address_watch;
+mod alert_cipher;
 mod budget_gauges;
 mod captcha;
+mod condition_gauge;
 mod prometheus;
 mod reporter;
 mod traces;
@@ -12,6 +14,7 @@ mod webhook;
 
 use std::sync::Arc;
 
+pub use alert_cipher::AlertCipher;
 pub use prometheus::{MetricsError, install_metrics};
 pub use web::{Web, describe, exchange};
 
@@ -25,6 +28,7 @@ use crate::{
 pub fn put_in_service(policy: Policy, web: &Arc<Web>) -> Result<Domain, Problem> {
     let webhook = policy.webhook.as_ref().map(|webhook| Webhook::new(webhook, web)).transpose()?;
     let captcha = policy.challenge.as_ref().map(|challenge| Captcha::new(challenge, web)).transpose()?;
-    let reporter = Arc::new(Reporter::new(&policy, webhook, web.tracer.clone()));
-    Ok(Domain::new(policy, reporter, captcha.map(|captcha| Box::new(captcha) as Box<dyn Verifier>)))
+    let reporter = Arc::new(Reporter::new(&policy, web.tracer.clone()));
+    Ok(Domain::new(policy, reporter, captcha.map(|captcha| Box::new(captcha) as Box<dyn Verifier>))
+        .with_alert_sink(webhook))
 }

@@ -47,6 +47,7 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
         "tidegate_missed_bodies_total",
         "Requests whose rules needed a body that the door did not carry."
     );
+    describe_gauge!("tidegate_rule_key_missing", "Whether requests match a rule and none has had its key.");
     describe_counter!("tidegate_captchas_total", "Captcha tokens by result.");
     describe_counter!("tidegate_outcomes_total", "Reported outcomes by door and result.");
     describe_gauge!("tidegate_outcomes_missing", "Whether tickets are issued and no instance hears of outcomes.");
@@ -57,7 +58,11 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_gauge!("tidegate_budget_spent", "What a budget has spent in this window; with a key, the most of any.");
     describe_gauge!("tidegate_budget_ceiling", "What a budget may spend in one window.");
     describe_counter!("tidegate_budget_alerts_total", "Budget alerts that this instance raised.");
-    describe_counter!("tidegate_webhooks_total", "Alerts delivered to a webhook, or lost.");
+    describe_counter!(
+        "tidegate_webhooks_total",
+        "Tries at delivering an alert that succeeded or failed, and alerts lost."
+    );
+    describe_gauge!("tidegate_undelivered_alerts", "Alerts in the store that the webhook has not yet taken.");
     describe_counter!("tidegate_reloads_total", "Policy reloads by result.");
     describe_gauge!("tidegate_last_reload_successful", "Whether every policy file is in force as it stands.");
     describe_codes();

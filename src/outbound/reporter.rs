@@ -1,6 +1,10 @@
 //! Counts and logs one domain's decisions.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use foldhash::HashMap;
 use metrics::Histogram;
@@ -9,13 +13,13 @@ use parking_lot::Mutex;
 use super::{
     address_watch::AddressWatch,
     budget_gauges::BudgetGauges,
+    condition_gauge::ConditionGauge,
     traces::Tracer,
     verdict_counts::{Label, VerdictCounts},
-    webhook::Webhook,
 };
 use crate::{
-    engine::{Alert, Decision, Observer, Standing, Verification},
-    policy::Policy,
+    engine::{Alert, Decision, DeliveryResult, Observer, Standing, Verification},
+    policy::{Policy, Rule},
     request::{AttributeId, Datum, Request},
     throttle::Throttle,
 };
@@ -32,15 +36,19 @@ pub struct Reporter {
     address_warning: Throttle,
     body_warning: Throttle,
     outcome_warning: Throttle,
+    ticket_warning: Throttle,
     usage_warning: Throttle,
+    webhook_warning: Throttle,
+    undelivered_alerts: OnceLock<ConditionGauge>,
+    /// By the names of the rules whose keys have not arrived.
+    missing_keys: Mutex<HashMap<String, ConditionGauge>>,
     /// By key stem.
     budgets: HashMap<Box<str>, BudgetGauges>,
-    webhook: Option<Webhook>,
     tracer: Option<Arc<Tracer>>,
 }
 
 impl Reporter {
-    pub fn new(policy: &Policy, webhook: Option<Webhook>, tracer: Option<Arc<Tracer>>) -> Self {
+    pub fn new(policy: &Policy, tracer: Option<Arc<Tracer>>) -> Self {
         let budgets = policy.rules.iter().flat_map(|rule| {
             let budgets = rule.limits.iter().filter(|limit| limit.budget.is_some());
             budgets.map(move |limit| (limit.key_stem.as_str().into(), BudgetGauges::new(&policy.domain, rule, limit)))
@@ -53,9 +61,12 @@ impl Reporter {
             address_warning: Throttle::new(1, REMINDER),
             body_warning: Throttle::new(1, REMINDER),
             outcome_warning: Throttle::new(1, REMINDER),
+            ticket_warning: Throttle::new(1, REMINDER),
             usage_warning: Throttle::new(1, REMINDER),
+            webhook_warning: Throttle::new(10, REMINDER),
+            undelivered_alerts: OnceLock::new(),
+            missing_keys: Mutex::default(),
             budgets: budgets.collect(),
-            webhook,
             tracer,
         }
     }
@@ -196,8 +207,65 @@ impl Observer for Reporter {
         metrics::counter!("tidegate_budget_alerts_total", &labels).increment(1);
         // JSON logs have a `level` of their own.
         tracing::warn!(domain = policy.domain, rule, limit, key, reached = %level, %spent, %ceiling, shadow, "budget alert");
-        if let Some(webhook) = &self.webhook {
-            webhook.send(&policy.domain, alert);
+    }
+
+    fn alert_sent(&self, policy: &Policy, id: &str, result: DeliveryResult<'_>) {
+        let domain = &policy.domain;
+        let result = match result {
+            DeliveryResult::Delivered => "delivered",
+            DeliveryResult::Failed { attempt, error } => {
+                if let Some(suppressed) = self.webhook_warning.admit() {
+                    tracing::warn!(
+                        domain,
+                        id,
+                        attempt,
+                        error,
+                        suppressed,
+                        "the webhook did not take an alert; trying again"
+                    );
+                }
+                "failed"
+            }
+            DeliveryResult::Lost { reason } => {
+                tracing::error!(domain, id, error = reason, "an alert did not reach the webhook");
+                "lost"
+            }
+        };
+        metrics::counter!("tidegate_webhooks_total", "result" => result).increment(1);
+    }
+
+    fn counted_undelivered_alerts(&self, policy: &Policy, count: usize) {
+        let new = || ConditionGauge(metrics::gauge!("tidegate_undelivered_alerts", "domain" => policy.domain.clone()));
+        self.undelivered_alerts.get_or_init(new).0.set(u32::try_from(count).unwrap_or(u32::MAX));
+    }
+
+    fn key_never_arrives(&self, policy: &Policy, rule: &Rule, choices: &[AttributeId]) {
+        let report = || {
+            tracing::warn!(
+                domain = policy.domain,
+                rule = rule.name,
+                key = policy.schema.either(choices),
+                "this rule's key never arrives: requests match the rule, but none has had the key, so it counts \
+                 nothing; check the attribute's spelling, and that the proxy sends it"
+            );
+            let labels = [("domain", policy.domain.clone()), ("rule", rule.name.clone())];
+            ConditionGauge(metrics::gauge!("tidegate_rule_key_missing", &labels))
+        };
+        self.missing_keys.lock().entry(rule.name.clone()).or_insert_with(report).0.set(1);
+    }
+
+    fn key_arrived(&self, policy: &Policy, rule: &Rule) {
+        self.missing_keys.lock().remove(&rule.name);
+        tracing::info!(domain = policy.domain, rule = rule.name, "this rule's key has arrived");
+    }
+
+    fn shortened_tickets(&self, policy: &Policy) {
+        if self.ticket_warning.admit().is_some() {
+            tracing::warn!(
+                domain = policy.domain,
+                "most tickets now expire after a minute, since no instance hears outcomes and they would fill the \
+                 store; this ends with the next outcome"
+            );
         }
     }
 

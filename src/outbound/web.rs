@@ -1,37 +1,28 @@
-//! The HTTP client for outside services, and the deliveries that are under way.
+//! The HTTP client for outside services, and what else all policies share to reach them.
 
 use std::{
     error::Error,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use reqwest::{Client, RequestBuilder, StatusCode, redirect};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::traces::Tracer;
+use super::{AlertCipher, traces::Tracer};
 use crate::policy::{Position, Problem};
-
-/// Bounds the memory that a dead webhook can hold.
-const MAX_DELIVERIES: u32 = 1024;
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 
 pub struct Web {
     /// Made when a policy first needs it, since loading the root certificates costs time and memory.
     client: OnceLock<Result<Client, String>>,
-    deliveries: Arc<Semaphore>,
+    pub(super) cipher: AlertCipher,
     pub(super) tracer: Option<Arc<Tracer>>,
 }
 
 impl Web {
     /// Traces are exported on the current runtime.
-    pub fn new(otlp_endpoint: Option<&str>) -> Result<Self, Problem> {
-        let mut web = Self {
-            client: OnceLock::new(),
-            deliveries: Arc::new(Semaphore::new(MAX_DELIVERIES as usize)),
-            tracer: None,
-        };
+    pub fn new(otlp_endpoint: Option<&str>, cipher: AlertCipher) -> Result<Self, Problem> {
+        let mut web = Self { client: OnceLock::new(), cipher, tracer: None };
         if let Some(endpoint) = otlp_endpoint {
             web.tracer = Some(Tracer::start(endpoint, web.client()?).into());
         }
@@ -47,17 +38,6 @@ impl Web {
         let problem =
             |cause| Problem::error(Position::START, format!("cannot set up HTTPS: {cause}"), "install CA certificates");
         client.clone().map_err(problem)
-    }
-
-    /// `None` when too many are under way.
-    pub(super) fn begin_delivery(&self) -> Option<OwnedSemaphorePermit> {
-        self.deliveries.clone().try_acquire_owned().ok()
-    }
-
-    pub async fn finish_deliveries(&self, patience: Duration) {
-        if tokio::time::timeout(patience, self.deliveries.acquire_many(MAX_DELIVERIES)).await.is_err() {
-            tracing::error!("stopping with alerts that the webhook has not taken; they are in this log");
-        }
     }
 }
 

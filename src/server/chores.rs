@@ -8,16 +8,17 @@ use std::{
 
 use crate::{
     doors::{Doors, syslog::serve_syslog},
-    outbound::Web,
+    engine::AlertDelivery,
+    store::Outboxes,
 };
 
 const TENDING_INTERVAL: Duration = Duration::from_secs(1);
-/// How long alerts may take to reach their webhooks at shutdown.
+/// How long a try at a webhook may take at shutdown.
 const DELIVERY_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Chores {
     pub syslog: Option<UdpSocket>,
-    pub web: Arc<Web>,
+    pub outboxes: Outboxes,
     pub doors: Arc<Doors>,
 }
 
@@ -30,12 +31,14 @@ impl Chores {
             Some(Err(error)) => tracing::error!(%error, "cannot take outcomes from --syslog"),
             None => {}
         }
+        let mut alerts = AlertDelivery::new(doors.engine.clone(), self.outboxes);
         let mut work = tokio::spawn(work);
         loop {
             let done = tokio::time::timeout(TENDING_INTERVAL, &mut work).await.is_ok();
             doors.engine.tend(Instant::now()).await;
+            alerts.tick().await;
             if done {
-                return self.web.finish_deliveries(DELIVERY_PATIENCE).await;
+                return alerts.finish(DELIVERY_PATIENCE).await;
             }
         }
     }

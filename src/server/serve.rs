@@ -30,7 +30,7 @@ use crate::{
         serve_envoy, serve_http,
     },
     engine::{Engine, Holds, Turns},
-    outbound::{Web, install_metrics},
+    outbound::{AlertCipher, Web, install_metrics},
     policy,
     request::Digester,
     store::Place,
@@ -39,9 +39,12 @@ use crate::{
 /// Serves until SIGTERM or SIGINT, then lets the calls in flight finish and gives leases back.
 pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     let (mut stop, hangups) = StopSignals::take()?;
+    let cipher = AlertCipher::new(&Settings::secret(), Settings::previous_secret().as_deref());
     let (metrics, web, digester) = (
         install_metrics()?,
-        Arc::new(Web::new(settings.otlp_endpoint.as_deref()).map_err(|problem| ServeError::Traces(problem.cause))?),
+        Arc::new(
+            Web::new(settings.otlp_endpoint.as_deref(), cipher).map_err(|problem| ServeError::Traces(problem.cause))?,
+        ),
         Digester::new(&Settings::secret()),
     );
     let trees = Trees::new(Behaviour::from_environment()?, Naming::Tidegate(digester.clone()));
@@ -79,7 +82,7 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
     };
     let couriers = Couriers::start(desk());
     let api = start_admin(&couriers, &stores).await;
-    let mut chores = Some((syslog, web));
+    let mut chores = Some(syslog);
     let workers = Workers::start(settings.workers, || {
         let desk = Arc::new(desk());
         let engine = desk.engine.clone();
@@ -94,7 +97,11 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
             http: pages(Arc::new((doors.clone(), desk)), answer_http),
             closing,
             holds: holds.clone(),
-            chores: chores.take().map(|(syslog, web)| Chores { syslog, web, doors }),
+            chores: chores.take().map(|syslog| Chores {
+                syslog,
+                outboxes: stores.outboxes(settings.stores.max_keys),
+                doors,
+            }),
         })
     })?;
     tracing::info!(

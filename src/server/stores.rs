@@ -12,8 +12,8 @@ use crate::{
     limit::SystemClock,
     request::Digester,
     store::{
-        Access, Deployment, Fallback, Leases, Leasing, MemoryStore, RecentRefusals, RedisStore, Site, Split, StandIn,
-        Store, Upkeep,
+        Access, Deployment, Fallback, Leases, Leasing, MemoryOutbox, MemoryStore, Outbox, Outboxes, RecentRefusals,
+        RedisStore, Site, Split, StandIn, Store, Upkeep,
     },
 };
 
@@ -83,6 +83,15 @@ impl Stores {
     /// The home store, and then any region's, on the current runtime.
     pub fn for_upkeep(&self) -> Vec<Arc<dyn Upkeep>> {
         std::iter::once(&self.home).chain(&self.region).map(Shared::connect).collect()
+    }
+
+    /// The outboxes of the home store and of any region's, on the current runtime.
+    pub fn outboxes(&self, max_keys: NonZeroUsize) -> Outboxes {
+        let outbox = |store: &Shared| match &store.redis {
+            Some(redis) => Arc::new(RedisStore::start(redis)) as Arc<dyn Outbox>,
+            None => Arc::new(MemoryOutbox::new(max_keys, Arc::new(SystemClock))),
+        };
+        Outboxes { home: outbox(&self.home), region: self.region.as_ref().map(outbox) }
     }
 
     pub fn is_shared(&self) -> bool {

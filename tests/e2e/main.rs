@@ -7,6 +7,7 @@ mod rig;
 mod support;
 
 mod admin;
+mod alerts;
 mod check_api;
 mod cli;
 mod cluster;

@@ -3,7 +3,12 @@
 use serde_json::{Value, json};
 
 use crate::{
-    rig::{http, in_parallel, per_user, tidegate::Tidegate},
+    rig::{
+        app::App,
+        http, in_parallel, per_user,
+        proxy::{ENVOY_RLS, Proxy},
+        tidegate::Tidegate,
+    },
     support::{process::repository, redis::Redis},
 };
 
@@ -55,6 +60,21 @@ fn the_memory_store_says_that_it_is_per_instance_and_stays_bounded() {
     assert_eq!(tidegate.log_lines("per instance").len(), 1);
     in_parallel(200, 4, |user| tidegate.check_user(&user.to_string()));
     assert_eq!(tidegate.metric("tidegate_memory_evictions_total"), Some(150));
+}
+
+#[test]
+fn a_rule_whose_header_envoy_does_not_send_is_named_until_the_policy_changes() {
+    const MISSING: &str = "tidegate_rule_key_missing{domain=\"quickstart\",rule=\"r\"}";
+    let policy = per_user("{ fixed: 1/day }");
+    let (tidegate, app) = (Tidegate::on_memory(&policy.replace("x-user-id", "x-customer")), App::start());
+    let proxy = Proxy::start(ENVOY_RLS, &tidegate, &app);
+    assert_eq!(in_parallel(20, 1, |_| proxy.get("/").header("x-customer", "a").status()), [200; 20]);
+    tidegate.await_metric(MISSING, 1);
+    let lines = tidegate.log_lines("key never arrives");
+    assert!(lines.len() == 1 && lines[0].contains(r#"rule="r" key="user""#), "{lines:?}");
+
+    std::fs::write(tidegate.policy_file(), policy).unwrap();
+    tidegate.await_metric(MISSING, 0);
 }
 
 #[test]

@@ -155,11 +155,33 @@ fn odd_datagrams_do_not_stop_the_syslog_door() {
 }
 
 #[test]
-fn a_policy_that_gets_no_outcomes_is_reported() {
-    let tidegate = Tidegate::on_memory(&per_user("{ sliding: 1/hour, refund_on: 5xx }"));
-    ticket(&tidegate);
-    tidegate.await_metric("tidegate_outcomes_missing{domain=\"quickstart\"}", 1);
+fn without_outcomes_the_api_example_keeps_few_tickets_for_long_and_says_why() {
+    const MISSING: &str = "tidegate_outcomes_missing{domain=\"api\"}";
+    let redis = Redis::start();
+    let policy = example("api", &[]);
+    let tidegate = Tidegate::start(&policy, |command| {
+        command.args(["--store", &redis.url(), "--store-timeout", "30s"]).env("TIDEGATE_SECRET", "s".repeat(32))
+    });
+    let ticket = |client: usize| {
+        let attributes = json!({ "path": "/api/x", "ip": format!("198.18.{}.{}", client / 250, client % 250) });
+        let answer = tidegate.post_check(&json!({ "domain": "api", "attributes": attributes })).json();
+        answer["ticket"].as_str().unwrap().to_owned()
+    };
+    let is_long_lived = |ticket: &str| {
+        let [key]: [String; 1] = redis.query::<Vec<_>>(&["KEYS", &format!("*{ticket}")]).try_into().unwrap();
+        redis.query::<u64>(&["TTL", &key]) > 61
+    };
+    let first = ticket(0);
+    tidegate.await_metric(MISSING, 1);
     assert_eq!(tidegate.log_lines("no outcome arrives").len(), 1);
+
+    let mut clients = 1..;
+    eventually("a ticket is shortened", || !is_long_lived(&ticket(clients.next().unwrap())));
+    eventually("the log says why", || tidegate.log_lines("expire after a minute").len() == 1);
+    let outcome = json!({ "ticket": first, "status": 200 });
+    assert_eq!(http::post(tidegate.http, "/v1/report", outcome.to_string()).status(), 204);
+    tidegate.await_metric(MISSING, 0);
+    assert!(in_parallel(200, 4, ticket).iter().all(|ticket| is_long_lived(ticket)));
 }
 
 #[test]

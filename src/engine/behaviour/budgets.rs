@@ -17,8 +17,11 @@ const ONE_A_DAY: &str = "
             refund_on: 5xx";
 
 impl Rig {
-    async fn alerts(&self) -> Vec<String> {
+    pub async fn alerts(&self) -> Vec<String> {
         self.engine.tend(Instant::now()).await;
+        let mut delivery = self.alert_delivery();
+        delivery.tick().await;
+        delivery.await_in_flight().await;
         self.outside.events().into_iter().filter(|event| !event.starts_with("outcomes")).collect()
     }
 }

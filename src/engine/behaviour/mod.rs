@@ -3,12 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use self::outside::Outside;
-use super::{Domain, Engine, Holds};
+use super::{AlertDelivery, Domain, Engine, Holds};
 use crate::{
     limit::{Clock, Time, seconds_up},
     policy::{self, Bandwidth},
     request::{Cost, Field, Request},
-    store::{MemoryStore, RecentRefusals, Site, Split, Store},
+    store::{MemoryOutbox, MemoryStore, Outbox, Outboxes, RecentRefusals, Site, Split, Store},
     testing::{Cluster, ManualClock, Redis, redis_store},
 };
 
@@ -38,12 +38,14 @@ macro_rules! on_every_store {
     )*};
 }
 
+mod alerts;
 mod budgets;
 mod concurrency;
 mod identities;
 mod ladder;
 mod limits;
 mod matching;
+mod missing_keys;
 mod outcomes;
 mod outside;
 mod pacing;
@@ -55,6 +57,7 @@ struct Rig {
     clock: Arc<ManualClock>,
     redis: Option<Redis>,
     outside: Outside,
+    outbox: Arc<dyn Outbox>,
 }
 
 /// A decision, as far as tests compare it.
@@ -89,24 +92,30 @@ impl Rig {
 
     fn on_redis() -> Self {
         let (clock, redis) = (ManualClock::new(), Redis::start());
-        Self::new(
-            Arc::new(RecentRefusals::new(redis_store(&redis.url(), "tg:", &clock), clock.clone())),
-            clock,
-            Some(redis),
-        )
+        let store = redis_store(&redis.url(), "tg:", &clock);
+        let outbox = Arc::new(store.clone());
+        Self { outbox, ..Self::new(Arc::new(RecentRefusals::new(store, clock.clone())), clock, Some(redis)) }
     }
 
     /// One node is enough to refuse every script that spans slots.
     fn on_cluster() -> Self {
         let (clock, mut cluster) = (ManualClock::new(), Cluster::start(1, false));
-        let site = Site { store: Arc::new(redis_store(&cluster.url(), "tg:", &clock)), sharded: true };
+        let outbox = Arc::new(redis_store(&cluster.url(), "tg:", &clock));
+        let site = Site { store: outbox.clone(), sharded: true };
         let split = Split { home: site.clone(), region: None, leases: site };
-        Self::new(Arc::new(RecentRefusals::new(split, clock.clone())), clock, cluster.nodes.pop())
+        Self { outbox, ..Self::new(Arc::new(RecentRefusals::new(split, clock.clone())), clock, cluster.nodes.pop()) }
     }
 
     fn new(store: Arc<dyn Store>, clock: Arc<ManualClock>, redis: Option<Redis>) -> Self {
         let (store_timeout, holds) = (Duration::from_secs(30), Arc::new(Holds::new(Duration::from_hours(1), 100)));
-        Self { engine: Engine { holds, ..Engine::on(store, store_timeout) }, clock, redis, outside: Outside::default() }
+        let outbox = Arc::new(MemoryOutbox::new(1.try_into().unwrap(), clock.clone()));
+        Self {
+            outbox,
+            engine: Engine { holds, ..Engine::on(store, store_timeout) },
+            clock,
+            redis,
+            outside: Outside::default(),
+        }
     }
 
     /// Loads a policy of the domain `d` that declares `user`, `plan` and `size`, unless it has
@@ -120,11 +129,13 @@ impl Rig {
         }
         let (loaded, problems) = policy::parse(&lines.join("\n"));
         let policy = loaded.unwrap_or_else(|| panic!("{problems:#?}")).policy;
-        self.engine.domains.replace([Arc::new(Domain::new(
-            policy,
-            Arc::new(self.outside.clone()),
-            Some(Box::new(self.outside.clone())),
-        ))]);
+        let sink = policy.webhook.is_some().then(|| self.outside.clone());
+        let domain = Domain::new(policy, Arc::new(self.outside.clone()), Some(Box::new(self.outside.clone())));
+        self.engine.domains.replace([Arc::new(domain.with_alert_sink(sink))]);
+    }
+
+    fn alert_delivery(&self) -> AlertDelivery {
+        AlertDelivery::new(self.engine.clone(), Outboxes { home: self.outbox.clone(), region: None })
     }
 
     /// Loads one rule, `r`, keyed by user.

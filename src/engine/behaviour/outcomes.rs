@@ -2,12 +2,40 @@
 
 use std::time::{Duration, Instant};
 
-use super::Rig;
+use super::{Rig, request};
 use crate::engine::Usage;
+
+const REFUNDED: &str = "{ fixed: 9999/day, refund_on: 5xx }";
 
 impl Rig {
     pub async fn report(&self, ticket: Option<&String>, status: u16) -> bool {
         self.engine.settle(ticket.unwrap().as_bytes(), status, &Usage::default()).await.unwrap()
+    }
+
+    /// Makes requests that pass, and returns for how many seconds each one's ticket is kept.
+    async fn ticket_lifetimes(&self, attributes: &str, requests: usize) -> Vec<u64> {
+        let (domain, mut lifetimes) = (self.engine.domains.sole().unwrap(), Vec::new());
+        for _ in 0..requests {
+            let decision = self.engine.decide(&domain, &request(attributes)).await.unwrap();
+            lifetimes.push(decision.plan.ticket.as_ref().unwrap().1.as_secs());
+        }
+        lifetimes
+    }
+
+    /// Issues a ticket, and lets its outcome become overdue.
+    async fn miss_an_outcome(&self) {
+        let start = Instant::now();
+        self.ask("user=a").await;
+        for seconds in [0, 10] {
+            self.engine.tend(start + Duration::from_secs(seconds)).await;
+        }
+    }
+
+    /// Another instance on the same store.
+    fn peer(&self, limits: &str) -> Self {
+        let mut peer = Self::new(self.engine.store.clone(), self.clock.clone(), None);
+        peer.limit(limits);
+        peer
     }
 
     /// Makes a request that passes, and reports its outcome.
@@ -78,6 +106,66 @@ on_every_store! {
         rig.limit("{ fixed: 9/week }, { fixed: 2/day, refund_on: 5xx }");
         assert!(rig.report(ticket.as_ref(), 500).await);
         assert_eq!(rig.passes("user=a", 5).await, 2);
+    }
+
+    async fn without_outcomes_most_tickets_live_a_minute_until_any_instance_hears_one(rig) {
+        rig.limit(REFUNDED);
+        rig.miss_an_outcome().await;
+        let early = rig.ask("user=a").await.ticket;
+        assert_eq!(rig.ticket_lifetimes("user=a", 150).await, [vec![3600; 99], vec![60; 51]].concat());
+        rig.outside.events();
+        rig.engine.tend(Instant::now()).await;
+        assert_eq!(rig.outside.events(), ["outcomes arrive: false", "tickets shortened"]);
+        rig.limit(REFUNDED);
+        assert_eq!(rig.ticket_lifetimes("user=a", 11).await, [vec![3600; 10], vec![60]].concat());
+
+        let peer = rig.peer(REFUNDED);
+        assert!(peer.report(early.as_ref(), 200).await);
+        peer.engine.tend(Instant::now()).await;
+        rig.engine.tend(Instant::now()).await;
+        assert_eq!(rig.outside.events(), ["outcomes arrive: true"]);
+        assert_eq!(rig.ticket_lifetimes("user=a", 150).await, [3600; 150]);
+
+        // Outcomes that stop are noticed as soon as outcomes that never came.
+        for (seconds, lifetime) in [(19.0, 3600), (1.0, 60)] {
+            rig.advance(seconds);
+            rig.miss_an_outcome().await;
+            assert_eq!(rig.ticket_lifetimes("user=a", 101).await[100], lifetime);
+        }
+    }
+
+    async fn all_instances_share_ten_long_lived_tickets_a_second(rig) {
+        let instances = [(); 4].map(|()| rig.peer(REFUNDED));
+        for instance in &instances {
+            instance.miss_an_outcome().await;
+            instance.ticket_lifetimes("user=a", 100).await;
+        }
+        let mut each_second = Vec::new();
+        for _ in 0..6 {
+            let mut lifetimes = Vec::new();
+            for instance in &instances {
+                instance.engine.tend(Instant::now()).await;
+                lifetimes.extend(instance.ticket_lifetimes("user=a", 15).await);
+            }
+            each_second.push(lifetimes.iter().filter(|&&lifetime| lifetime == 3600).count());
+            rig.advance(1.0);
+        }
+        assert_eq!(each_second, [40, 40, 40, 10, 10, 10]);
+    }
+
+    async fn a_shortened_ticket_outlives_its_slots_and_its_delay(rig) {
+        rig.load(&format!("
+            rules:
+              - {{ name: r, limits: [{}] }}
+              - {{ name: slots, when: {{ plan: slots }}, limits: [{{ concurrent: 1, expire_after: 10m }}] }}
+              - {{ name: paced, when: {{ plan: paced }}, limits: [{{ rate: 1/s, burst: 30, delay_beyond: 0 }}] }}",
+            REFUNDED.replace("5xx", "5xx, expire_after: 25h"),
+        ));
+        rig.miss_an_outcome().await;
+        assert_eq!(rig.ticket_lifetimes("", 5).await, [90_000, 90_000, 90_000, 90_000, 60]);
+        assert_eq!(rig.ticket_lifetimes("plan=paced", 1).await, [90]);
+        assert_eq!(rig.ticket_lifetimes("plan=slots", 1).await, [600]);
+        assert_eq!(rig.ask("plan=slots").await, "reject slots 1");
     }
 
     async fn outcomes_that_reach_no_instance_are_reported(rig) {

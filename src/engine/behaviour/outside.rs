@@ -1,39 +1,65 @@
-//! Stands in for the captcha provider, and records what the engine reports.
+//! Stands in for the captcha provider and the webhook, and records what the engine reports.
 
 use std::{
     future,
     net::IpAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU16, AtomicUsize, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
 use crate::{
-    engine::{Alert, Decision, Observer, Verification, Verifier, Verifying},
-    policy::Policy,
+    engine::{Alert, AlertSink, Decision, DeliveryResult, Observer, Sending, Verification, Verifier, Verifying},
+    policy::{Policy, Rule},
     request::{AttributeId, Request},
 };
 
 #[derive(Clone, Default)]
-pub struct Outside(Arc<Mutex<Vec<String>>>);
+pub struct Outside {
+    events: Arc<Mutex<Vec<String>>>,
+    /// The webhook's answer. At 0 it never answers.
+    pub webhook_status: Arc<AtomicU16>,
+    pub undelivered_alerts: Arc<AtomicUsize>,
+}
 
 impl Outside {
     /// What has happened since the last look.
     pub fn events(&self) -> Vec<String> {
-        std::mem::take(&mut self.0.lock())
+        std::mem::take(&mut self.events.lock())
     }
 }
 
 /// Like a provider's test keys, it judges a token by its name and accepts it any number of times.
 impl Verifier for Outside {
     fn verify<'a>(&'a self, token: &'a str, _: Option<IpAddr>, _: Instant) -> Verifying<'a> {
-        self.0.lock().push(format!("verify {token}"));
+        self.events.lock().push(format!("verify {token}"));
         Box::pin(future::ready(match token {
             _ if token.starts_with("good") => Verification::Solved,
             "slow" => Verification::Unavailable,
             _ => Verification::Failed,
         }))
+    }
+}
+
+impl AlertSink for Outside {
+    fn encode(&self, _: &str, alert: &Alert) -> String {
+        format!("{} of {} {}", alert.level, alert.limit, alert.key).trim().into()
+    }
+
+    fn send<'a>(&'a self, body: &'a str, _: Duration) -> Sending<'a> {
+        Box::pin(async move {
+            match self.webhook_status.load(Ordering::Relaxed) {
+                0 => future::pending().await,
+                status => {
+                    self.events.lock().push(format!("post {body}"));
+                    if status == 200 { Ok(()) } else { Err(status.to_string()) }
+                }
+            }
+        })
     }
 }
 
@@ -43,13 +69,13 @@ impl Observer for Outside {
     fn saw_address(&self, _: &Policy, _: IpAddr) {}
 
     fn missed_body(&self, policy: &Policy, attribute: AttributeId) {
-        self.0.lock().push(format!("no body for {}", policy.schema[attribute].name));
+        self.events.lock().push(format!("no body for {}", policy.schema[attribute].name));
     }
 
     fn verified(&self, _: &Policy, _: Verification) {}
 
     fn began_to_hold(&self, delay: Duration) {
-        self.0.lock().push(format!("hold {delay:?}"));
+        self.events.lock().push(format!("hold {delay:?}"));
     }
 
     fn ceased_to_hold(&self, _: bool) {}
@@ -57,14 +83,36 @@ impl Observer for Outside {
     fn found_no_place_to_hold(&self) {}
 
     fn missed_usage(&self, _: &Policy, name: &str) {
-        self.0.lock().push(format!("no usage {name}"));
+        self.events.lock().push(format!("no usage {name}"));
     }
 
     fn alert(&self, _: &Policy, alert: &Alert) {
-        self.0.lock().push(format!("{} at {} {}", alert.level, alert.spent, alert.key).trim().into());
+        self.events.lock().push(format!("{} at {} {}", alert.level, alert.spent, alert.key).trim().into());
+    }
+
+    fn alert_sent(&self, _: &Policy, _: &str, result: DeliveryResult<'_>) {
+        if matches!(result, DeliveryResult::Lost { .. }) {
+            self.events.lock().push("lost".into());
+        }
+    }
+
+    fn counted_undelivered_alerts(&self, _: &Policy, count: usize) {
+        self.undelivered_alerts.store(count, Ordering::Relaxed);
+    }
+
+    fn key_never_arrives(&self, policy: &Policy, rule: &Rule, choices: &[AttributeId]) {
+        self.events.lock().push(format!("{} lacks {}", rule.name, policy.schema.either(choices)));
+    }
+
+    fn key_arrived(&self, _: &Policy, rule: &Rule) {
+        self.events.lock().push(format!("{} has its key", rule.name));
+    }
+
+    fn shortened_tickets(&self, _: &Policy) {
+        self.events.lock().push("tickets shortened".into());
     }
 
     fn outcomes_arrive(&self, _: &Policy, arrive: bool) {
-        self.0.lock().push(format!("outcomes arrive: {arrive}"));
+        self.events.lock().push(format!("outcomes arrive: {arrive}"));
     }
 }

@@ -13,6 +13,7 @@ mod directory;
 mod health;
 mod keyspace;
 mod lane;
+mod outbox;
 mod reply;
 mod router;
 mod script;

@@ -1,0 +1,15 @@
+-- The start of each of the outbox's scripts. Times are microseconds.
+--
+-- A queue is a hash. Under each alert's id it holds three MessagePack values: when the alert is due,
+-- how often it has been tried, and its body. The field `size` counts the alerts.
+--
+-- ARGV[1]  the deadline, which is not read, since a late call loses no alert.
+-- ARGV[2]  the time to use, or 0 for Redis's own.
+
+local call, SIZE = redis.call, 'size'
+local now = ARGV[2] + 0
+if now == 0 then
+  local time = call('TIME')
+  now = time[1] * 1e6 + time[2]
+end
+
