@@ -141,9 +141,10 @@ tests:
         values: 1x20
       - series: 'tidegate_requests_total{job="tg", instance="a", domain="sms", verdict="allow"}'
         values: 0+1000x20
-      - series: 'tidegate_store_errors_total{job="tg", instance="a", cause="timeout"}'
+      - series: 'tidegate_store_errors_total{job="tg", instance="a", cause="unreplicated"}'
         values: 0+2x10 70+50x9
     alert_rule_test:
+      - { alertname: TidegateStoreSlow, eval_time: 20m }
       - { alertname: TidegateStoreDegraded, eval_time: 10m }
       - alertname: TidegateStoreDegraded
         eval_time: 16m
@@ -152,6 +153,88 @@ tests:
             exp_annotations:
               summary: Redis is failing a.
               description: Limits follow on_store_error. By default each instance counts alone, and budgets refuse.
+
+  - name: sustained lateness alerts, and neither a little, a spike nor an outage does
+    interval: 1m
+    input_series:
+      - series: 'tidegate_store_up{job="tg", instance="a"}'
+        values: 1x29 0x10
+      - series: 'tidegate_requests_total{job="tg", instance="a", domain="sms", verdict="allow"}'
+        values: 0+1000x40
+      - series: 'tidegate_store_errors_total{job="tg", instance="a", cause="timeout"}'
+        values: 0+2x9 500+2x10 550+30x19
+      - series: 'tidegate_store_errors_total{job="tg", instance="a", cause="overloaded"}'
+        values: 0x20 20+20x19
+    alert_rule_test:
+      - { alertname: TidegateStoreSlow, eval_time: 9m }
+      - { alertname: TidegateStoreSlow, eval_time: 11m }
+      - { alertname: TidegateStoreSlow, eval_time: 16m }
+      - alertname: TidegateStoreSlow
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, instance: a }
+            exp_annotations:
+              summary: Redis is up, but too late for 5% of the requests at a.
+              description: Those follow on_store_error. Look at the load on Redis and on the instance, and at the proxy's timeout.
+      - { alertname: TidegateStoreDegraded, eval_time: 28m }
+      - { alertname: TidegateStoreSlow, eval_time: 38m }
+
+  - name: calls for an unknown domain alert until they stop, and a single one does not
+    interval: 1m
+    input_series:
+      - series: 'tidegate_unknown_domain_total{job="tg", instance="a", door="rls"}'
+        values: 0x4 1x14 2+1x9 11x10
+      - series: 'tidegate_unknown_domain_total{job="tg", instance="b", door="rls"}'
+        values: 0x19 1+1x9 10x10
+    alert_rule_test:
+      - { alertname: TidegateUnknownDomain, eval_time: 9m }
+      - { alertname: TidegateUnknownDomain, eval_time: 10m }
+      - alertname: TidegateUnknownDomain
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: tg, door: rls }
+            exp_annotations:
+              summary: Calls to rls name a domain that is not loaded.
+              description: No rule applies to them, and the proxy's failure mode decides. Make the proxy's domain and the policy's agree.
+      - { alertname: TidegateUnknownDomain, eval_time: 36m }
+
+  - name: a key that never arrives alerts, unless another instance gets it
+    interval: 1m
+    input_series:
+      - series: 'tidegate_rule_key_missing{job="tg", instance="a", domain="api", rule="misspelt"}'
+        values: 1x39 0x5
+      - series: 'tidegate_rule_key_missing{job="tg", instance="a", domain="api", rule="rare"}'
+        values: 1x45
+      - series: 'tidegate_decisions_total{job="tg", instance="b", domain="api", rule="rare", verdict="allow"}'
+        values: 1x9 2x35
+    alert_rule_test:
+      - { alertname: TidegateRuleKeyMissing, eval_time: 29m }
+      - alertname: TidegateRuleKeyMissing
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, domain: api, rule: misspelt }
+            exp_annotations:
+              summary: api/misspelt counts nothing, since no request has its key.
+              description: The log names the attribute. Check its spelling, and that the proxy sends it.
+      - { alertname: TidegateRuleKeyMissing, eval_time: 42m }
+
+  - name: a webhook that stays down raises one alert for all instances, and a retry none
+    interval: 1m
+    input_series:
+      - series: 'tidegate_undelivered_alerts{job="tg", instance="a", domain="sms"}'
+        values: 0 1 0x3 3x9 0x4
+      - series: 'tidegate_undelivered_alerts{job="tg", instance="b", domain="sms"}'
+        values: 0 1 0x3 3x9 0x4
+    alert_rule_test:
+      - { alertname: TidegateAlertsUndelivered, eval_time: 7m }
+      - alertname: TidegateAlertsUndelivered
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: tg, domain: sms }
+            exp_annotations:
+              summary: The webhook of sms does not take budget alerts; 3 waiting.
+              description: They are tried until it does. The log has each alert, and the webhook's answer.
+      - { alertname: TidegateAlertsUndelivered, eval_time: 17m }
 
   - name: a broken file alerts on its instance until it is mended
     interval: 1m

@@ -39,19 +39,59 @@ groups:
           summary: "{{ $labels.domain }}/{{ $labels.rule }} spent {{ $value | humanize }} in an hour, over three times as much as a week ago."
           description: Look for abuse that stays under the other limits.
 
+      # Every instance reads the same queue.
+      - alert: TidegateAlertsUndelivered
+        expr: max by (job, domain) (tidegate_undelivered_alerts) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The webhook of {{ $labels.domain }} does not take budget alerts; {{ $value }} waiting."
+          description: They are tried until it does. The log has each alert, and the webhook's answer.
+
   - name: tidegate-instances
     rules:
-      # A Redis that is slow or overloaded fails decisions while it still counts as up.
+      # A Redis that is up can fail decisions too, as when it has too few replicas.
       - alert: TidegateStoreDegraded
         expr: |
           tidegate_store_up == 0
-          or sum without (cause) (rate(tidegate_store_errors_total[2m]))
+          or sum without (cause) (rate(tidegate_store_errors_total{cause!~"timeout|overloaded"}[2m]))
             > 0.01 * sum without (domain, verdict) (rate(tidegate_requests_total[2m]))
         for: 2m
         labels: { severity: critical }
         annotations:
           summary: "Redis is failing {{ $labels.instance }}."
           description: Limits follow on_store_error. By default each instance counts alone, and budgets refuse.
+
+      - alert: TidegateStoreSlow
+        expr: |
+          sum without (cause) (rate(tidegate_store_errors_total{cause=~"timeout|overloaded"}[2m]))
+            / sum without (domain, verdict) (rate(tidegate_requests_total[2m])) > 0.01
+          and tidegate_store_up == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Redis is up, but too late for {{ $value | humanizePercentage }} of the requests at {{ $labels.instance }}."
+          description: Those follow on_store_error. Look at the load on Redis and on the instance, and at the proxy's timeout.
+
+      # One stray call leaves the range before the wait is over.
+      - alert: TidegateUnknownDomain
+        expr: sum by (job, door) (rate(tidegate_unknown_domain_total[5m])) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Calls to {{ $labels.door }} name a domain that is not loaded."
+          description: No rule applies to them, and the proxy's failure mode decides. Make the proxy's domain and the policy's agree.
+
+      # A rule for signed-in users may rightly see no key for a while, or see it only on another instance.
+      - alert: TidegateRuleKeyMissing
+        expr: |
+          max by (job, domain, rule) (tidegate_rule_key_missing) == 1
+          unless sum by (job, domain, rule) (increase(tidegate_decisions_total{verdict!="invalid"}[1h])) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.domain }}/{{ $labels.rule }} counts nothing, since no request has its key."
+          description: The log names the attribute. Check its spelling, and that the proxy sends it.
 
       - alert: TidegateReloadFailed
         expr: tidegate_last_reload_successful == 0

@@ -82,7 +82,6 @@ class Monitoring(unittest.TestCase):
             for _ in range(6):
                 demo.get("/")
                 demo.get("/sms")
-            fetch(f"http://{demo.address(INSTANCES[0])}:8080/v1/check", b'{"domain": "other"}')
             wait_for("the rules to run", lambda: prometheus.labels("budget:tidegate_budget_spent:max > 0"))
             self.assertEqual(prometheus.alerts(), set())
 
@@ -92,6 +91,8 @@ class Monitoring(unittest.TestCase):
             # Eighteen messages at 0.05, which both instances report.
             wait_for("the spend", lambda: len(prometheus.labels("tidegate_budget_spent == 0.9")) == len(INSTANCES))
             wait_for("it to count once", lambda: prometheus.labels("budget:tidegate_budget_spent:max == 0.9"))
+
+            self.provoke_setup_alerts(demo, prometheus)
 
             (demo.policies / "demo.yaml").write_text("rules: broken")
             demo.kill("redis")
@@ -109,6 +110,28 @@ class Monitoring(unittest.TestCase):
                         result = prometheus.labels(query)
                         self.assertTrue(result, "the panel would be empty")
                         self.assertLessEqual(shown, result[0].keys())
+
+    def provoke_setup_alerts(self, demo: Demo, prometheus: Prometheus) -> None:
+        """Adds a policy whose webhook answers 404 and whose key never arrives, and asks for an unknown domain."""
+        api = f"http://{demo.address(INSTANCES[0])}:8080"
+        policy = {
+            "domain": "faulty",
+            "attributes": {"user": {}},
+            "alerts": {"webhook": f"{api}/no-such-page"},
+            "rules": [
+                {"name": "user", "key": "user", "limits": [{"fixed": "1/day"}]},
+                {"name": "spend", "limits": [{"budget": "1/day"}]},
+            ],
+        }
+        (demo.policies / "faulty.yaml").write_text(json.dumps(policy))
+
+        def fires(alert: str, domain: str) -> bool:
+            fetch(f"{api}/v1/check", json.dumps({"domain": domain}).encode())
+            return alert in prometheus.alerts()
+
+        wait_for("the domain's alert", lambda: fires("TidegateUnknownDomain", "other"))
+        wait_for("the webhook's alert", lambda: fires("TidegateAlertsUndelivered", "faulty"))
+        wait_for("the key's alert", lambda: fires("TidegateRuleKeyMissing", "faulty"))
 
     def check_names(self, prometheus: Prometheus, query: str, shown: set[str]) -> None:
         """Every metric exists, and has the labels that the query matches, groups by and shows."""
