@@ -15,15 +15,14 @@ use crate::{
 /// Checks the files as `serve` would load them together, and tells whether it could. `against` names
 /// the policies that they replace.
 pub fn validate(paths: &[PathBuf], against: &[PathBuf]) -> bool {
-    let (Ok(files), Ok(behaviour)) =
-        (policy::list_files(paths).map_err(complain), Behaviour::from_environment().map_err(complain))
-    else {
+    let Ok(files) = policy::list_files(paths).map_err(complain) else {
         return false;
     };
     let Ok(old) = (!against.is_empty()).then(|| counter_names(against)).transpose().map_err(complain) else {
         return false;
     };
-    let mut catalogue = Catalogue::new(behaviour.merges);
+    // A descriptor tree reports a bad variable itself.
+    let mut catalogue = Catalogue::new(Behaviour::from_environment().unwrap_or_default().merges);
     let failures = files.iter().filter(|file| !validate_file(file, &mut catalogue, old.as_ref())).count();
     failures == 0
 }

@@ -1,60 +1,52 @@
-//! Settles a request's charges once its outcome is known, and notices when outcomes never come.
+//! Settles a request's charges once its outcome is known.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 
 use super::{Domain, Engine, StoreDown, Usage};
 use crate::{
-    limit::Algorithm,
     policy::{CostSource, Limit, Outcome},
-    store::{
-        Charge, Effect, KeyBuilder, Mode, OnStoreError, Plan, Receipts, Redeemed, Renewal, SETTLING_PATIENCE,
-        escape_name, ticket,
-    },
+    store::{Charge, Effect, Mode, Plan, Receipts, Redeemed, Renewal, SETTLING_PATIENCE, ticket},
 };
-
-/// How long after a ticket was issued some instance should have heard of an outcome.
-const OUTCOME_DUE: Duration = Duration::from_secs(10);
-/// The counter by which instances tell each other that outcomes arrive. They may all go to one.
-const HEARD_LATELY: Algorithm = Algorithm::Sliding { limit: 1, period: Duration::from_mins(10) };
-
-#[derive(Default)]
-pub struct OutcomeWatch {
-    issued: AtomicBool,
-    heard: AtomicBool,
-    waiting_since: Mutex<Option<Instant>>,
-}
-
-impl OutcomeWatch {
-    pub fn ticket_issued(&self) {
-        self.issued.store(true, Ordering::Relaxed);
-    }
-}
 
 impl Engine {
     /// Tells whether the ticket was good. It is spent before its refunds are made, so a failure
     /// can lose them but never double them.
     pub async fn settle(&self, ticket: &[u8], outcome: impl Into<Outcome>, usage: &Usage) -> Result<bool, StoreDown> {
-        let outcome = outcome.into();
+        self.settle_where(ticket, outcome.into(), usage, |_| true).await
+    }
+
+    /// As [`Self::settle`], for a request whose money is spent whatever its outcome.
+    pub async fn settle_except_budgets(&self, ticket: &[u8], outcome: Outcome) -> Result<(), StoreDown> {
+        self.settle_where(ticket, outcome, &Usage::default(), |charge| !charge.is_budget()).await.map(drop)
+    }
+
+    async fn settle_where(
+        &self,
+        ticket: &[u8],
+        outcome: Outcome,
+        usage: &Usage,
+        is_due: fn(&Charge) -> bool,
+    ) -> Result<bool, StoreDown> {
         let Some(ticket) = ticket::key(ticket) else {
             return Ok(false);
         };
         let parts = self.store.redeem(ticket, self.patient_deadline()).await.map_err(|_| StoreDown)?;
-        let settled = join_all(parts.iter().map(|part| self.settle_part(part, outcome, usage))).await;
+        let settled = join_all(parts.iter().map(|part| self.settle_part(part, outcome, usage, is_due))).await;
         settled.into_iter().collect::<Result<(), _>>().map(|()| !parts.is_empty())
     }
 
-    async fn settle_part(&self, part: &Redeemed<'_>, outcome: Outcome, usage: &Usage) -> Result<(), StoreDown> {
+    async fn settle_part(
+        &self,
+        part: &Redeemed<'_>,
+        outcome: Outcome,
+        usage: &Usage,
+        is_due: fn(&Charge) -> bool,
+    ) -> Result<(), StoreDown> {
         let domain = self.hear_of(&part.receipts);
-        let charges = domain.map(|domain| settling(&domain, &part.receipts, outcome, usage)).unwrap_or_default();
+        let mut charges = domain.map(|domain| settling(&domain, &part.receipts, outcome, usage)).unwrap_or_default();
+        charges.retain(is_due);
         if !charges.is_empty() {
             part.store.apply(&Plan::of(charges, Mode::Decide), self.patient_deadline()).await.map_err(|_| StoreDown)?;
         }
@@ -74,37 +66,12 @@ impl Engine {
     /// The domain that issued a ticket, which now knows that outcomes arrive.
     fn hear_of(&self, receipts: &Receipts) -> Option<Arc<Domain>> {
         let domain = self.domains.get(&receipts.counters.first()?.0.domain())?;
-        domain.outcomes.heard.store(true, Ordering::Relaxed);
+        domain.outcomes.outcome_heard();
         Some(domain)
     }
 
     pub(super) fn patient_deadline(&self) -> Instant {
         Instant::now() + self.store_timeout.max(SETTLING_PATIENCE)
-    }
-
-    pub(super) async fn watch_outcomes(&self, domain: &Domain, now: Instant) {
-        let watch = &domain.outcomes;
-        let heard = watch.heard.swap(false, Ordering::Relaxed);
-        let due = {
-            let mut waiting_since = watch.waiting_since.lock();
-            if watch.issued.swap(false, Ordering::Relaxed) {
-                waiting_since.get_or_insert(now);
-            }
-            waiting_since.take_if(|since| heard || now.saturating_duration_since(*since) >= OUTCOME_DUE).is_some()
-        };
-        if !heard && !due {
-            return;
-        }
-        let key = KeyBuilder::new(&format!("{}:#outcomes:heard", escape_name(&domain.policy.domain))).finish();
-        let charge = Charge {
-            effect: Effect::Attempt,
-            on_store_error: OnStoreError::Allow,
-            ..Charge::new(key, HEARD_LATELY, 1)
-        };
-        let plan = Plan::of(vec![charge], if heard { Mode::Decide } else { Mode::DryRun });
-        if let Ok([Some(reading)]) = self.apply(&plan, Instant::now(), None).await.as_deref() {
-            domain.observer.outcomes_arrive(&domain.policy, reading.used > 0);
-        }
     }
 }
 

@@ -40,6 +40,13 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_counter!("tidegate_expired_calls_total", "gRPC calls dropped because their deadline had passed.");
     describe_counter!("tidegate_idle_connections_closed_total", "Idle connections closed to make room.");
     describe_counter!("tidegate_store_errors_total", "Decisions that fell back on on_store_error, by cause.");
+    describe_gauge!("tidegate_instances", "How many instances share a limit while this store is down.");
+    describe_counter!("tidegate_budgets_restored_total", "Budget counters that Redis had lost, and got back.");
+    describe_counter!("tidegate_discarded_bodies_total", "Request bodies discarded because their memory was full.");
+    describe_counter!(
+        "tidegate_repeated_calls_total",
+        "Calls that NGINX repeated, which were checked and not charged."
+    );
     describe_counter!("tidegate_refusals_from_memory_total", "Refusals repeated without asking Redis.");
     describe_counter!("tidegate_memory_evictions_total", "Live counters that a full memory store forgot.");
     describe_gauge!("tidegate_secret_mismatch", "Whether another instance on this Redis has a different secret.");
@@ -47,6 +54,7 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
         "tidegate_missed_bodies_total",
         "Requests whose rules needed a body that the door did not carry."
     );
+    describe_gauge!("tidegate_rule_key_missing", "Whether requests match a rule and none has had its key.");
     describe_counter!("tidegate_captchas_total", "Captcha tokens by result.");
     describe_counter!("tidegate_outcomes_total", "Reported outcomes by door and result.");
     describe_gauge!("tidegate_outcomes_missing", "Whether tickets are issued and no instance hears of outcomes.");
@@ -57,7 +65,11 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_gauge!("tidegate_budget_spent", "What a budget has spent in this window; with a key, the most of any.");
     describe_gauge!("tidegate_budget_ceiling", "What a budget may spend in one window.");
     describe_counter!("tidegate_budget_alerts_total", "Budget alerts that this instance raised.");
-    describe_counter!("tidegate_webhooks_total", "Alerts delivered to a webhook, or lost.");
+    describe_counter!(
+        "tidegate_webhooks_total",
+        "Tries at delivering an alert that succeeded or failed, and alerts lost."
+    );
+    describe_gauge!("tidegate_undelivered_alerts", "Alerts in the store that the webhook has not yet taken.");
     describe_counter!("tidegate_reloads_total", "Policy reloads by result.");
     describe_gauge!("tidegate_last_reload_successful", "Whether every policy file is in force as it stands.");
     describe_codes();
@@ -66,6 +78,7 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
 
 fn describe_codes() {
     describe_counter!("tidegate_code_calls_total", "Calls to send or verify a code, by result.");
+    describe_counter!("tidegate_code_repeats_total", "Calls to providers that needed a new charge, by result.");
     describe_counter!("tidegate_code_sends_total", "Calls to providers, by result.");
     describe_histogram!("tidegate_code_provider_duration_seconds", "Time for one call to a provider.");
     describe_gauge!("tidegate_code_queue_depth", "Messages queued or under way, over all instances.");

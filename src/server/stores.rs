@@ -14,8 +14,8 @@ use crate::{
     limit::SystemClock,
     request::Digester,
     store::{
-        Access, Cache, CacheSync, Deployment, Fallback, Leases, Leasing, MemoryStore, RecentRefusals, RedisStore,
-        Rekeying, Site, Split, Store, Upkeep,
+        Access, Cache, CacheSync, Deployment, Fallback, Leases, Leasing, MemoryOutbox, MemoryStore, Outbox, Outboxes,
+        RecentRefusals, RedisStore, Rekeying, Site, Split, Store, Upkeep,
     },
 };
 
@@ -147,6 +147,15 @@ impl Stores {
     /// The home store, and then any region's.
     pub fn for_upkeep(&self) -> Vec<Arc<dyn Upkeep>> {
         self.upkeep.clone()
+    }
+
+    /// The outboxes of the home store and of any region's, on the current runtime.
+    pub fn outboxes(&self, max_keys: NonZeroUsize) -> Outboxes {
+        let outbox = |store: &Shared| match store.connect() {
+            Connected::Redis { redis, .. } => Arc::new(redis) as Arc<dyn Outbox>,
+            Connected::Memory(_) => Arc::new(MemoryOutbox::new(max_keys, Arc::new(SystemClock))),
+        };
+        Outboxes { home: outbox(&self.home), region: self.region.as_ref().map(outbox) }
     }
 
     pub fn is_shared(&self) -> bool {

@@ -6,6 +6,8 @@ mod fallback;
 mod key;
 mod lease;
 mod memory;
+mod memory_outbox;
+mod outbox;
 mod plan;
 mod redis;
 mod refusals;
@@ -29,6 +31,8 @@ pub use fallback::{Cache, CacheSync, Fallback};
 pub use key::{Key, KeyBuilder, escape_name};
 pub use lease::{Leases, Leasing};
 pub use memory::{MemoryStore, report_eviction};
+pub use memory_outbox::MemoryOutbox;
+pub use outbox::{Claim, NewAlert, Outbox, Outboxes, QueuedAlert};
 pub use plan::{Ban, Charge, Effect, Mode, OnStoreError, Pass, Place, Plan, Reading, Readings, Receipts, Renewal};
 pub use refusals::RecentRefusals;
 pub use split::{Site, Split};
@@ -90,11 +94,6 @@ pub trait Store: Send + Sync {
             }
             Ok(())
         })
-    }
-
-    /// If not, a reading may include other requests' charges that are about to be taken back.
-    fn is_atomic(&self) -> bool {
-        true
     }
 }
 

@@ -151,7 +151,7 @@ impl Charge {
         matches!(self.effect, Effect::Charge | Effect::Attempt)
     }
 
-    pub(super) fn is_budget(&self) -> bool {
+    pub fn is_budget(&self) -> bool {
         self.vital && matches!(self.algorithm, Algorithm::Fixed { .. })
     }
 

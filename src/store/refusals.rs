@@ -122,10 +122,6 @@ impl<S: Store> Store for RecentRefusals<S> {
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
         self.store.undo(plan, readings, deadline)
     }
-
-    fn is_atomic(&self) -> bool {
-        self.store.is_atomic()
-    }
 }
 
 /// For how long the store would refuse this plan in the same way and count nothing, whatever

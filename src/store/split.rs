@@ -219,8 +219,4 @@ impl Store for Split {
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {
         Box::pin(undo_all(self.parts(plan), readings.into(), deadline))
     }
-
-    fn is_atomic(&self) -> bool {
-        !self.home.sharded && self.region.is_none()
-    }
 }

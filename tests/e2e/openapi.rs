@@ -83,7 +83,7 @@ fn each_example_gets_an_answer_of_the_described_shape() {
                 http::post(port, &target, example.to_string())
             }
         };
-        let response = call.host("localhost").send();
+        let response = call.host("localhost").header("x-tidegate-uri", "/").send();
         assert_eq!(response.status(), status, "{path}: {}", response.text());
 
         let described = [status.to_string(), "default".into()].map(|status| format!("{operation}/responses/{status}"));

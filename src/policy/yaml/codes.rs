@@ -29,12 +29,12 @@ pub fn read(policy: &Fields<'_>, schema: &mut Schema, report: &mut Report) -> Op
         |key, what| report.keep(policy.read(key, |node| node.entries(what))).flatten().unwrap_or_default();
     let (provider_nodes, purpose_nodes) =
         (entries("providers", "a map of providers"), entries("codes", "a map of purposes"));
-    let Some((key, _)) = policy.entry("codes").filter(|_| !purpose_nodes.is_empty()) else {
+    if purpose_nodes.is_empty() {
         for (key, _) in ["providers", "codes"].into_iter().filter_map(|key| policy.entry(key)) {
             report.add(key.problem("this has no effect", "add a purpose under `codes`").into_warning());
         }
         return None;
-    };
+    }
     let names = purpose_nodes.iter().filter_map(|(name, _)| name.word("").ok());
     declare(schema, Codes::OPERATION, [Codes::SEND, Codes::VERIFY]);
     declare(schema, Codes::PURPOSE, names);

@@ -14,6 +14,7 @@ mod health;
 mod heartbeat;
 mod keyspace;
 mod lane;
+mod outbox;
 mod rekey;
 mod replace;
 mod reply;
