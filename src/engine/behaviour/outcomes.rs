@@ -189,3 +189,18 @@ on_every_store! {
         assert_eq!(rig.outside.events(), ["outcomes arrive: true"; 2]);
     }
 }
+
+#[tokio::test]
+async fn the_ticket_of_a_one_time_code_is_never_shortened() {
+    let mut rig = Rig::on_memory();
+    rig.load(&format!(
+        "
+        attributes: {{ phone: {{ type: phone }} }}
+        providers: {{ sms: {{ type: webhook, url: 'http://127.0.0.1/sms' }} }}
+        codes: {{ login: {{ to: phone, text: '{{code}}', providers: [sms] }} }}
+        rules: [{{ name: r, limits: [{REFUNDED}] }}]"
+    ));
+    rig.miss_an_outcome().await;
+    assert_eq!(rig.ticket_lifetimes("", 101).await[100], 60);
+    assert_eq!(rig.ticket_lifetimes("operation=send", 1).await, [3600]);
+}
