@@ -120,6 +120,7 @@ paths:
     get:
       tags: [Decisions]
       summary: NGINX's auth_request. It reads X-Tidegate-Peer, -Method, -Host and -Uri, and the client's headers
+      description: &nginx_call X-Tidegate-Uri is required. With /repeat before the path, the call is checked and not charged
       parameters: [{ $ref: "#/components/parameters/Domain" }]
       responses:
         "200": { description: "Allowed, perhaps with X-Tidegate-Ticket and X-Tidegate-Tags" }
@@ -129,6 +130,7 @@ paths:
     post:
       tags: [Decisions]
       summary: The same with the client's own method and body, for rules that read the body
+      description: *nginx_call
       parameters: [{ $ref: "#/components/parameters/Domain" }]
       responses:
         "200": { description: "Allowed, with X-Accel-Redirect" }
@@ -196,7 +198,7 @@ paths:
       summary: Show a client's counters and bans; with no attribute, those that everybody shares
       security: *token
       requestBody: { $ref: "#/components/requestBodies/Client" }
-      responses: &standing
+      responses:
         "200": { $ref: "#/components/responses/Standing" }
         default: { $ref: "#/components/responses/Error" }
   /v1/reset:
@@ -204,8 +206,22 @@ paths:
       tags: [Admin]
       summary: Clear a client's counters and lift its bans. The answer is how they stood before
       security: *token
-      requestBody: { $ref: "#/components/requestBodies/Client" }
-      responses: *standing
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, attributes: { user: ada } }
+            schema:
+              type: object
+              required: [domain]
+              additionalProperties: false
+              properties:
+                domain: { type: string }
+                attributes: *named
+                rule: { type: [string, "null"], description: "Only this rule, with its budgets. With none, every rule but no budget" }
+      responses:
+        "200": { $ref: "#/components/responses/Standing" }
+        default: { $ref: "#/components/responses/Error" }
   /v1/block:
     post:
       tags: [Admin]
@@ -232,7 +248,11 @@ paths:
               schema:
                 type: object
                 additionalProperties: false
-                properties: { domain: { type: string }, key: { type: string }, ends_in: *whole_or_null }
+                properties:
+                  domain: { type: string }
+                  key: { type: string }
+                  ends_in: *whole_or_null
+                  widened: { type: boolean, description: An IPv6 address was taken for its network }
         default: { $ref: "#/components/responses/Error" }
   /v1/unblock:
     post:
@@ -259,18 +279,7 @@ paths:
                 additionalProperties: false
                 properties:
                   next: *text_or_null
-                  bans:
-                    type: array
-                    items:
-                      type: object
-                      additionalProperties: false
-                      properties:
-                        id: { type: string }
-                        kind: { enum: [ban, shadow, block] }
-                        domain: { type: string }
-                        rule: *text_or_null
-                        key: { type: string }
-                        ends_in: { type: [integer, "null"], description: "Seconds, or null for never" }
+                  bans: &bans { type: array, items: { $ref: "#/components/schemas/Ban" } }
         default: { $ref: "#/components/responses/Error" }
   /v1/lift:
     post:
@@ -430,6 +439,9 @@ components:
               domain: { type: string }
               blocked: { type: boolean }
               counters: { type: array, items: { $ref: "#/components/schemas/Counter" } }
+              kept: { description: The budgets that a reset left alone, type: array, items: { $ref: "#/components/schemas/Counter" } }
+              lifted: { description: The bans under longer keys that a reset lifted, allOf: [*bans] }
+              standing: { description: The client's bans that a reset left standing, allOf: [*bans] }
               incomplete:
                 description: The rules whose keys need further attributes
                 type: array
@@ -514,3 +526,14 @@ components:
         banned: { type: boolean }
         ban_ends_in: *whole_or_null
         fits: { type: boolean, description: "In an explanation: whether the request would fit" }
+    Ban:
+      type: object
+      additionalProperties: false
+      properties:
+        id: { type: string }
+        kind: { enum: [ban, shadow, block] }
+        domain: { type: string }
+        rule: *text_or_null
+        key: { type: string }
+        ends_in: { type: [integer, "null"], description: "Seconds, or null for never" }
+        needs_previous_secret: { type: boolean, description: It holds only while TIDEGATE_PREVIOUS_SECRET is set }

@@ -59,7 +59,7 @@ impl RedisStore {
                         tracing::warn!(
                             address = %node,
                             policy,
-                            "when it is full this Redis evicts keys, which drops budgets and bans; set `maxmemory-policy noeviction`"
+                            "when it is full this Redis evicts keys, which drops counts and bans; set `maxmemory-policy noeviction`"
                         );
                     }
                 }
