@@ -40,7 +40,7 @@ pub struct Envelope {
     pub ticket: Option<String>,
     /// If not, the ticket waits for a verification, or is of use only if the message fails.
     pub settles_when_sent: bool,
-    /// Those of the send, where budgets may need them.
+    /// Those of the send, where budgets may need them. It is empty if they were too long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub attributes: Option<Vec<(String, String)>>,
 }

@@ -28,6 +28,8 @@ pub struct Registration {
     pub names: Arc<CounterNames>,
     /// If not, the store was away, and may know these counters by other names.
     pub is_confirmed: bool,
+    /// As [`Edit::lowered_rates`].
+    lowered_rates: Arc<[(String, Algorithm)]>,
 }
 
 impl CounterRegistry {
@@ -53,11 +55,15 @@ impl CounterRegistry {
         }
         let mut lowered: Vec<_> = local.iter().chain(&recorded).flat_map(|edit| edit.lowered_rates.clone()).collect();
         lowered.dedup();
-        if !lowered.is_empty() {
-            tokio::spawn(extend_rates(self.stores.clone(), prefix(policy), lowered));
-        }
         let names = recorded.or(local).unwrap_or_else(|| CounterNames::default().edit(policy, SystemClock.now())).names;
-        Registration { names: names.into(), is_confirmed }
+        Registration { names: names.into(), is_confirmed, lowered_rates: lowered.into() }
+    }
+
+    /// Called once the policy is in force, when this instance sets no more expiries by the old rates.
+    pub fn extend_lowered_rates(&self, policy: &Policy, registration: &Registration) {
+        if !registration.lowered_rates.is_empty() {
+            tokio::spawn(extend_rates(self.stores.clone(), prefix(policy), registration.lowered_rates.clone()));
+        }
     }
 
     /// Puts a record back if the store has lost it.
@@ -111,7 +117,7 @@ impl CounterRegistry {
 }
 
 /// Has each key of these rates stored again, so that it expires only when the lower rate has drained it.
-async fn extend_rates(stores: Vec<Arc<dyn Upkeep>>, prefix: String, rates: Vec<(String, Algorithm)>) {
+async fn extend_rates(stores: Vec<Arc<dyn Upkeep>>, prefix: String, rates: Arc<[(String, Algorithm)]>) {
     let prefix = if let [(stem, _)] = &*rates { stem } else { &prefix };
     let rewrite = |key: Key| {
         let (_, algorithm) = rates.iter().find(|(stem, _)| stem == key.stem()).filter(|_| key.is_counter())?;

@@ -178,6 +178,9 @@ impl Policies {
         self.trees.replace(catalogue.forest);
         for entry in &loaded {
             self.announce(entry);
+            if let Content::Policy { domain, registration, .. } = &entry.content {
+                self.registry.extend_lowered_rates(&domain.policy, registration);
+            }
         }
         self.in_force = next;
         errors

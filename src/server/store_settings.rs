@@ -63,7 +63,7 @@ pub struct StoreSettings {
     #[arg(long, env = "TIDEGATE_KEY_PREFIX", value_name = "TEXT", default_value = "tg:", value_parser = key_prefix)]
     pub key_prefix: String,
 
-    /// The most counters kept in this process, by the memory store or while Redis is down
+    /// The most counters kept by the memory store. While Redis is down, up to a quarter as many
     #[arg(long, env = "TIDEGATE_MAX_KEYS", value_name = "N", default_value = "1000000")]
     pub max_keys: NonZeroUsize,
 

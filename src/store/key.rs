@@ -176,6 +176,11 @@ impl Key {
         Self::own(&format!("secret-of:{:016x}", self.identity()), self.shard())
     }
 
+    /// The key that briefly records a change to this one, so that it is not made twice.
+    pub(super) fn replacement_record(&self) -> Self {
+        Self::own(&format!("replaced:{:016x}", self.identity()), self.shard())
+    }
+
     /// The key whose name is the one that [`Self::write_to`] gives.
     pub(super) fn in_window(&self, window: Option<Window>) -> Self {
         let mut name = Vec::new();

@@ -98,6 +98,8 @@ fn alerts_outlive_sigterm_under_the_documented_acl() {
         let stored = String::from_utf8_lossy(&stored);
         assert_eq!(stored.matches("has reached").count(), 3);
         assert!(["secret-hook", "+86", "*8765"].iter().all(|private| !stored.contains(private)), "{stored}");
+        // A full Redis still gives them up.
+        redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
     });
     assert!(!redis.keys().concat().contains("#alerts:"));
 }

@@ -231,7 +231,7 @@ fn a_full_redis_serves_reads_and_what_frees_memory() {
     assert_eq!(used(&second, "a"), 0);
     second.ask("reset quickstart user=banned");
     second.ask("unblock quickstart ip=203.0.113.9");
-    assert_eq!(first.ask("bans")["bans"], json!([]));
+    assert_eq!(second.ask("bans")["bans"], json!([]));
 }
 
 #[test]

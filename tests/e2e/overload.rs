@@ -50,7 +50,10 @@ fn flood(
         let connect = async |_| {
             let socket = tokio::net::TcpStream::connect(("127.0.0.1", instance.grpc)).await.unwrap();
             socket.set_nodelay(true).unwrap();
-            let (connection, driver) = h2::client::handshake(socket).await.unwrap();
+            // The library hangs up on more unread small frames than its window would explain.
+            let mut builder = h2::client::Builder::new();
+            let (connection, driver) =
+                builder.initial_connection_window_size(16 << 20).handshake(socket).await.unwrap();
             tokio::spawn(driver);
             connection
         };
@@ -82,7 +85,7 @@ fn assert_limits_hold(admitted: &[usize]) {
 
 #[test]
 fn late_decisions_get_no_second_allowance() {
-    let (in_turn, in_runs): (fn(usize) -> usize, fn(usize) -> usize) = (|call| call % 40, |call| call / 250);
+    let [in_turn, in_runs]: [fn(usize) -> usize; 2] = [|call| call % 40, |call| call / 250];
     // Redis's round trip, the calls in flight and their deadline: some are late, all are, and some get no turn.
     for (round_trip, in_flight, deadline) in [(4, 100, "20m"), (50, 100, "20m"), (50, 4000, "400m")] {
         for user_of in [in_turn, in_runs] {

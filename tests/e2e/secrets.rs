@@ -125,3 +125,21 @@ fn serve_needs_the_variables_that_validate_does_not() {
     let served = run(&["serve", "--config", "sms.yaml"]);
     assert!(String::from_utf8(served.stderr).unwrap().contains(": error: the variable TURNSTILE_SECRET is not set"));
 }
+
+#[test]
+fn instances_whose_secrets_are_the_other_way_round_share_a_count() {
+    let redis = Redis::start();
+    for limit in ["{ fixed: 5/10y }", "{ sliding: 5/day }", "{ budget: 5/10y }"] {
+        let policy = by_email().replace("{ sliding: 1/hour }", limit);
+        let instances = [[SECRET, NEW_SECRET], [NEW_SECRET, SECRET]]
+            .map(|[new, old]| with_secrets(&policy, &redis.url(), new, old));
+        // Each cost differs from the last, so that no refusal is repeated from memory.
+        let statuses =
+            [1, 1, 1, 1, 1, 1, 2, 3, 4, 5].into_iter().zip(instances.iter().cycle()).map(|(cost, instance)| {
+                instance
+                    .post_check(&json!({ "domain": "quickstart", "attributes": { "user": "ada" }, "cost": cost }))
+                    .status()
+            });
+        assert_eq!(statuses.collect::<Vec<_>>(), [[200; 5], [429; 5]].concat(), "{limit}");
+    }
+}

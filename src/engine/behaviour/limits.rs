@@ -140,7 +140,7 @@ on_every_store! {
         assert_eq!(rig.spend("user=a size=30", Cost::of(2)).await.remaining, [98, 93, 70]);
         assert_eq!(rig.ask("user=a").await.remaining, [97, 86, 69]);
         assert_eq!(rig.spend("user=a size=0", Cost::of(0)).await.remaining, [97, 79, 69]);
-        for size in ["-1", "1.5", "1e3", "many", "1000000000000001", "99999999999999999999999"] {
+        for size in ["-1", "1.5", "1000e-3", "many", "1000000000000001", "99999999999999999999999"] {
             assert_eq!(rig.ask(&format!("user=a size={size}")).await, "invalid r", "{size}");
         }
         assert_eq!(rig.spend("user=a", Cost::of(MAX_COUNT + 1)).await, "invalid");

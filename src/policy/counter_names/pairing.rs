@@ -36,7 +36,8 @@ impl<'n> Name<'n> {
 }
 
 /// For each declared name, the index of the entry that it continues. Likeness is tried from the closest
-/// to the loosest, and pairs only a limit and an entry that have no rival at that likeness.
+/// to the loosest, and pairs only a limit and an entry that have no rival at that likeness. Removed limits
+/// come last, unless one has the same name.
 pub fn pair_up(declared: &[&str], old: &[&Entry]) -> Vec<Option<usize>> {
     type Likeness = for<'n> fn(&'n str, Name<'n>) -> (&'n str, bool);
     let same_name: Likeness = |declared, _| (declared, false);
@@ -44,7 +45,8 @@ pub fn pair_up(declared: &[&str], old: &[&Entry]) -> Vec<Option<usize>> {
         [|_, name| (name.action, name.is_shadow), |_, name| (name.action, false), |_, _| ("", false)];
 
     let (mut matches, mut is_taken) = (vec![None; declared.len()], vec![false; old.len()]);
-    for (likeness, takes_retired) in [(same_name, true)].into_iter().chain(looser.map(|likeness| (likeness, false))) {
+    let loosely = |takes_retired| looser.map(|likeness| (likeness, takes_retired));
+    for (likeness, takes_retired) in [(same_name, true)].into_iter().chain(loosely(false)).chain(loosely(true)) {
         let class = |declared| {
             let name = Name::of(declared);
             (name.rule, name.measure, likeness(declared, name))

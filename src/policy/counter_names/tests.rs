@@ -78,7 +78,8 @@ fn limits_side_by_side_keep_separate_counters() {
 fn an_ambiguous_limit_starts_afresh_and_a_removed_one_can_come_back() {
     let two = "{ fixed: 3/day, action: tag }, { fixed: 9/day, action: ban, for: 1h }";
     assert_eq!(after(&[two, "{ fixed: 9/day }"]), (vec!["fixed.1d".into()], vec![Reason::Ambiguous]));
-    let versions = ["{ budget: 9/day }", "{ budget: 9/day, cost: 2 }", "{ fixed: 1/s }", "{ budget: 9/day, cost: 2 }"];
+    let versions =
+        ["{ budget: 9/day }", "{ budget: 9/day, cost: 2 }", "{ fixed: 1/s }", "{ budget: 9/day, action: tag }"];
     assert_eq!(after(&versions), (vec!["budget.1d".into()], vec![]));
 }
 

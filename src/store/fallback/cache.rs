@@ -72,13 +72,15 @@ pub struct Observed<'o> {
 impl Cache {
     /// `instances` overrides the number that Redis tells.
     pub fn new(max_keys: NonZeroUsize, instances: Option<NonZeroU32>, clock: Arc<dyn Clock>) -> Arc<Self> {
+        // A local counter takes several times the memory of one in the memory store.
+        let max_local = max_keys.get().div_ceil(4);
         let tables = Tables {
             snapshots: Snapshots::default(),
             marks: Table::new(MAX_MARKS, || {}),
-            local_counters: Table::new(max_keys.get(), report_eviction),
+            local_counters: Table::new(max_local, report_eviction),
             local_marks: Table::new(MAX_MARKS, report_eviction),
-            tickets: Table::new(max_keys.get().div_ceil(4), report_eviction),
-            notes: Table::new(max_keys.get().div_ceil(4), report_eviction),
+            tickets: Table::new(max_local, report_eviction),
+            notes: Table::new(max_local, report_eviction),
             events: Vec::new(),
         };
         Arc::new(Self {
@@ -187,6 +189,12 @@ impl Tables {
         if self.events.len() < room {
             self.events.push(event);
         }
+    }
+
+    /// Puts back events that could not be sent, ahead of those that have come since.
+    pub fn publish_again(&mut self, events: Vec<Event>) {
+        self.events.splice(..0, events);
+        self.events.truncate(MAX_EVENTS);
     }
 
     fn observe_mark(&mut self, key: &Key, mark: &Mark, now: Time) {

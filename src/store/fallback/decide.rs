@@ -79,7 +79,7 @@ impl Cache {
                 opened.count(charge, &reading, passed);
             }
             *slot = Some(opened.reading(charge, reading, plan.max_delay, instances)?);
-            self.keep(charge, opened.local, tables, now);
+            self.is_ahead.fetch_or(opened.local.keep_in(&mut tables.local_counters, instances, now), Relaxed);
         }
         for (key, mark) in plan.marks.iter().zip(&marks) {
             if let Some(record) = mark.record() {
@@ -162,15 +162,6 @@ impl Cache {
         let with_those_in_flight = known.needs(charge.cost).saturating_mul(self.in_flight.count(&charge.key) + 1);
         known.fits(charge.cost)
             && (used.saturating_mul(SMALL_FRACTION) < capacity || with_those_in_flight <= known.remaining())
-    }
-
-    fn keep(&self, charge: &Charge, local: LocalCounter, tables: &mut Tables, now: Time) {
-        if !local.is_settled(self.instances(), now) {
-            let is_full = local.open(self.instances(), now).is_ok_and(|counts| counts.estimate.remaining() == 0);
-            let expires = local.expires(now);
-            tables.local_counters.write(charge.key.name().as_bytes(), local, expires, is_full, now);
-            self.is_ahead.store(true, Relaxed);
-        }
     }
 }
 

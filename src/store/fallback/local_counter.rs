@@ -1,11 +1,14 @@
 //! One counter that this instance has charged without Redis.
 
-use std::num::NonZeroU32;
+use std::{num::NonZeroU32, time::Duration};
 
 use crate::{
     limit::{Algorithm, Counter, Malformed, State, Time},
-    store::{Charge, Effect, Key, OnStoreError},
+    store::{Charge, Effect, Key, OnStoreError, table::Table},
 };
+
+/// After an outage of this length, a write-back may be incomplete or made twice.
+pub const LONGEST_OUTAGE: Duration = Duration::from_hours(7 * 24);
 
 pub struct LocalCounter {
     key: Key,
@@ -34,12 +37,12 @@ pub struct Counts {
 }
 
 impl LocalCounter {
-    pub fn new(charge: &Charge, base: State, now: Time) -> Self {
+    pub fn new(charge: &Charge, base: (State, Time), now: Time) -> Self {
         Self {
             key: charge.key.clone(),
             algorithm: charge.algorithm.clone(),
             vital: charge.vital,
-            base: (base, Time(0)),
+            base,
             sent: State::new(),
             unsent: State::new(),
             cleared: false,
@@ -102,8 +105,7 @@ impl LocalCounter {
 
     /// Whether it holds nothing that Redis lacks.
     pub fn is_settled(&self, instances: NonZeroU32, now: Time) -> bool {
-        let is_empty = |counts: Counts| counts.unsent.used() == 0;
-        !self.cleared && self.sent.is_empty() && self.open(instances, now).ok().is_none_or(is_empty)
+        self.open(instances, now).ok().is_none_or(|counts| self.has_nothing_new(&counts))
     }
 
     /// The charges that give Redis what it lacks, and the time after which they no longer count.
@@ -119,7 +121,7 @@ impl LocalCounter {
         let clear = std::mem::take(&mut self.cleared).then(|| charge(Effect::Clear, 0));
         let charges: Vec<_> =
             clear.into_iter().chain(unsent.costs().into_iter().map(|cost| charge(Effect::Add, cost))).collect();
-        let expires = if unsent.used() > 0 { unsent.snapshot().expires } else { self.expires(now) };
+        let expires = if unsent.used() > 0 { unsent.snapshot().expires } else { self.end_of_clearing(now) };
         (!charges.is_empty()).then(|| {
             self.sent = std::mem::take(&mut self.unsent);
             (charges, expires)
@@ -131,8 +133,25 @@ impl LocalCounter {
         self.sent.clear();
     }
 
-    /// A fixed window's counter ends with its window. Any other stays until it is settled.
-    pub fn expires(&self, now: Time) -> Time {
-        self.algorithm.window(now).map_or(Time::NEVER, |window| window.end)
+    /// Puts it in the table, unless it is settled, and tells whether it did.
+    pub fn keep_in(self, table: &mut Table<Self>, instances: NonZeroU32, now: Time) -> bool {
+        let Some(Counts { estimate, unsent, .. }) =
+            self.open(instances, now).ok().filter(|counts| !self.has_nothing_new(counts))
+        else {
+            return false;
+        };
+        let counted_until = estimate.snapshot().expires.max(unsent.snapshot().expires);
+        let expires = if self.cleared { counted_until.max(self.end_of_clearing(now)) } else { counted_until };
+        table.write(self.key.clone().name().as_bytes(), self, expires, estimate.remaining() == 0, now);
+        true
+    }
+
+    fn has_nothing_new(&self, counts: &Counts) -> bool {
+        !self.cleared && self.sent.is_empty() && counts.unsent.used() == 0
+    }
+
+    /// Until when it is worth telling Redis that the counter was emptied.
+    fn end_of_clearing(&self, now: Time) -> Time {
+        self.algorithm.window(now).map_or(now + LONGEST_OUTAGE, |window| window.end)
     }
 }

@@ -61,16 +61,18 @@ impl Snapshots {
             return self.observe_budget(charge, counter);
         }
         let (name, now, used) = (charge.key.name().as_bytes(), counter.now(), counter.used());
+        let known = self.counters.get_mut(name, now).map(|known| known.seen);
+        // Replies on different connections come in any order.
+        if known.is_some_and(|seen| seen > now) {
+            return;
+        }
         if used == 0 || used.saturating_mul(SMALL_FRACTION) < charge.algorithm.capacity() {
-            self.counters.take(name, now);
+            known.and_then(|_| self.counters.take(name, now));
         } else if !charge.vital && matches!(charge.on_store_error, OnStoreError::Local | OnStoreError::Allow) {
-            // Another worker may have seen a later count.
-            if self.counters.read(name, now).is_none_or(|known| known.seen <= now) {
-                let Record { state, expires } = counter.snapshot();
-                let snapshot =
-                    Snapshot { algorithm: charge.algorithm.clone(), shard: charge.key.shard(), state, seen: now };
-                self.counters.write(name, snapshot, expires, counter.remaining() == 0, now);
-            }
+            let Record { state, expires } = counter.snapshot();
+            let snapshot =
+                Snapshot { algorithm: charge.algorithm.clone(), shard: charge.key.shard(), state, seen: now };
+            self.counters.write(name, snapshot, expires, counter.remaining() == 0, now);
         }
     }
 
@@ -94,12 +96,12 @@ impl Snapshots {
         }
     }
 
-    /// The state that was last seen. It is empty if there is none.
-    pub fn state(&mut self, charge: &Charge, now: Time) -> State {
+    /// The state that was last seen, and when. It is empty if there is none.
+    pub fn state(&mut self, charge: &Charge, now: Time) -> (State, Time) {
         let mut state_of = |key: &Key| {
             let name = key.name().as_bytes();
-            let budget = self.budgets.read(name, now).map(|budget| State::from_slice(&[budget.spent]));
-            budget.or_else(|| Some(self.counters.read(name, now)?.state.clone()))
+            let budget = self.budgets.read(name, now).map(|budget| (State::from_slice(&[budget.spent]), budget.seen));
+            budget.or_else(|| self.counters.read(name, now).map(|counter| (counter.state.clone(), counter.seen)))
         };
         state_of(&charge.key).or_else(|| state_of(charge.key.previous()?)).unwrap_or_default()
     }
@@ -162,4 +164,19 @@ impl Budget {
 fn read(name: &[u8], shard: usize, algorithm: &Algorithm) -> Charge {
     let key = Key::stored(String::from_utf8_lossy(name).into(), shard);
     Charge::new(key, algorithm.clone(), 0).off_path(Place::Home)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_reply_does_not_replace_a_newer_one() {
+        let algorithm = Algorithm::Sliding { limit: 100, period: Duration::from_hours(1) };
+        let (charge, mut snapshots) = (Charge::new(Key::own("k", 0), algorithm.clone(), 1), Snapshots::default());
+        for (state, seen) in [(&[1, 90][..], 20), (&[1, 50], 10), (&[], 10)] {
+            snapshots.observe(&charge, &Counter::open(&algorithm, state, Time(seen)).unwrap());
+            assert_eq!(snapshots.state(&charge, Time(30)), (State::from_slice(&[1, 90]), Time(20)));
+        }
+    }
 }

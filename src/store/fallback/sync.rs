@@ -85,7 +85,7 @@ impl CacheSync {
         let heard = self.redis.heartbeat(&mut self.position, &own).await;
         let (tables, now) = (&mut *self.cache.tables.lock(), self.cache.now());
         let Heartbeat { instances, events, has_missed_events, has_lost_data } =
-            heard.inspect_err(|_| drop(tables.events.splice(..0, own)))?;
+            heard.inspect_err(|_| tables.publish_again(own))?;
 
         self.cache.counted_instances.store(instances, Relaxed);
         metrics::gauge!("tidegate_instances", "store" => self.store_name).set(self.cache.instances().get());

@@ -28,12 +28,13 @@ impl Cache {
         };
         let Renewal { lifetime, slots } = terms(&receipts);
         for (key, amount, _) in slots {
-            if let Some(local) = tables.local_counters.get_mut(key.name().as_bytes(), now)
+            if let Some(mut local) = tables.local_counters.take(key.name().as_bytes(), now)
                 && let Ok(mut counts) = local.open(self.instances(), now)
             {
                 counts.unsent.refund(amount, receipts.renewed);
                 counts.unsent.charge(amount);
                 local.set_unsent(&counts.unsent);
+                local.keep_in(&mut tables.local_counters, self.instances(), now);
             }
         }
         tables.tickets.write(

@@ -3,22 +3,18 @@
 //! A reply can be lost, so a batch may be sent twice. It is therefore guarded by a counter of its own
 //! that has room for one: Redis refuses the second copy.
 
-use std::{
-    collections::BTreeMap,
-    sync::atomic::Ordering::Relaxed,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed, time::Instant};
 
 use futures_util::future::join_all;
 
-use super::cache::Cache;
+use super::{cache::Cache, local_counter::LONGEST_OUTAGE};
 use crate::{
     limit::{Algorithm, Time},
     store::{Charge, Effect, Key, Mode, Place, Plan, RedisStore, Store, StoreError, patience},
 };
 
 /// A guard is removed once its batch is confirmed. Until then it must outlast any outage.
-const ONCE: Algorithm = Algorithm::Sliding { limit: 1, period: Duration::from_hours(7 * 24) };
+const ONCE: Algorithm = Algorithm::Sliding { limit: 1, period: LONGEST_OUTAGE };
 /// These keep a call to a few milliseconds, and a round's hold on the cache to a few more.
 const MAX_CHARGES_IN_A_BATCH: usize = 512;
 const MAX_COUNTERS_IN_A_ROUND: usize = 4096;

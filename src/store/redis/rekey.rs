@@ -14,7 +14,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{RedisStore, replace::Expiring, values};
 use crate::{
     limit::{Algorithm, Counter, Malformed, Mark, Record, Time, Wait},
-    store::{Ban, Call, Charge, Key, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError, fallback::Event},
+    store::{
+        Ban, Call, Charge, Key, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError, Upkeep, fallback::Event,
+    },
 };
 
 /// How long a ban's strikes are kept where the plan does not tell. Keeping them too long changes no verdict.
@@ -41,11 +43,12 @@ impl Rekeying {
             Some(key) => self.redis.get(key, deadline).await?,
             None => None,
         };
+        let open = |value: Option<&[u8]>| Counter::open(algorithm, &values::counter_state(algorithm, value)?, now);
+        let old = old.filter(|old| open(Some(old)).is_ok_and(|counter| counter.used() > 0));
         if old.is_none() && charge.previous_fingerprint.is_none() {
             return Ok(());
         }
 
-        let open = |value: Option<&[u8]>| Counter::open(algorithm, &values::counter_state(algorithm, value)?, now);
         let merge = |found: Option<&[u8]>| {
             let mut counter = open(found)?;
             counter.merge(&open(old.as_deref())?, 1);
@@ -55,9 +58,19 @@ impl Rekeying {
             Ok(counter.record().map(|record| stored(algorithm, &record)))
         };
         self.redis.update(&in_window(&charge.key), old.as_deref().map(xxh3_64), deadline, merge).await?;
-        if let (Some(key), Some(previous), Some(_)) = (&old_key, charge.key.previous(), old) {
-            self.remove(key, Event::Cleared { key: previous.name().into(), at: now.0 }, deadline).await?;
+        let (Some(old_key), Some(previous), Some(_)) = (&old_key, charge.key.previous(), old) else {
+            return Ok(());
+        };
+        // Instances whose secrets are the other way round may move the same value back.
+        self.redis.on_key::<()>("DEL", &old_key.replacement_record(), &[], deadline).await?;
+        if charge.is_budget() {
+            // A budget that is missing would be taken for lost, and put back.
+            let empty = || open(None).map(|counter| Some(stored(algorithm, &counter.snapshot())));
+            self.redis.update(old_key, None, deadline, |_| empty()).await?;
+        } else {
+            self.redis.on_key::<()>("DEL", old_key, &[], deadline).await?;
         }
+        self.redis.announce(Event::Cleared { key: previous.name().into(), at: now.0 });
         Ok(())
     }
 
@@ -76,14 +89,7 @@ impl Rekeying {
         let lifetime = |ban: &Ban| ban.terms.as_ref().map_or(DEFAULT_STRIKE_LIFETIME, |terms| terms.forget_after);
         let expires = old.expires + bans.map(lifetime).max().unwrap_or_default();
         self.redis.merge_mark(key, &Record { expires, ..old }, deadline).await?;
-        self.remove(old_key, Event::Lifted { key: old_key.name().into() }, deadline).await
-    }
-
-    /// The event keeps every instance from putting the key back, or refusing by it.
-    async fn remove(&self, key: &Key, event: Event, deadline: Instant) -> Result<(), StoreError> {
-        self.redis.on_key::<()>("DEL", key, &[], deadline).await?;
-        self.redis.announce(event);
-        Ok(())
+        self.redis.remove_mark(old_key).await.map(drop)
     }
 
     /// A digest does not tell which secret made it, so a key beside each ban does.

@@ -34,7 +34,7 @@ impl RedisStore {
         once: Option<u64>,
         deadline: Instant,
     ) -> Result<bool, StoreError> {
-        let record = once.map(|_| Key::own(&format!("replaced:{:016x}", key.identity()), key.shard()));
+        let record = once.map(|_| key.replacement_record());
         let keys: Vec<_> = std::iter::once(key.clone()).chain(record).collect();
         // As in the scripts, a key outlives its use by a second.
         let expiry = if *expires >= Time::NEVER { 0 } else { expires.0 / 1000 + 1000 };
