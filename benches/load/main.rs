@@ -45,6 +45,10 @@ struct Options {
     #[arg(long, value_name = "NAME=ADDR", value_parser = peer)]
     peer: Vec<(String, SocketAddr)>,
 
+    /// Another build's binary, to run beside this one
+    #[arg(long, value_name = "PROGRAM")]
+    baseline: Option<PathBuf>,
+
     /// The peers' Redis, for Tidegate too. Without it, one is started
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
@@ -54,7 +58,7 @@ struct Options {
     redis_program: String,
 
     /// In place of the workloads
-    #[arg(long, conflicts_with_all = ["peer", "redis", "cluster", "workload"])]
+    #[arg(long, conflicts_with_all = ["peer", "baseline", "redis", "cluster", "workload"])]
     scenario: Option<Scenario>,
 
     /// Also on a Redis Cluster of three shards
@@ -134,6 +138,9 @@ fn compare(workload: Workload, options: &Options) -> Vec<(String, f64)> {
     targets.extend([Target::in_memory(policy), Target::on_redis(policy, &redis)]);
     targets
         .extend(options.cluster.then(|| Target::on_cluster(policy, Cluster::launch(&options.redis_program, 3, false))));
+    if let Some(program) = &options.baseline {
+        targets.extend(["memory", &redis].map(|store| Target::baseline(program, policy, store)));
+    }
     if !matches!(workload, Workload::Sms) {
         targets.extend(["memory", &redis].into_iter().flat_map(|store| yardsticks(Some(store))));
         let redis_urls = || options.redis.iter().cloned().collect();

@@ -1,8 +1,9 @@
 //! A server under load, and what it uses of the machine.
 
 use std::{
-    env,
+    env, fs,
     net::{Ipv4Addr, SocketAddr},
+    path::Path,
     process::Command,
 };
 
@@ -10,10 +11,11 @@ use procfs::{
     net::TcpState,
     process::{self, FDTarget},
 };
+use tempfile::NamedTempFile;
 
 use crate::{
     generator::{Load, Source},
-    rig::tidegate::Tidegate,
+    rig::tidegate::{SECRET, Tidegate},
     run::Entrant,
     support::{
         cluster::Cluster,
@@ -62,6 +64,26 @@ impl Target {
         Self::tidegate("Tidegate on Redis", policy, url, vec![url.into()])
     }
 
+    /// Another build of Tidegate, with the same flags and keys of its own.
+    pub fn baseline(program: &Path, policy: &str, store: &str) -> Self {
+        let (file, [grpc, http, admin]) = (NamedTempFile::new().unwrap(), [(); 3].map(|()| free_port()));
+        fs::write(&file, policy).unwrap();
+        let mut command = Command::new(program);
+        command.args(["serve", "--store", store, "--max-connection-age", "1h", "--key-prefix", "bl:"]);
+        for (flag, port) in [("--grpc", grpc), ("--http", http), ("--admin", admin)] {
+            command.args([flag, &local(port).to_string()]);
+        }
+        command.env("TIDEGATE_CONFIG", file.path()).env("TIDEGATE_SECRET", SECRET).env("TURNSTILE_SECRET", "unused");
+        let process = Process::start(&mut command, admin);
+        // A policy whose file is gone stays in force.
+        let (name, redis_urls) = if store == "memory" {
+            ("Baseline in memory", Vec::new())
+        } else {
+            ("Baseline on Redis", vec![store.into()])
+        };
+        Self { _started: (Some(process), Vec::new()), ..Self::running(name, local(grpc), redis_urls) }
+    }
+
     pub fn on_cluster(policy: &str, cluster: Cluster) -> Self {
         let urls = cluster.nodes.iter().map(Redis::url).collect();
         let target = Self::tidegate("Tidegate on three shards", policy, &cluster.url(), urls);
@@ -70,9 +92,8 @@ impl Target {
 
     /// The load does not connect again, so its connections must outlast the longest run.
     fn tidegate(name: &str, policy: &str, store: &str, redis_urls: Vec<String>) -> Self {
-        let tidegate = Tidegate::start(policy, |command| {
-            command.args(["--store", store, "--max-connection-age", "1h"]).env("TIDEGATE_SECRET", "only for benchmarks")
-        });
+        let tidegate =
+            Tidegate::start(policy, |command| command.args(["--store", store, "--max-connection-age", "1h"]));
         let running = Self::running(name, local(tidegate.grpc), redis_urls);
         Self { tidegate: Some(tidegate), ..running }
     }

@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::POLICY;
 use crate::{
     generator::{Load, in_turn, percentile},
+    rig::{flood::Flood, per_user, tidegate::Tidegate},
     run::shown,
-    support::redis::Redis,
+    support::{redis::Redis, relay::Relay},
     target::Target,
     workload::{Workload, message},
 };
@@ -44,5 +45,25 @@ pub fn overload(redis: &Redis) {
     let capacity = report(closed);
     for _ in 0..2 {
         report(Load { in_flight: 2000, pace: Some(2 * capacity), ..closed });
+    }
+}
+
+/// One worker, 200 users with a limit of 100 each, and three times as many calls as fit.
+pub fn late(redis: &Redis) {
+    println!(
+        "| Round trip to Redis | In flight | Deadline | Late decisions | Failed calls | Admitted | Most for one key |"
+    );
+    println!("|--:|--:|--:|--:|--:|--:|--:|");
+    for (round_trip_ms, in_flight, deadline) in [(0, 1000, "20m"), (50, 1000, "20m"), (50, 20_000, "30S")] {
+        redis.query::<()>(&["FLUSHALL"]);
+        let relay = Relay::start(redis.port, Duration::from_millis(round_trip_ms), b"");
+        let url = if round_trip_ms == 0 { redis.url() } else { relay.url() };
+        let tidegate = Tidegate::with_flags(&per_user("{ fixed: 100/10y }"), &["--store", &url, "--workers", "1"]);
+        let (admitted, failed) =
+            Flood { calls: 60_000, in_flight, deadline, user_of: |call| call % 200 }.run(tidegate.grpc);
+        let errors = |cause| tidegate.metric(&format!("tidegate_store_errors_total{{cause=\"{cause}\"}}"));
+        let late: u64 = ["timeout", "overloaded"].into_iter().filter_map(errors).sum();
+        let (total, most) = (admitted.iter().sum::<usize>(), admitted.iter().max().unwrap());
+        println!("| {round_trip_ms} ms | {in_flight} | {deadline} | {late} | {failed} | {total} | {most} |");
     }
 }

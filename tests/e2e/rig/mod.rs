@@ -4,6 +4,7 @@ pub mod app;
 pub mod browser;
 pub mod captcha;
 pub mod certificates;
+pub mod flood;
 pub mod grpc;
 pub mod http;
 pub mod ledger;
