@@ -76,26 +76,22 @@ impl Admin {
 
     /// An IPv6 address with no length also ends a block of that address alone.
     pub(super) async fn unblock(&self, Subject { domain, attributes }: &Subject) -> Result<Value, AdminError> {
-        let digester = &self.engine.digester;
-        let Client { shown, is_widened, .. } = self.client(domain, attributes, digester)?;
-        let mut alone = attributes.clone();
-        alone
-            .iter_mut()
-            .filter(|(_, value)| is_widened && value.parse::<Ipv6Addr>().is_ok())
-            .for_each(|(_, value)| value.push_str("/128"));
-        let mut targets = Vec::new();
-        for digester in std::iter::once(digester).chain(digester.previous()) {
-            for named in [attributes, &alone] {
-                targets.push(self.client(domain, named, digester)?.target);
+        let (digester, mut alone) = (&self.engine.digester, attributes.clone());
+        alone.entry("ip".into()).and_modify(|ip| ip.extend(ip.parse::<Ipv6Addr>().map(|_| "/128")));
+        for named in [attributes, &alone] {
+            let Client { target, shown, .. } = self.client(domain, named, digester)?;
+            let previous = digester.previous().map(|previous| self.client(domain, named, previous)).transpose()?;
+            let is_it =
+                |other: &Target| *other == target || previous.as_ref().is_some_and(|client| *other == client.target);
+            if self.orders.withdraw(|_, order| order.domain == *domain && is_it(&order.target)).await? {
+                tracing::warn!(domain, key = shown, "an operator has unblocked a client");
+                return Ok(json!({ "domain": domain, "key": shown }));
             }
         }
-        if !self.orders.withdraw(|_, order| order.domain == *domain && targets.contains(&order.target)).await? {
-            return Err(AdminError::NotFound(format!(
-                "no operator has blocked exactly {shown}; `bans` lists the blocks, and `reset` lifts a ban"
-            )));
-        }
-        tracing::warn!(domain, key = shown, "an operator has unblocked a client");
-        Ok(json!({ "domain": domain, "key": shown }))
+        let shown = self.client(domain, attributes, digester)?.shown;
+        Err(AdminError::NotFound(format!(
+            "no operator has blocked exactly {shown}; `bans` lists the blocks, and `reset` lifts a ban"
+        )))
     }
 
     /// Ends a ban or a block by its id in the list.

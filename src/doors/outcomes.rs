@@ -58,7 +58,7 @@ impl Doors {
                         return Err(ReportError::BadStatus);
                     }
                 };
-                (self.engine.settle(ticket, status, usage).await, "settled")
+                (self.engine.report(ticket, status, usage).await, "settled")
             }
         };
         count(door, known.map_or("lost", |known| if known { success } else { "unknown" }));

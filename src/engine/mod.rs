@@ -18,6 +18,7 @@ mod outcomes;
 mod planner;
 mod references;
 mod refusal;
+mod relayed_outcomes;
 mod repeats;
 mod resends;
 mod revocable;

@@ -19,6 +19,13 @@ impl Usage {
         self.0.push((name.as_ref().iter().map(fold).collect(), number.into()));
     }
 
+    /// `None` if it is longer than `most_bytes`.
+    pub(super) fn as_text(&self, most_bytes: usize) -> Option<Vec<(String, String)>> {
+        let size: usize = self.0.iter().map(|(name, number)| name.len() + number.len()).sum();
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        (size <= most_bytes).then(|| self.0.iter().map(|(name, number)| (text(name), text(number))).collect())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

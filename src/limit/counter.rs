@@ -42,11 +42,14 @@ impl Algorithm {
         }
     }
 
-    /// How one instance counts its own charges: each has only its share of a rate's draining.
+    /// How one instance counts its own charges. Each has only its share of a rate's draining. And where
+    /// there are others, it may never hear that a request has ended, so it keeps a slot only briefly.
     pub fn for_one_of(&self, instances: NonZeroU32) -> Self {
         let mut own = self.clone();
-        if let Self::Rate { period, .. } = &mut own {
-            *period = period.saturating_mul(instances.get());
+        match &mut own {
+            Self::Rate { period, .. } => *period = period.saturating_mul(instances.get()),
+            Self::Concurrent(slots) if instances.get() > 1 => slots.expire_after = Duration::from_secs(1),
+            _ => {}
         }
         own
     }

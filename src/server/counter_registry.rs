@@ -28,6 +28,8 @@ pub struct Registration {
     pub names: Arc<CounterNames>,
     /// If not, the store was away, and may know these counters by other names.
     pub is_confirmed: bool,
+    /// Whether they follow from names that the store has confirmed at some time.
+    has_record: bool,
     /// As [`Edit::lowered_rates`].
     lowered_rates: Arc<[(String, Algorithm)]>,
 }
@@ -43,20 +45,22 @@ impl CounterRegistry {
 
     /// Finds the names for a policy that is fresh from its file, and logs the counters that start afresh.
     /// `own` are the names that this instance has used for the domain so far.
-    pub async fn register(&self, policy: &Policy, own: Option<&CounterNames>, is_reachable: bool) -> Registration {
-        let recorded = if is_reachable { self.record(policy, own).await.ok() } else { None };
+    pub async fn register(&self, policy: &Policy, own: Option<&Registration>, is_reachable: bool) -> Registration {
+        // Names that the store never confirmed are a guess, and no record of where the counters are.
+        let known = own.filter(|own| own.has_record).map(|own| &*own.names);
+        let recorded = if is_reachable { self.record(policy, known).await.ok() } else { None };
         // Another instance may have recorded the same edit already.
-        let local = own.map(|own| own.edit(policy, SystemClock.now()));
-        let is_confirmed = recorded.is_some();
+        let local = own.map(|own| own.names.edit(policy, SystemClock.now()));
+        let (is_confirmed, has_record) = (recorded.is_some(), recorded.is_some() || known.is_some());
 
-        let news = local.as_ref().or(recorded.as_ref());
+        let news = if known.is_some() { local.as_ref() } else { recorded.as_ref().or(local.as_ref()) };
         for FreshCounter { rule, limit, reason } in news.iter().flat_map(|edit| &edit.fresh) {
             tracing::warn!(domain = policy.domain, rule, limit, %reason, "a counter starts afresh");
         }
         let mut lowered: Vec<_> = local.iter().chain(&recorded).flat_map(|edit| edit.lowered_rates.clone()).collect();
         lowered.dedup();
         let names = recorded.or(local).unwrap_or_else(|| CounterNames::default().edit(policy, SystemClock.now())).names;
-        Registration { names: names.into(), is_confirmed, lowered_rates: lowered.into() }
+        Registration { names: names.into(), is_confirmed, has_record, lowered_rates: lowered.into() }
     }
 
     /// Called once the policy is in force, when this instance sets no more expiries by the old rates.

@@ -238,7 +238,7 @@ impl Policies {
             self.stores.expect_bans();
         }
         let earlier = self.in_force.iter().find(|old| old.name() == policy.domain);
-        let own = earlier.and_then(InForce::registration).map(|registration| &*registration.names);
+        let own = earlier.and_then(InForce::registration);
         let registration = self.runtime.block_on(self.registry.register(&policy, own, is_reachable));
         registration.names.apply_to(&mut policy);
 

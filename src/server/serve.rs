@@ -86,7 +86,7 @@ pub async fn run(settings: &Settings) -> Result<(), ServeError> {
         Desk { engine, vault, offices: policies.offices.clone(), seal: seal.clone() }
     };
     let couriers = Couriers::start(desk());
-    let api = start_admin(&couriers, &stores).await;
+    let (api, ()) = tokio::join!(start_admin(&couriers, &stores), stores.join_others(couriers.desk().engine.clone()));
     let mut chores = Some(syslog);
     let workers = Workers::start(settings.workers, || {
         let desk = Arc::new(desk());

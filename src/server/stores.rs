@@ -6,11 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::{ServeError, store_settings::StoreSettings};
 use crate::{
     codes::{MemoryVault, RedisVault, Vault},
+    engine::Engine,
     limit::SystemClock,
     request::Digester,
     store::{
@@ -20,6 +21,8 @@ use crate::{
 };
 
 const LEASE_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_RELAYED_OUTCOMES: usize = 16_384;
 /// How long a stopping instance tries to write back what it admitted without Redis.
 const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -71,7 +74,7 @@ pub struct Stores {
     home: Shared,
     region: Option<Shared>,
     /// The home store, and then any region's, on the runtime that started them.
-    upkeep: Vec<Arc<dyn Upkeep>>,
+    connected: Vec<Connected>,
     digester: Digester,
     leases: Arc<Leases>,
     memory_vault: Arc<MemoryVault>,
@@ -103,38 +106,45 @@ impl Stores {
         let region_replicas = settings.region_replicas.or(settings.replicas);
         let region = settings.region_store.as_ref().map(|_| share(region, region_replicas)).transpose()?;
 
-        let stopping = watch::Sender::new(false);
         let connected: Vec<_> = std::iter::once(&home).chain(&region).map(Shared::connect).collect();
-        for (connected, name) in connected.iter().zip(["home", "region"]) {
-            if let Connected::Redis { redis, cache } = connected {
-                tokio::spawn(CacheSync::new(cache.clone(), redis.clone(), name).run(stopping.subscribe()));
-                tokio::spawn(redis.clone().watch_eviction());
-            }
-        }
-        match &connected[0] {
-            Connected::Redis { redis, .. } => {
-                tokio::spawn(
-                    redis.clone().watch_secrets(digester.secret_id(), digester.previous().map(Digester::secret_id)),
-                );
-            }
-            Connected::Memory(_) => tracing::warn!(
+        if matches!(home, Shared::Memory(_)) {
+            tracing::warn!(
                 max_keys = settings.max_keys,
                 "counting in memory: limits are per instance and start again at a restart; \
                  share them with --store redis://HOST:PORT"
-            ),
+            );
         }
         let leases = Leases::new(connected[0].store());
         tokio::spawn(return_idle_leases(leases.clone()));
         Ok(Arc::new(Self {
             home,
             region,
-            upkeep: connected.iter().map(Connected::store).collect(),
+            connected,
             digester: digester.clone(),
             leases,
             memory_vault: Arc::new(MemoryVault::new(settings.max_keys, settings.max_queued_codes)),
             max_queued_codes: settings.max_queued_codes,
-            stopping,
+            stopping: watch::Sender::new(false),
         }))
+    }
+
+    /// Makes this instance known to the others, which a start that fails must not do. It returns once
+    /// the instance knows their number and the bans, or has waited long enough.
+    pub async fn join_others(&self, engine: Engine) {
+        let ((sender, mut outcomes), starting) = (mpsc::channel(MAX_RELAYED_OUTCOMES), watch::Sender::new(()));
+        for (connected, name) in self.connected.iter().zip(["home", "region"]) {
+            if let Connected::Redis { redis, cache } = connected {
+                let sync = CacheSync::new(cache.clone(), redis.clone(), name, sender.clone());
+                tokio::spawn(sync.run(starting.subscribe(), self.stopping.subscribe()));
+                tokio::spawn(redis.clone().watch_eviction());
+            }
+        }
+        if let Some(Connected::Redis { redis, .. }) = self.connected.first() {
+            let previous_id = self.digester.previous().map(Digester::secret_id);
+            tokio::spawn(redis.clone().watch_secrets(self.digester.secret_id(), previous_id));
+        }
+        tokio::spawn(async move { engine.settle_relayed(&mut outcomes).await });
+        tokio::time::timeout(JOIN_TIMEOUT, starting.closed()).await.ok();
     }
 
     /// Gives leases back, and writes back what Redis lacks. Nothing may be charged afterwards.
@@ -146,7 +156,7 @@ impl Stores {
 
     /// The home store, and then any region's.
     pub fn for_upkeep(&self) -> Vec<Arc<dyn Upkeep>> {
-        self.upkeep.clone()
+        self.connected.iter().map(Connected::store).collect()
     }
 
     /// The outboxes of the home store and of any region's, on the current runtime.

@@ -27,7 +27,7 @@ pub(crate) use self::redis::join_lua;
 pub use self::redis::{
     Access, AccessError, BadUrl, Deployment, Password, RedisStore, RedisUrl, Rekeying, Script, TlsFiles,
 };
-pub use fallback::{Cache, CacheSync, Fallback};
+pub use fallback::{Cache, CacheSync, Fallback, RelayedOutcome};
 pub use key::{Key, KeyBuilder, escape_name};
 pub use lease::{Leases, Leasing};
 pub use memory::{MemoryStore, report_eviction};
@@ -81,6 +81,9 @@ pub trait Store: Send + Sync {
         lifetime: Duration,
         deadline: Instant,
     ) -> Call<'a, Option<Vec<u8>>>;
+
+    /// Passes on an outcome that could not be settled here, for [`CacheSync`] to deliver where it can be.
+    fn relay(&self, _ticket: &Key, _outcome: RelayedOutcome) {}
 
     /// Takes back a plan that passed, whose ticket nobody has been given.
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {

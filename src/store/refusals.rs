@@ -9,7 +9,7 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{Call, Effect, Key, Mode, Plan, Reading, Readings, Redeemed, Renewing, Store};
+use super::{Call, Effect, Key, Mode, Plan, Reading, Readings, Redeemed, RelayedOutcome, Renewing, Store};
 use crate::limit::{Clock, Time, Wait};
 
 /// The longest that an instance can be unaware of room that appeared ahead of time.
@@ -117,6 +117,10 @@ impl<S: Store> Store for RecentRefusals<S> {
         deadline: Instant,
     ) -> Call<'a, Option<Vec<u8>>> {
         self.store.swap(key, note, lifetime, deadline)
+    }
+
+    fn relay(&self, ticket: &Key, outcome: RelayedOutcome) {
+        self.store.relay(ticket, outcome);
     }
 
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {

@@ -12,7 +12,8 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    Call, Charge, Effect, Key, Mode, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError, patience,
+    Call, Charge, Effect, Key, Mode, Plan, Reading, Readings, Redeemed, RelayedOutcome, Renewing, Store, StoreError,
+    patience,
     ticket::{self, Keeper, Whereabouts},
 };
 use crate::limit::{Algorithm, Wait};
@@ -214,6 +215,12 @@ impl Store for Split {
         deadline: Instant,
     ) -> Call<'a, Option<Vec<u8>>> {
         self.site(Keeper::Region).1.store.swap(key, note, lifetime, deadline)
+    }
+
+    fn relay(&self, ticket: &Key, outcome: RelayedOutcome) {
+        if let Some((first, _)) = ticket::parts(ticket).first() {
+            self.site(first.keeper).1.store.relay(ticket, outcome);
+        }
     }
 
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {

@@ -234,7 +234,7 @@ fn blocking_an_ipv6_address_blocks_its_network_unless_a_length_is_given() {
 
     assert_eq!(instance.ask("block quickstart ip=2001:db8::1/128")["key"], "ip=2001:db8::1/128");
     assert_eq!(verdicts(), ["block", "allow", "allow"]);
-    instance.ask("unblock quickstart ip=2001:db8::1");
+    assert_eq!(instance.ask("unblock quickstart ip=2001:db8::1")["key"], "ip=2001:db8::1/128");
     assert_eq!(verdicts(), ["allow"; 3]);
 }
 

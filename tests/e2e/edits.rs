@@ -26,6 +26,16 @@ fn edits() -> [(String, String); 5] {
     ]
 }
 
+/// The user `a` has made 90 requests, through an instance that is gone. Version 0.1.0 left no record of names.
+fn spent_in_redis(policy: &str, is_recorded: bool) -> Redis {
+    let redis = Redis::start();
+    assert_eq!(Tidegate::on_redis(policy, &redis).passes("a", 90), 90);
+    if !is_recorded {
+        assert_eq!(redis.query::<u8>(&["DEL", "tg:1:{axl}:#counters:quickstart"]), 1);
+    }
+    redis
+}
+
 #[test]
 fn a_reload_keeps_the_spend() {
     for (old, new) in edits() {
@@ -41,11 +51,7 @@ fn a_reload_keeps_the_spend() {
 #[test]
 fn a_restart_keeps_the_spend_whether_or_not_its_name_was_recorded() {
     for ((old, new), is_recorded) in edits().into_iter().flat_map(|edit| [(edit.clone(), true), (edit, false)]) {
-        let redis = Redis::start();
-        assert_eq!(Tidegate::on_redis(&old, &redis).passes("a", 90), 90);
-        if !is_recorded {
-            assert_eq!(redis.query::<u8>(&["DEL", "tg:1:{axl}:#counters:quickstart"]), 1);
-        }
+        let redis = spent_in_redis(&old, is_recorded);
         assert_eq!(Tidegate::on_redis(&new, &redis).passes("a", 20), 10, "{new}");
     }
 }
@@ -66,13 +72,14 @@ fn instances_share_the_count_and_the_ceiling_while_an_edit_spreads() {
 
 #[test]
 fn an_instance_that_starts_in_an_outage_finds_its_counters_afterwards() {
-    let redis = Redis::start();
-    assert_eq!(Tidegate::on_redis(&per_user(BUDGET), &redis).passes("a", 90), 90);
-    redis.process.signal("STOP");
-    let instance = Tidegate::on_redis(&per_user(PRICED), &redis);
-    redis.process.signal("CONT");
-    eventually("the policy is loaded again", || instance.log_lines("policy loaded").len() == 2);
-    assert_eq!(instance.passes("a", 20), 10);
+    for is_recorded in [true, false] {
+        let redis = spent_in_redis(&per_user(BUDGET), is_recorded);
+        redis.process.signal("STOP");
+        let instance = Tidegate::on_redis(&per_user(PRICED), &redis);
+        redis.process.signal("CONT");
+        eventually("the policy is loaded again", || instance.log_lines("policy loaded").len() == 2);
+        assert_eq!(instance.passes("a", 20), 10);
+    }
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::{
         http, in_parallel,
         ledger::{self, Ledger},
         per_user,
-        tidegate::Tidegate,
+        tidegate::{self, Tidegate},
     },
     support::{cluster::Cluster, process::eventually, redis::Redis, relay::Relay},
 };
@@ -178,6 +178,61 @@ fn bans_hold_before_during_and_after_an_outage() {
 }
 
 #[test]
+fn outcomes_that_reach_another_instance_in_an_outage_count_afterwards() {
+    let redis = Redis::start();
+    let instances =
+        three_instances(&per_user("{ sliding: 5/hour, action: ban, for: 1h, reset_on: 2xx }"), &redis.url());
+    let log_in = |user: &str, status: u16| {
+        let ticket = instances[0].check_user(user).json()["ticket"].take();
+        let outcome = json!({ "ticket": ticket, "status": status }).to_string();
+        ticket.is_string().then(|| http::post(instances[1].http, "/v1/report", outcome).status())
+    };
+    redis.process.signal("STOP");
+    await_store_up(&instances, false);
+    for (user, status) in [("right", 200), ("wrong", 401)] {
+        assert_eq!([(); 8].map(|()| log_in(user, status))[..3], [Some(503), Some(503), None]);
+    }
+    redis.process.signal("CONT");
+
+    await_store_up(&instances, true);
+    let banned = || {
+        instances[2].ask("bans")["bans"].as_array().unwrap().iter().map(|ban| ban["key"].clone()).collect::<Vec<_>>()
+    };
+    eventually("a ban is written back", || !banned().is_empty());
+    assert_eq!(banned(), ["user=wrong"]);
+    assert_eq!(instances.each_ref().map(|instance| instance.check_user("right").status()), [200; 3]);
+}
+
+#[test]
+fn an_outcome_that_comes_in_an_outage_frees_its_slot_afterwards() {
+    let redis = Redis::start();
+    let instance = Tidegate::on_redis(&per_user("{ concurrent: 1 }"), &redis);
+    let outcome = json!({ "ticket": instance.check_user("a").json()["ticket"], "status": 200 }).to_string();
+    // It is read-only, and keeps its data, as the replica of a primary that never sends any.
+    let primary = Redis::start_with(&["--repl-diskless-sync-delay", "600"]);
+    redis.query::<()>(&["REPLICAOF", "127.0.0.1", &primary.port.to_string()]);
+    instance.await_metric("tidegate_store_up", 0);
+    assert_eq!(http::post(instance.http, "/v1/report", outcome).status(), 503);
+    redis.query::<()>(&["REPLICAOF", "NO", "ONE"]);
+    eventually("Redis answers", || instance.operate(&["inspect", "quickstart", "user=a"]).0 == 0);
+    eventually("the slot is free", || used(&instance, "a") == 0);
+}
+
+#[test]
+fn an_instance_is_counted_only_while_it_serves() {
+    let (redis, policy) = (Redis::start(), per_user("{ fixed: 100/10y }"));
+    let [first, mut second, _third] = three_instances(&policy, &redis.url());
+    let mut taken_port = tidegate::command();
+    taken_port.args(["serve", "--store", &redis.url(), "--grpc", &format!("127.0.0.1:{}", first.grpc)]);
+    assert!(!taken_port.arg("--config").arg(first.policy_file()).output().unwrap().status.success());
+    second.process.signal("INT");
+    assert!(second.process.wait());
+    // A new instance asks before it serves.
+    let newcomer = Tidegate::on_redis(&policy, &redis);
+    assert_eq!(newcomer.metric("tidegate_instances{store=\"home\"}"), Some(3));
+}
+
+#[test]
 fn a_write_back_whose_reply_is_lost_counts_once() {
     let (redis, policy) = (Redis::start(), per_user("{ fixed: 100/10y }"));
     // A script's verdict that one plan has passed, which only a write-back can be here.
@@ -224,7 +279,10 @@ fn a_full_redis_serves_reads_and_what_frees_memory() {
     redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
     let second = Tidegate::on_redis(&policy, &redis);
     second.await_metric("tidegate_store_up", 0);
-    assert_eq!(second.verdict(&json!({ "ip": "203.0.113.9" })), "block");
+    assert_eq!(
+        [json!({ "ip": "203.0.113.9" }), json!({ "user": "banned" })].map(|client| second.verdict(&client)),
+        ["block", "ban"]
+    );
     assert_eq!(second.ask("bans")["bans"].as_array().unwrap().len(), 2);
     let report = json!({ "ticket": ticket, "status": 500 }).to_string();
     assert!(http::post(second.http, "/v1/report", report).status() < 300);

@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tokio::sync::mpsc;
+
 use super::Rig;
 use crate::{
     store::{Cache, CacheSync, Call, Fallback, Key, Plan, Readings, Redeemed, RedisStore, Renewing, Store, StoreError},
@@ -58,7 +60,7 @@ impl Fleet {
         let instances = [(); 3].map(|()| {
             let cache = Cache::new(1000.try_into().unwrap(), None, clock.clone());
             let redis = redis_store_with(&redis.url(), "tg:", &clock, Some(cache.clone()));
-            syncs.push(CacheSync::new(cache.clone(), redis.clone(), "home"));
+            syncs.push(CacheSync::new(cache.clone(), redis.clone(), "home", mpsc::channel(1).0));
             let link = Arc::new(Link { redis, is_cut: Arc::clone(&is_cut) });
             let mut rig = Rig::new(Arc::new(Fallback::new(link, cache)), clock.clone(), None);
             rig.limit(limits);
@@ -144,6 +146,16 @@ async fn a_known_value_still_passes_a_full_distinct_limit() {
     }
     fleet.mend().await;
     assert_eq!(fleet.instances[1].ask("user=a plan=2").await.remaining, [2]);
+}
+
+#[tokio::test]
+async fn a_slot_whose_outcome_may_go_to_another_instance_lasts_a_second() {
+    let fleet = Fleet::with("{ concurrent: 5 }").await;
+    fleet.cut();
+    for _ in 0..3 {
+        assert_eq!(fleet.passes("user=a", 9).await, 6);
+        fleet.instances[0].advance(1.0);
+    }
 }
 
 #[tokio::test]

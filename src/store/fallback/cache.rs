@@ -183,9 +183,13 @@ impl Cache {
 }
 
 impl Tables {
-    fn publish(&mut self, event: Event) {
-        // Every new budget brings an event, and those must leave room for the others.
-        let room = if matches!(event, Event::Created { .. }) { MAX_EVENTS / 16 } else { MAX_EVENTS };
+    pub fn publish(&mut self, event: Event) {
+        // Requests can bring a great many of these, and they must leave room for the others.
+        let room = match event {
+            Event::Created { .. } => MAX_EVENTS / 16,
+            Event::Outcome(_) => MAX_EVENTS / 2,
+            _ => MAX_EVENTS,
+        };
         if self.events.len() < room {
             self.events.push(event);
         }
@@ -226,6 +230,7 @@ impl Tables {
                     local.forget(Time(at));
                 }
             }
+            Event::Outcome(_) => {}
             Event::Created { ref key, at } => return self.snapshots.note_creation(key, Time(at)),
         }
         None

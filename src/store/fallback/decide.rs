@@ -76,7 +76,7 @@ impl Cache {
         let slots = plan.charges.iter().zip(&mut readings).filter(|(charge, _)| is_local(charge));
         for (((charge, slot), mut opened), reading) in slots.zip(opened).zip(whole_limits.into_iter().flatten()) {
             if plan.mode != Mode::DryRun {
-                opened.count(charge, &reading, passed);
+                opened.count(charge, &reading, passed, &plan.marks);
             }
             *slot = Some(opened.reading(charge, reading, plan.max_delay, instances)?);
             self.is_ahead.fetch_or(opened.local.keep_in(&mut tables.local_counters, instances, now), Relaxed);
@@ -103,6 +103,14 @@ impl Cache {
     pub(super) fn settle(&self, plan: &Plan) -> Result<(Readings, Arc<Plan>), StoreError> {
         let for_redis = {
             let (tables, now) = (&mut *self.tables.lock(), self.now());
+            // A reset that comes late shows that a ban set here rests on attempts which should not have counted.
+            for reset in plan.charges.iter().filter(|charge| charge.effect == Effect::Clear) {
+                if let Some(ban) =
+                    tables.local_counters.get_mut(reset.key.name().as_bytes(), now).and_then(|local| local.ban.take())
+                {
+                    tables.local_marks.take(ban.name().as_bytes(), now);
+                }
+            }
             plan.charges.iter().filter_map(|charge| self.refund_in_redis(charge, tables, now)).collect()
         };
         Ok((self.decide(plan)?, Plan::of(for_redis, Mode::Decide)))
@@ -167,11 +175,14 @@ impl Cache {
 
 impl Opened {
     /// Repeats on the unsent charges what the decision did to the known count.
-    fn count(&mut self, charge: &Charge, reading: &Reading, passed: bool) {
+    fn count(&mut self, charge: &Charge, reading: &Reading, passed: bool, marks: &[Key]) {
         let bans = charge.ban.as_ref().is_some_and(|ban| ban.terms.is_some());
         let has_banned = bans && !self.was_banned && reading.ban.is_some() && reading.counted == 0;
         match charge.effect {
-            Effect::Attempt if has_banned => return self.local.clear(reading.at),
+            Effect::Attempt if has_banned => {
+                self.local.ban = charge.ban.as_ref().map(|ban| marks[ban.mark].clone());
+                return self.local.clear(reading.at);
+            }
             Effect::Clear if passed => return self.local.clear(reading.at),
             Effect::Charge | Effect::Attempt | Effect::Add => _ = self.unsent.charge(reading.counted),
             Effect::GiveBack if passed => self.unsent.give_back(charge.cost),

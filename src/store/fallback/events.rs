@@ -24,4 +24,22 @@ pub enum Event {
         key: String,
         at: u64,
     },
+    Outcome(RelayedOutcome),
+}
+
+impl Event {
+    pub fn as_outcome(&self) -> Option<&RelayedOutcome> {
+        if let Self::Outcome(outcome) = self { Some(outcome) } else { None }
+    }
+}
+
+/// An outcome whose ticket was not found. The instance that issued it without Redis may have it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RelayedOutcome {
+    pub ticket: String,
+    pub status: u16,
+    /// Names and numbers.
+    pub usage: Vec<(String, String)>,
+    /// Redis could not be asked, so it may have the ticket too.
+    pub has_failed: bool,
 }

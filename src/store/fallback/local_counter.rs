@@ -23,6 +23,10 @@ pub struct LocalCounter {
     /// It was emptied here, and Redis has yet to follow.
     cleared: bool,
     changed: Time,
+    /// It leads to a ban, and an outcome that another instance has heard may yet empty it.
+    pub awaits_outcomes: bool,
+    /// The ban that it has led to here.
+    pub ban: Option<Key>,
 }
 
 /// A [`LocalCounter`] at one moment.
@@ -47,6 +51,8 @@ impl LocalCounter {
             unsent: State::new(),
             cleared: false,
             changed: now,
+            awaits_outcomes: charge.receipt && charge.ban.is_some(),
+            ban: None,
         }
     }
 

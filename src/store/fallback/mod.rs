@@ -18,7 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::{cache::Cache, sync::CacheSync};
+pub use self::{cache::Cache, events::RelayedOutcome, sync::CacheSync};
 pub(super) use self::{cache::Observed, events::Event, snapshots::Floor};
 use super::{Call, Key, Plan, Reading, Readings, Redeemed, Renewing, Store, StoreError, ready};
 use crate::throttle::Throttle;
@@ -84,6 +84,10 @@ impl Store for Fallback {
                 swapped => swapped,
             }
         })
+    }
+
+    fn relay(&self, _ticket: &Key, outcome: RelayedOutcome) {
+        self.local.cache.relay(outcome);
     }
 
     fn undo<'a>(&'a self, plan: &'a Plan, readings: &'a [Option<Reading>], deadline: Instant) -> Call<'a, ()> {

@@ -7,14 +7,21 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tokio::{sync::watch, task::JoinHandle};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinHandle,
+};
 
-use super::{cache::Cache, write_back::WriteBack};
+use super::{
+    cache::Cache,
+    events::{Event, RelayedOutcome},
+    write_back::WriteBack,
+};
 use crate::{
     limit::{Mark, Time, micros},
     store::{
         Charge, Mode, Plan, RedisStore, Store, StoreError, Upkeep, patience,
-        redis::{Heartbeat, LogPosition},
+        redis::{Heartbeat, LogPosition, Presence},
     },
     throttle::Throttle,
 };
@@ -28,6 +35,10 @@ const SUSTAINED: Duration = Duration::from_secs(5);
 const CALM: Duration = Duration::from_secs(2);
 /// All instances' searches for bans together take about this fraction of Redis's time.
 const SEARCH_FRACTION: u32 = 4;
+/// How long a new instance waits for its search for bans. In a large Redis the search goes on while it serves.
+const FIRST_SEARCH: Duration = Duration::from_secs(1);
+/// Within this time of one instance finding Redis again, the others have too.
+const RECONNECTING: Duration = Duration::from_secs(1);
 
 pub struct CacheSync {
     cache: Arc<Cache>,
@@ -40,52 +51,106 @@ pub struct CacheSync {
     ban_search: Option<JoinHandle<()>>,
     /// When the present run of late decisions began, when it had its latest, and how many it has had.
     lateness: Option<(Instant, Instant, u64)>,
+    /// Takes the relayed outcomes that this instance can settle.
+    outcomes: mpsc::Sender<RelayedOutcome>,
+    last_heard: Instant,
+    /// Until then, after an outage, the other instances may still be relaying outcomes.
+    holds_bans_until: Instant,
 }
 
 impl CacheSync {
     /// `redis` is of the deployment that keeps `cache` up to date.
-    pub fn new(cache: Arc<Cache>, redis: RedisStore, store_name: &'static str) -> Self {
-        let (position, write_back) = Default::default();
-        Self { cache, redis, store_name, position, write_back, ban_search: None, lateness: None }
+    pub fn new(
+        cache: Arc<Cache>,
+        redis: RedisStore,
+        store_name: &'static str,
+        outcomes: mpsc::Sender<RelayedOutcome>,
+    ) -> Self {
+        let ((position, write_back, ban_search, lateness), now) = (Default::default(), Instant::now());
+        Self {
+            cache,
+            redis,
+            store_name,
+            position,
+            write_back,
+            ban_search,
+            lateness,
+            outcomes,
+            last_heard: now,
+            holds_bans_until: now,
+        }
     }
 
-    /// Runs until `stopping` changes, and then makes a last attempt to leave nothing behind.
-    pub async fn run(mut self, mut stopping: watch::Receiver<bool>) {
-        loop {
-            let has_written = self.round().await;
-            // More may be waiting to be written back, and each reply makes this instance's share more exact.
-            let pause = self.cache.sync_interval() / if has_written { 10 } else { 1 };
-            if tokio::time::timeout(pause, stopping.changed()).await.is_ok() {
-                while self.round().await {}
-                return;
-            }
+    /// Runs until `stopping` changes, and then makes a last attempt to leave nothing behind. `starting` is
+    /// dropped once this instance is counted and knows the bans, or Redis has failed to answer.
+    pub async fn run(mut self, starting: impl Send, mut stopping: watch::Receiver<bool>) {
+        let mut has_written = self.round().await;
+        if let Some(search) = &mut self.ban_search {
+            tokio::time::timeout(FIRST_SEARCH, search).await.ok();
         }
+        drop(starting);
+        // After a write-back more may be waiting, and each reply makes this instance's share more exact.
+        while tokio::time::timeout(self.cache.sync_interval() / if has_written { 10 } else { 1 }, stopping.changed())
+            .await
+            .is_err()
+        {
+            has_written = self.round().await;
+        }
+        if self.exchange_events(Presence::Staying).await.is_ok() || self.redis.is_sharded() {
+            while self.write_back.round(&self.cache, &self.redis, false).await {}
+        }
+        // The others hear of the bans that have just been written.
+        self.exchange_events(Presence::Leaving).await.ok();
     }
 
     /// Tells whether it wrote anything back.
     pub async fn round(&mut self) -> bool {
-        let heard = self.exchange_events().await;
+        let heard = self.exchange_events(Presence::Staying).await;
         self.watch_lateness(heard.is_ok());
         // A cluster's other nodes may be up.
         if heard.is_err() && !self.redis.is_sharded() {
             return false;
         }
+        let holds_bans = self.holds_bans(heard.is_ok());
         if self.cache.has_bans.load(Relaxed) {
             self.ban_search.get_or_insert_with(|| tokio::spawn(learn_bans(self.cache.clone(), self.redis.clone())));
         }
         let mut reads = heard.unwrap_or_default();
         reads.extend(self.stale_counters());
         let reading = read(&self.redis, reads);
-        tokio::join!(self.write_back.round(&self.cache, &self.redis), reading).0
+        tokio::join!(self.write_back.round(&self.cache, &self.redis, holds_bans), reading).0
+    }
+
+    /// Whether outcomes of this instance's own tickets may be on their way. A correct login must not end in a ban.
+    fn holds_bans(&mut self, is_redis_up: bool) -> bool {
+        let (now, interval) = (Instant::now(), self.cache.sync_interval());
+        if !is_redis_up || now - self.last_heard > interval * 5 {
+            self.holds_bans_until = now + RECONNECTING + self.cache.time_to_spread();
+        }
+        self.last_heard = now;
+        now < self.holds_bans_until && self.cache.has_tickets.load(Relaxed) && self.cache.instances().get() > 1
     }
 
     /// Returns reads that restore the budgets which Redis has lost.
-    async fn exchange_events(&mut self) -> Result<Vec<Charge>, StoreError> {
+    async fn exchange_events(&mut self, presence: Presence) -> Result<Vec<Charge>, StoreError> {
         let own = std::mem::take(&mut self.cache.tables.lock().events);
-        let heard = self.redis.heartbeat(&mut self.position, &own).await;
+        let heard = self.redis.heartbeat(&mut self.position, presence, &own).await;
         let (tables, now) = (&mut *self.cache.tables.lock(), self.cache.now());
-        let Heartbeat { instances, events, has_missed_events, has_lost_data } =
-            heard.inspect_err(|_| tables.publish_again(own))?;
+        let Heartbeat { instances, events, has_missed_events, has_lost_data } = match heard {
+            Ok(heard) => heard,
+            Err(error) => {
+                tables.publish_again(own);
+                return Err(error);
+            }
+        };
+
+        // Redis may have the tickets of this instance's failed outcomes, and this instance those of any.
+        let failed = own.iter().filter_map(Event::as_outcome).filter(|outcome| outcome.has_failed);
+        let held =
+            events.iter().filter_map(Event::as_outcome).filter(|outcome| tables.has_ticket(&outcome.ticket, now));
+        for outcome in failed.chain(held) {
+            self.outcomes.try_send(outcome.clone()).ok();
+        }
 
         self.cache.counted_instances.store(instances, Relaxed);
         metrics::gauge!("tidegate_instances", "store" => self.store_name).set(self.cache.instances().get());

@@ -1,11 +1,17 @@
-//! The tickets and notes of decisions that were made in this process. No other instance knows them.
+//! The tickets and notes of decisions that were made in this process.
+//!
+//! No other instance knows them, so one that hears such a ticket's outcome relays it through Redis.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use super::cache::{Cache, Tables};
+use super::{
+    cache::{Cache, Tables},
+    events::{Event, RelayedOutcome},
+};
 use crate::{
     limit::Time,
-    store::{Key, Plan, Readings, Receipts, Renewal, Renewing},
+    store::{Key, Plan, Readings, Receipts, Renewal, Renewing, ticket},
+    throttle::Throttle,
 };
 
 impl Cache {
@@ -18,6 +24,14 @@ impl Cache {
 
     pub(super) fn redeem(&self, ticket: &Key) -> Option<Receipts> {
         self.has_tickets.load(Relaxed).then(|| self.tables.lock().tickets.take(ticket.name().as_bytes(), self.now()))?
+    }
+
+    pub(super) fn relay(&self, outcome: RelayedOutcome) {
+        // While Redis answers, most unknown tickets have been used or have expired.
+        static UNKNOWN: Throttle = Throttle::new(200, Duration::from_secs(1));
+        if outcome.has_failed || (self.counted_instances.load(Relaxed) > 1 && UNKNOWN.admit().is_some()) {
+            self.tables.lock().publish(Event::Outcome(outcome));
+        }
     }
 
     /// Tells whether there is such a ticket.
@@ -52,5 +66,11 @@ impl Cache {
         let earlier = notes.take(key.name().as_bytes(), now);
         notes.write(key.name().as_bytes(), note.into(), now + lifetime, false, now);
         earlier
+    }
+}
+
+impl Tables {
+    pub fn has_ticket(&mut self, text: &str, now: Time) -> bool {
+        ticket::key(text.as_bytes()).is_some_and(|key| self.tickets.read(key.name().as_bytes(), now).is_some())
     }
 }

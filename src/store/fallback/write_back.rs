@@ -36,14 +36,16 @@ pub struct WriteBack {
 }
 
 impl WriteBack {
-    /// Sends a bounded part of what is due. Tells whether Redis took any.
-    pub async fn round(&mut self, cache: &Cache, redis: &RedisStore) -> bool {
+    /// Sends a bounded part of what is due. Tells whether Redis took any. With `holds_bans`, bans and the
+    /// counts that lead to them wait.
+    pub async fn round(&mut self, cache: &Cache, redis: &RedisStore, holds_bans: bool) -> bool {
         if !cache.is_ahead.load(Relaxed) && self.batches.is_empty() {
             return false;
         }
-        self.gather(cache, redis);
+        self.gather(cache, redis, holds_bans);
         let sending = join_all(self.batches.iter().map(|batch| batch.send(cache, redis)));
-        let (confirmed, marks) = tokio::join!(sending, write_marks(cache, redis));
+        let (confirmed, marks) =
+            tokio::join!(sending, async { if holds_bans { 0 } else { write_marks(cache, redis).await } });
 
         let mut confirmed = confirmed.into_iter();
         let done: Vec<_> = self.batches.extract_if(.., |_| confirmed.next() == Some(true)).collect();
@@ -55,12 +57,14 @@ impl WriteBack {
     }
 
     /// Makes batches of the next counters, and drops those that are settled.
-    fn gather(&mut self, cache: &Cache, redis: &RedisStore) {
+    fn gather(&mut self, cache: &Cache, redis: &RedisStore, holds_bans: bool) {
         let (instances, tables, now) = (cache.instances(), &mut *cache.tables.lock(), cache.now());
         let mut by_shard = BTreeMap::<_, Vec<_>>::new();
         tables.local_counters.retain_next_page(&mut self.cursor, MAX_COUNTERS_IN_A_ROUND, now, |local| {
             let shard = redis.call_shard(local.shard());
-            if self.batches.iter().all(|batch| batch.guard.key.shard() != shard) {
+            if !(holds_bans && local.awaits_outcomes)
+                && self.batches.iter().all(|batch| batch.guard.key.shard() != shard)
+            {
                 by_shard.entry(shard).or_default().extend(local.begin_sending(instances, now));
             }
             !local.is_settled(instances, now)

@@ -1,12 +1,15 @@
 //! Tells operators when a node goes down or comes up.
 
+use std::collections::BTreeMap;
+
 use parking_lot::Mutex;
 
 use crate::store::StoreError;
 
-/// How many of this process's ways to a node are down.
-static DOWN: Mutex<usize> = Mutex::new(0);
+/// For each node, how many of this process's ways to it are down.
+static DOWN: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
 
+/// One way to a node. The log tells when the first goes down, and when the last is up again.
 pub struct Health {
     address: String,
     is_up: Option<bool>,
@@ -21,20 +24,24 @@ impl Health {
         if self.is_up == Some(error.is_none()) {
             return;
         }
-        self.set(Some(error.is_none()));
+        let has_changed = self.set(Some(error.is_none()));
         let address = &self.address;
-        if let Some(error) = error {
-            tracing::warn!(%address, %error, "Redis is down; limits follow `on_store_error`");
-        } else {
-            tracing::info!(%address, "Redis is up; limits are shared");
+        match error {
+            _ if !has_changed => {}
+            Some(error) => tracing::warn!(%address, %error, "Redis is down; limits follow `on_store_error`"),
+            None => tracing::info!(%address, "Redis is up; limits are shared"),
         }
     }
 
-    fn set(&mut self, is_up: Option<bool>) {
-        let mut down = DOWN.lock();
-        *down = *down + usize::from(is_up == Some(false)) - usize::from(self.is_up == Some(false));
+    /// Tells whether the node as a whole has come up or gone down.
+    fn set(&mut self, is_up: Option<bool>) -> bool {
+        let mut nodes = DOWN.lock();
+        let before = nodes.get(&self.address).copied();
+        let down = before.unwrap_or(0) + usize::from(is_up == Some(false)) - usize::from(self.is_up == Some(false));
+        nodes.insert(self.address.clone(), down);
         self.is_up = is_up;
-        metrics::gauge!("tidegate_store_up").set(u8::from(*down == 0));
+        metrics::gauge!("tidegate_store_up").set(u8::from(nodes.values().all(|&down| down == 0)));
+        before.is_none_or(|before| (before == 0) != (down == 0))
     }
 }
 

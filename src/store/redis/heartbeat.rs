@@ -11,6 +11,14 @@ pub struct LogPosition {
     epoch: u64,
     read: u64,
     counted_in: u64,
+    first_counted_in: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Staying,
+    /// The instance is no longer counted. It must not say so twice.
+    Leaving,
 }
 
 pub struct Heartbeat {
@@ -30,17 +38,21 @@ impl RedisStore {
     pub(in crate::store) async fn heartbeat(
         &self,
         position: &mut LogPosition,
+        presence: Presence,
         own: &[Event],
     ) -> Result<Heartbeat, StoreError> {
         let own = if own.is_empty() { Vec::new() } else { serde_json::to_vec(own).unwrap_or_default() };
-        let arguments =
-            |command: &mut Cmd| _ = command.arg(position.epoch).arg(position.read).arg(position.counted_in).arg(&own);
+        let leaving_since = if presence == Presence::Leaving { position.first_counted_in } else { 0 };
+        let arguments = |command: &mut Cmd| {
+            _ = command.arg(position.epoch).arg(position.read).arg(position.counted_in).arg(&own).arg(leaving_since);
+        };
         let answer: Option<Answer> =
             self.run(&script::HEARTBEAT, &[Key::own("events", 0)], arguments, patience()).await?;
         let (epoch, read, counted_in, instances, has_missed_events, entries) = answer.ok_or(StoreError::TimedOut)?;
 
         let has_lost_data = position.epoch != 0 && position.epoch != epoch;
-        *position = LogPosition { epoch, read, counted_in };
+        let first_counted_in = if position.epoch == epoch { position.first_counted_in } else { counted_in };
+        *position = LogPosition { epoch, read, counted_in, first_counted_in };
         let events = entries.iter().flat_map(|entry| serde_json::from_slice::<Vec<_>>(entry).unwrap_or_default());
         Ok(Heartbeat { instances, events: events.collect(), has_missed_events, has_lost_data })
     }

@@ -32,7 +32,7 @@ use std::{
 
 use redis::{Cmd, FromRedisValue};
 
-pub(super) use self::heartbeat::{Heartbeat, LogPosition};
+pub(super) use self::heartbeat::{Heartbeat, LogPosition, Presence};
 pub(crate) use self::script::join_lua;
 pub use self::{
     access::{Access, AccessError, Password, TlsFiles},
