@@ -35,7 +35,7 @@ pub enum PaymentError {
 }
 
 /// The attributes by which a repeat finds its budgets and its price. `None` if the policy has no budget,
-/// and empty if they are too long to keep.
+/// or if they are too long to keep.
 pub fn attributes_to_keep(office: &Office, request: &Request<'_>) -> Option<Vec<(String, String)>> {
     let schema = office.domain.has_budgets().then_some(&office.domain.policy.schema)?;
     let known = request.supplied.iter().filter_map(|field| {
@@ -43,8 +43,7 @@ pub fn attributes_to_keep(office: &Office, request: &Request<'_>) -> Option<Vec<
         schema.find(name).map(|_| (name.to_owned(), String::from_utf8_lossy(field.value).into_owned()))
     });
     let known: Vec<_> = known.collect();
-    let size: usize = known.iter().map(|(name, value)| name.len() + value.len()).sum();
-    Some(if size <= MAX_KEPT_BYTES { known } else { Vec::new() })
+    (known.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() <= MAX_KEPT_BYTES).then_some(known)
 }
 
 impl Desk {
@@ -54,6 +53,7 @@ impl Desk {
         queue: &Queue,
         parcel: &Parcel,
         envelope: &Envelope,
+        is_first_call_here: bool,
     ) -> Result<Payment, PaymentError> {
         if !office.domain.has_budgets() {
             return Ok(Payment::Free);
@@ -61,7 +61,7 @@ impl Desk {
         if self.vault.take_prepayment(queue, parcel).await.map_err(|_| RepeatError::from(StoreDown))? {
             return Ok(Payment::Prepayment);
         }
-        let charged = Box::pin(self.charge_repeat(office, envelope)).await;
+        let charged = Box::pin(self.charge_repeat(office, envelope, is_first_call_here)).await;
         let result = match &charged {
             Ok(_) => "charged",
             Err(PaymentError::Repeat(RepeatError::StoreDown(_))) => "unavailable",
@@ -82,9 +82,14 @@ impl Desk {
     }
 
     /// A message that has kept no attributes still tells its number and its purpose, which most budgets go by.
-    async fn charge_repeat(&self, office: &Office, envelope: &Envelope) -> Result<RepeatCharge, PaymentError> {
-        let were_too_long = envelope.attributes.as_ref().is_some_and(Vec::is_empty);
-        let attributes: Vec<(&str, &str)> = if let (Some(kept), false) = (&envelope.attributes, were_too_long) {
+    /// If a budget may need more, the message gets only the one call that keeps it from being lost with an instance.
+    async fn charge_repeat(
+        &self,
+        office: &Office,
+        envelope: &Envelope,
+        is_first_call_here: bool,
+    ) -> Result<RepeatCharge, PaymentError> {
+        let attributes: Vec<(&str, &str)> = if let Some(kept) = &envelope.attributes {
             kept.iter().map(|(name, value)| (&**name, &**value)).collect()
         } else {
             let purpose = office.purpose(&envelope.purpose).ok_or(PaymentError::UnknownBudgets)?;
@@ -93,8 +98,7 @@ impl Desk {
         };
         let supplied = attributes.iter().map(|(name, value)| Field::new(name.as_bytes(), value.as_bytes())).collect();
         let request = Request { supplied, ..Request::default() };
-        // Otherwise a caller could escape a budget by sending a long value.
-        if were_too_long && !office.domain.determines_budgets(&request) {
+        if envelope.attributes.is_none() && !is_first_call_here && !office.domain.determines_budgets(&request) {
             return Err(PaymentError::UnknownBudgets);
         }
         Ok(self.engine.charge_repeat(&office.domain, &request).await?)

@@ -40,7 +40,7 @@ pub struct Envelope {
     pub ticket: Option<String>,
     /// If not, the ticket waits for a verification, or is of use only if the message fails.
     pub settles_when_sent: bool,
-    /// Those of the send, where budgets may need them. It is empty if they were too long.
+    /// Those of the send, where budgets may need them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub attributes: Option<Vec<(String, String)>>,
 }
@@ -149,7 +149,7 @@ impl<'c> Delivery<'c> {
         } else if is_needless {
             return Some(Ending::Needless);
         }
-        let payment = match desk.pay_for_call(office, queue, parcel, &self.envelope).await {
+        let payment = match desk.pay_for_call(office, queue, parcel, &self.envelope, self.calls == 0).await {
             Ok(payment) => payment,
             Err(PaymentError::Repeat(error @ RepeatError::StoreDown(_))) => {
                 self.last_error.get_or_insert_with(|| error.to_string());

@@ -134,7 +134,7 @@ fn queue_as_9deb1c6(redis: &Redis, is_claimed: bool) -> &'static str {
 #[test]
 fn a_message_that_9deb1c6_queued_is_charged_for_each_call_that_its_send_did_not_pay_for() {
     // The budget has room for one repeat. The message does not tell its client's address.
-    for (key, is_claimed, calls) in [("phone", false, 2), ("phone", true, 1), ("ip", false, 1), ("ip", true, 0)] {
+    for (key, is_claimed, calls) in [("phone", false, 2), ("phone", true, 1), ("ip", false, 1), ("ip", true, 1)] {
         let (redis, provider) = (Redis::start(), failing(500));
         let state = format!("/v1/codes/{}", queue_as_9deb1c6(&redis, is_claimed));
         let rules = format!("{{ name: r, when: {{ operation: send }}, key: [{key}], limits: [{{ budget: 1/year }}] }}");

@@ -3,7 +3,8 @@
 -- KEYS  the log's head: {epoch, number of the latest entry, interval, instances counted in it, instances
 --       in the one before}. Entry N is the key of the same name with `:N`. The epoch is when the head was made.
 -- ARGV  the deadline; the caller's epoch, the latest entry that it has read, and the interval in which it was
---       last counted; its events, or an empty string; 0, or if it is leaving, the interval in which it was first counted.
+--       last counted; its events, or an empty string; 0, or if it is leaving, the interval in which it
+--       was first counted.
 --
 -- Returns the epoch, the latest entry that the caller has now read, the interval, the number of instances,
 -- whether any entry has been missed, and the entries.
