@@ -199,7 +199,8 @@ impl Counter {
 
     /// How long until the cost fits, with a delay of at most `max_delay`.
     pub fn wait_within(&self, cost: u64, max_delay: Option<Duration>) -> Wait {
-        self.wait(cost).max(max_delay.map_or(Wait::NONE, |longest| self.wait_for_delay(cost, longest)))
+        let wait = self.wait(cost);
+        max_delay.map_or(wait, |longest| wait.max(self.wait_for_delay(cost, longest)))
     }
 
     /// How long until [`Self::remaining`] next grows.

@@ -22,11 +22,18 @@ impl Condition {
     /// Whether it holds in any reading of the path, which is enough for a limit or a block. An
     /// error only where the answer depends on a value that cannot be used.
     pub fn holds(&self, attributes: &Attributes<'_>) -> Result<bool, Unusable> {
+        // Most policies have no `block` or `allow`, and most rules no `unless`.
+        if self.alternatives.is_empty() {
+            return Ok(false);
+        }
         settle(true, attributes.readings().map(|reading| self.holds_in(reading, attributes)))
     }
 
     /// Whether it holds in every reading of the path, as an exemption must.
     pub fn always_holds(&self, attributes: &Attributes<'_>) -> Result<bool, Unusable> {
+        if self.alternatives.is_empty() {
+            return Ok(false);
+        }
         settle(false, attributes.readings().map(|reading| self.holds_in(reading, attributes)))
     }
 
