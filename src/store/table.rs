@@ -114,6 +114,13 @@ impl<V> Table<V> {
         self.entries.insert(name.into(), entry);
     }
 
+    /// Writes a value, and returns the live one that was there.
+    pub fn replace(&mut self, name: &[u8], value: V, expires: Time, now: Time) -> Option<V> {
+        let earlier = self.take(name, now);
+        self.write(name, value, expires, false, now);
+        earlier
+    }
+
     fn sweep(&mut self, now: Time) {
         for _ in 0..SWEEP_STEPS {
             if self.hand >= self.entries.len() {

@@ -63,9 +63,7 @@ impl Cache {
 
     pub(super) fn swap(&self, key: &Key, note: &[u8], lifetime: Duration) -> Option<Vec<u8>> {
         let (notes, now) = (&mut self.tables.lock().notes, self.now());
-        let earlier = notes.take(key.name().as_bytes(), now);
-        notes.write(key.name().as_bytes(), note.into(), now + lifetime, false, now);
-        earlier
+        notes.replace(key.name().as_bytes(), note.into(), now + lifetime, now)
     }
 }
 

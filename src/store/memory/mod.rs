@@ -188,9 +188,7 @@ impl Store for MemoryStore {
         _deadline: Instant,
     ) -> Call<'a, Option<Vec<u8>>> {
         let (notes, now) = (&mut self.shards[self.home(key)].lock().notes, self.clock.now());
-        let earlier = notes.take(key.name().as_bytes(), now);
-        notes.write(key.name().as_bytes(), note.into(), now + lifetime, false, now);
-        ready(earlier)
+        ready(notes.replace(key.name().as_bytes(), note.into(), now + lifetime, now))
     }
 }
 
