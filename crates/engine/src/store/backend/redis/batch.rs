@@ -4,6 +4,7 @@ use std::{collections::hash_map::Entry, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashMapExt, fast::RandomState};
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::connection::RedisCallError;
@@ -19,8 +20,9 @@ pub struct ChargePlanJob {
     pub cluster_slot: u16,
     pub redirect: ClusterRedirect,
     pub deadline: Instant,
-    /// Receives the job's result. It is `None` if no caller is waiting, as for a background refund.
-    pub reply_sender: Option<oneshot::Sender<Result<CounterReadings, RedisCallError>>>,
+    /// Receives the job's result. It is `None` if no caller is waiting, as for a background refund. The lock lets a job
+    /// be answered while a batch borrows it.
+    pub reply_sender: Mutex<Option<oneshot::Sender<Result<CounterReadings, RedisCallError>>>>,
 }
 
 /// Says how to resend a call while its cluster slot is migrating, when Redis runs a script only on a node that has all
@@ -37,11 +39,11 @@ pub enum ClusterRedirect {
 impl ChargePlanJob {
     /// Returns `true` if the job's caller has stopped waiting for the result.
     pub fn is_abandoned(&self) -> bool {
-        self.reply_sender.as_ref().is_some_and(oneshot::Sender::is_closed)
+        self.reply_sender.lock().as_ref().is_some_and(oneshot::Sender::is_closed)
     }
 
-    pub fn send_result(&mut self, result: Result<CounterReadings, RedisCallError>) {
-        if let Some(reply) = self.reply_sender.take() {
+    pub fn send_result(&self, result: Result<CounterReadings, RedisCallError>) {
+        if let Some(reply) = self.reply_sender.lock().take() {
             reply.send(result).ok();
         }
     }

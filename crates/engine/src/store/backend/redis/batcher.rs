@@ -9,12 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::{OptionFuture, join, join_all};
+use futures_util::future::{OptionFuture, join_all, join3};
 use tokio::sync::{OwnedMutexGuard, watch};
 
 use super::{
     RedisDeployment,
-    batch::{ChargePlanJob, ScriptBatch},
+    batch::{BatchedJob, ChargePlanJob, ScriptBatch},
     batch_script::{BATCH_SCRIPT, BATCH_SCRIPT_ALLOW_OOM, BATCH_SCRIPT_CROSS_SLOT},
     batch_sender::{BatchSender, MIN_RESPONSE_TIMEOUT},
     connection::{NodeConnection, RedisCallError},
@@ -110,7 +110,7 @@ impl RedisBatcher {
         self.connection_state.send_replace(Some(Err(error.clone())));
         self.deployment.topology.request_refresh();
         self.queue.take_own(&mut self.waiting_jobs, usize::MAX);
-        for mut job in self.waiting_jobs.drain(..) {
+        for job in self.waiting_jobs.drain(..) {
             job.send_result(Err(error.clone().into()));
         }
     }
@@ -130,7 +130,10 @@ impl RedisBatcher {
 
         let sent = Instant::now();
         let now = self.deployment.time_override().unwrap_or_else(|| connection.clock_sample().time_at_arrival(sent));
-        let results = self.send_waiting_jobs(&connection, now).await?;
+        // Replicas confirm a round as a whole. A round with other workers' requests is also answered as a whole,
+        // because this worker may stop as soon as its own requests are answered.
+        let answers_each_call = self.required_replicas == 0 && turn.is_none();
+        let results = self.send_waiting_jobs(&connection, now, answers_each_call).await?;
         drop(turn);
         self.await_replicas(&connection).await?;
         let round_duration = sent.elapsed();
@@ -153,23 +156,28 @@ impl RedisBatcher {
         &mut self,
         connection: &NodeConnection,
         now: Time,
+        answers_each_call: bool,
     ) -> Result<Vec<JobResult>, StoreError> {
         let sender = BatchSender { deployment: &self.deployment, node: &self.node, connection };
         let script = if self.last_oom_error.is_some() { &BATCH_SCRIPT_ALLOW_OOM } else { &BATCH_SCRIPT };
         let may_span_slots = self.cross_slot_support == CrossSlotSupport::Confirmed && self.last_oom_error.is_none();
         let batches = group_into_batches(&mut self.waiting_jobs, &self.deployment, may_span_slots, now);
 
-        let calls = join_all(batches.iter().map(|batch| {
-            sender.send(if batch.spans_cluster_slots() { &BATCH_SCRIPT_CROSS_SLOT } else { script }, batch)
-        }));
         let is_cluster = self.deployment.config.url.kind == RedisDeploymentKind::Cluster;
-        let cross_slot_probe = (is_cluster && self.cross_slot_support.needs_probe(Instant::now()))
-            .then(|| Box::pin(sender.probe_cross_slot_support()));
-        let calls = async {
-            let probe = OptionFuture::from(batches.is_empty().then(|| Box::pin(sender.probe(script))));
-            (probe.await, calls.await)
-        };
-        let ((probe, replies), support) = join(calls, OptionFuture::from(cross_slot_probe)).await;
+        let needs_cross_slot_probe = is_cluster && self.cross_slot_support.needs_probe(Instant::now());
+        let (replies, probe, support) = join3(
+            join_all(batches.iter().map(async |batch| {
+                let script = if batch.spans_cluster_slots() { &BATCH_SCRIPT_CROSS_SLOT } else { script };
+                let mut results = sender.send(script, batch).await?;
+                if answers_each_call {
+                    answer_decided_jobs(batch, &mut results);
+                }
+                Ok::<_, RedisCallError>(results)
+            })),
+            OptionFuture::from(batches.is_empty().then(|| Box::pin(sender.probe(script)))),
+            OptionFuture::from(needs_cross_slot_probe.then(|| Box::pin(sender.probe_cross_slot_support()))),
+        )
+        .await;
         self.cross_slot_support = support.unwrap_or(self.cross_slot_support);
         match probe {
             Some(Err(RedisCallError::OutOfMemory(error))) => self.last_oom_error = Some((error, Instant::now())),
@@ -246,7 +254,7 @@ impl RedisBatcher {
 
     fn drop_jobs_not_worth_sending(&mut self) {
         let now = Instant::now();
-        self.waiting_jobs.retain_mut(|job| match &self.last_oom_error {
+        self.waiting_jobs.retain(|job| match &self.last_oom_error {
             Some((error, _)) if !job.charge_plan.is_allowed_when_store_full() => {
                 job.send_result(Err(error.clone().into()));
                 false
@@ -269,10 +277,10 @@ impl RedisBatcher {
         if acknowledged_replicas >= self.required_replicas.into() { Ok(()) } else { Err(StoreError::Unreplicated) }
     }
 
-    /// Sends each request's result to its caller. Requests that Redis did not run stay first in line to be resent.
+    /// Sends each remaining result to its caller. Requests that Redis did not run stay first in line to be resent.
     fn answer_jobs(&mut self, results: Vec<JobResult>) {
         let (mut unsent, now) = (Vec::new(), Instant::now());
-        for (mut job, result) in self.waiting_jobs.drain(..).zip(results) {
+        for (job, result) in self.waiting_jobs.drain(..).zip(results) {
             match result {
                 Some(Ok(readings))
                     if job.deadline <= now && job.is_abandoned() && self.deployment.outage_cache.is_some() =>
@@ -284,6 +292,18 @@ impl RedisBatcher {
             }
         }
         self.waiting_jobs.append(&mut unsent);
+    }
+}
+
+/// Answers the batch's decided requests without waiting for the rest of the round. Their callers then queue new requests
+/// while Redis still works, so an overloaded Redis does not idle between rounds.
+fn answer_decided_jobs(batch: &ScriptBatch<'_>, results: &mut [JobResult]) {
+    for (BatchedJob { job, .. }, result) in batch.jobs().zip(results) {
+        if let Some(Ok(readings)) = result
+            && !job.is_abandoned()
+        {
+            job.send_result(Ok(std::mem::take(readings)));
+        }
     }
 }
 
@@ -321,7 +341,7 @@ fn refund_job_for_late_reply(job: &ChargePlanJob, readings: &CounterReadings) ->
     (!charge_plan.charges.is_empty()).then(|| ChargePlanJob {
         charge_plan,
         deadline: background_store_call_deadline(),
-        reply_sender: None,
+        reply_sender: None.into(),
         ..*job
     })
 }

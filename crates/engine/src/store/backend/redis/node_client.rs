@@ -77,7 +77,7 @@ impl RedisNodeClient {
                 cluster_slot: 0,
                 redirect,
                 deadline,
-                reply_sender: Some(reply),
+                reply_sender: Some(reply).into(),
             })
             .map_err(|_| StoreError::Overloaded)?;
         // The reply channel closes unanswered if the batcher drops a request whose deadline has passed.
