@@ -25,13 +25,26 @@ impl Browser {
             "--disable-background-networking",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ];
-        let capabilities =
-            json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "SEVERE" } });
+        let capabilities = json!({
+            "acceptInsecureCerts": true,
+            "goog:chromeOptions": { "args": flags },
+            "goog:loggingPrefs": { "browser": "SEVERE" },
+        });
         let mut browser = Self { webdriver_port: port, webdriver_session: "/session".into(), _driver: driver };
         let session = browser.webdriver_command("", &json!({ "capabilities": { "alwaysMatch": capabilities } }));
         browser.webdriver_session = format!("/session/{}", session["sessionId"].as_str().unwrap());
+        browser.set_width(1280);
         browser.webdriver_command("/url", &json!({ "url": url }));
         browser
+    }
+
+    /// Sets the width of the page in CSS pixels. A window cannot be as narrow as a phone, so the width is emulated.
+    pub fn set_width(&self, width: u32) {
+        let params = json!({ "width": width, "height": 900, "deviceScaleFactor": 1, "mobile": false });
+        self.webdriver_command(
+            "/goog/cdp/execute",
+            &json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": params }),
+        );
     }
 
     pub fn evaluate(&self, expression: &str) -> Value {

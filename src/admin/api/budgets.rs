@@ -1,0 +1,34 @@
+//! Defines the bodies of the routes that list budgets and change their ceilings.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Number;
+
+/// Overrides a budget's ceiling until the budget's current window ends.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct SetBudgetCeilingRequest {
+    pub domain: String,
+    pub rule: String,
+    /// If the rule has several budgets, part of a label, such as `day`, selects the budget.
+    pub limit: Option<String>,
+    /// The ceiling is an exact decimal. `0` stops all spending, and `policy` restores the policy's ceiling.
+    pub ceiling: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct BudgetsResponse {
+    pub budgets: Vec<SpendBudgetRow>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SpendBudgetRow {
+    pub domain: String,
+    pub rule: String,
+    pub limit: String,
+    pub key: String,
+    /// The amount spent is `None` if each client has a separate budget, or if the store is down.
+    pub spent: Option<Number>,
+    pub ceiling: Number,
+    #[serde(rename = "reset")]
+    pub seconds_to_reset: Option<u64>,
+}

@@ -1,0 +1,75 @@
+//! Defines the bodies of the routes that show and reset one client's counters.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Number;
+
+use super::BanRow;
+
+/// Maps attribute names to values as an operator typed them.
+pub type AttributeValues = BTreeMap<String, String>;
+
+/// Names the client that `POST /v1/inspect` and `POST /v1/unblock` act on.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct ClientSelector {
+    pub domain: String,
+    #[serde(default)]
+    pub attributes: AttributeValues,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct InspectClientResponse {
+    pub domain: String,
+    /// This is true if an operator or the policy's `block` list has blocked the client.
+    pub blocked: bool,
+    pub counters: Vec<LimitCounterRow>,
+    pub incomplete: Vec<RuleMissingKeyAttributes>,
+}
+
+/// Describes one counter. The numbers are `None` while the store is down.
+#[derive(Serialize, Deserialize)]
+pub struct LimitCounterRow {
+    pub rule: String,
+    pub limit: String,
+    pub key: String,
+    pub used: Option<Number>,
+    pub remaining: Option<Number>,
+    #[serde(rename = "reset")]
+    pub seconds_to_reset: Option<u64>,
+    pub banned: bool,
+    /// This is `None` if the client is not banned, or is banned forever.
+    pub ban_ends_in: Option<u64>,
+}
+
+/// Names a rule that was skipped because its key needs more attributes than the operator gave.
+#[derive(Serialize, Deserialize)]
+pub struct RuleMissingKeyAttributes {
+    pub rule: String,
+    pub key: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct ResetCountersRequest {
+    pub domain: String,
+    #[serde(default)]
+    pub attributes: AttributeValues,
+    /// If no rule is named, the client's counters are cleared in every rule, except for budgets.
+    pub rule: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ResetCountersResponse {
+    /// The cleared counters are reported with the values that they had before the reset.
+    #[serde(flatten)]
+    pub before: InspectClientResponse,
+    #[serde(rename = "kept")]
+    pub kept_budgets: Vec<LimitCounterRow>,
+    /// A ban keyed by more attributes than the operator gave is lifted only if the reset names the ban's rule.
+    #[serde(rename = "lifted")]
+    pub lifted_bans: Vec<BanRow>,
+    #[serde(rename = "standing")]
+    pub remaining_bans: Vec<BanRow>,
+}

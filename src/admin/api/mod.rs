@@ -1,0 +1,21 @@
+//! The admin API's request and response bodies, which the server and the CLI share.
+//!
+//! The field names are the JSON keys that `docs/openapi.yaml` describes. Durations are whole seconds, and private
+//! values in keys are masked.
+
+mod bans;
+mod budgets;
+mod clients;
+mod dead_letters;
+mod explain;
+mod status;
+
+use serde::Deserialize;
+
+pub use self::{bans::*, budgets::*, clients::*, dead_letters::*, explain::*, status::*};
+
+/// Holds the part of an error response that the CLI prints.
+#[derive(Deserialize)]
+pub struct ErrorResponse {
+    pub message: String,
+}

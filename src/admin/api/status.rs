@@ -1,0 +1,40 @@
+//! Defines the body of `GET /v1/status`.
+
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct StatusResponse {
+    pub version: &'static str,
+    pub store: StoreKind,
+    pub domains: Vec<PolicyDomainStatus>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StoreKind {
+    Memory,
+    Redis,
+}
+
+#[derive(Serialize)]
+pub struct PolicyDomainStatus {
+    pub name: String,
+    /// The count includes the rules that a long policy leaves out of `rules`.
+    pub rule_count: usize,
+    pub rules: Vec<RuleSummary>,
+    pub most_refused: Vec<RefusalCount>,
+}
+
+#[derive(Serialize)]
+pub struct RuleSummary {
+    pub name: String,
+    pub key: String,
+    pub limits: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct RefusalCount {
+    pub rule: String,
+    pub key: String,
+    pub count: u64,
+}
