@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use http::{HeaderMap, Request, header, uri::Authority};
+use http::{HeaderMap, HeaderValue, Request, header, uri::Authority};
 
 use super::AdminError;
 
@@ -45,9 +45,9 @@ impl AdminAccessControl {
                 Err(AdminError::NotLocalRequest)
             };
         };
-        let credentials =
-            header_text(request.headers(), header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
-        match credentials {
+        // The header is read as UTF-8, because a token may have any character.
+        let authorization = request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+        match authorization.and_then(|bytes| str::from_utf8(bytes).ok()?.split_once(' ')) {
             Some((scheme, credentials))
                 if scheme.eq_ignore_ascii_case("bearer")
                     && blake3::hash(credentials.trim().as_bytes()) == token_hash =>

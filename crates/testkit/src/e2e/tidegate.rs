@@ -107,6 +107,11 @@ impl TidegateProcess {
     pub fn restart(&mut self) {
         self.process.signal("TERM");
         assert!(self.process.wait_and_check_success());
+        self.kill_and_restart();
+    }
+
+    /// Kills the instance if it still runs, and starts it again on the same ports.
+    pub fn kill_and_restart(&mut self) {
         self.process.restart(&mut self.tidegate_command, self.admin_port);
     }
 

@@ -1,0 +1,207 @@
+// Describes the admin API's JSON as the console reads it. docs/openapi.yaml is the reference.
+// Times are whole seconds. A `label` is for people, and has private values masked. A `key` next to it is for a search.
+
+export type StoreKind = "memory" | "redis";
+
+/** The answer of `GET /v1/fleet`. */
+export interface Fleet {
+  store: StoreKind;
+  /** While this is set, the store cannot be read, and everything else is this instance's alone. */
+  store_error: string | null;
+  instances: Instance[];
+  /** This many more instances use the store but send no report, as version 0.1.0 does. */
+  unreported_instances: number;
+  rates: Rates;
+  /** Clients that are being refused now come first. */
+  most_refused: RefusedClient[];
+}
+
+export interface Instance {
+  id: string;
+  /** The host's name and the admin port. */
+  name: string;
+  is_self: boolean;
+  version: string;
+  /** A short digest of all loaded policies together. */
+  policy_digest: string;
+  /** A `silent` instance has stopped reporting without saying goodbye. */
+  state: "ready" | "stopping" | "silent";
+  /** The last report is this old. */
+  age: number;
+  uptime: number;
+  store_up: boolean;
+  reload_failed: boolean;
+  /** Says whether the rates, refusals and spenders include this instance, or else why not. */
+  figures: "included" | "awaited" | "other_secret";
+}
+
+export interface Rates {
+  /** The last counted second ended this long ago. */
+  age: number;
+  /** Each series has this many counts. They are the seconds, at most 120, for which any instance has counts. */
+  seconds: number;
+  /** A series with no count above zero is left out. */
+  series: RateSeries[];
+}
+
+/** Counts each request once: under `allow` with no rule, or under the rule that refused it. `tag` and `shadow` are extra. */
+export interface RateSeries {
+  domain: string;
+  rule: string | null;
+  verdict: string;
+  /** One count for each second, oldest first. */
+  counts: number[];
+}
+
+export interface RefusedClient {
+  domain: string;
+  rule: string | null;
+  label: string;
+  key: string;
+  last_10s: number;
+  last_5m: number;
+  /** The last refusal is this old. */
+  age: number;
+}
+
+/** A row of `GET /v1/budgets`, which answers `{ budgets: Budget[] }`. */
+export interface Budget {
+  domain: string;
+  rule: string;
+  limit: string;
+  /** The attributes that the budget is counted by. It is empty if all clients share the budget. */
+  key: string;
+  /** This is null for a budget with a key, and while the store is down. It leaves out `leased`. */
+  spent: number | null;
+  /** Instances hold this much in leases, and have not spent it. It is null for a budget with no `lease`. */
+  leased: number | null;
+  ceiling: number;
+  policy_ceiling: number;
+  /** The window ends in this time. It is null while the store is down. */
+  reset: number | null;
+  /** The highest spenders come first. The list is null while the store is down. */
+  spenders: Spender[] | null;
+  /** This is false while the store is still being searched for the budget's keys. */
+  spenders_complete: boolean;
+}
+
+/** With a budget's key, `spent` is that key's stored count. Without, it is what running instances charged, before refunds. */
+export interface Spender {
+  label: string;
+  key: string;
+  spent: number;
+  leased: number | null;
+}
+
+export type BanKind = "ban" | "shadow" | "block" | "lock";
+
+/** A page of `GET /v1/bans`. */
+export interface BansPage {
+  bans: Ban[];
+  next: string | null;
+}
+
+export interface Ban {
+  /** `POST /v1/lift` takes this id, and answers 404 if there is nothing left to lift. */
+  id: string;
+  kind: BanKind;
+  domain: string;
+  rule: string | null;
+  label: string;
+  key: string;
+  /** This is null for a ban that never ends. */
+  ends_in: number | null;
+  needs_previous_secret: boolean;
+}
+
+/** The body of `POST /v1/search`: what a person typed, or the `key` of a row. */
+export type SearchRequest = { query: string } | { key: string };
+
+export interface SearchResult {
+  /** Lists each way in which a domain could read the query. */
+  clients: Client[];
+  /** Whatever refuses the client now comes first. Counters at zero are left out. */
+  records: ClientRecord[];
+  /** This is false if the search stopped at its limit of time or records. */
+  complete: boolean;
+}
+
+export interface Client {
+  domain: string;
+  label: string;
+  /** `POST /v1/block` and `POST /v1/explain` take these. It is null if the client cannot be blocked by them. */
+  attributes: Record<string, string> | null;
+  /** This is true if any record was found under this reading. */
+  has_records: boolean;
+}
+
+export interface ClientRecord {
+  /** `POST /v1/lift` takes this id, and frees exactly this record. It is null for the policy's own `block`. */
+  id: string | null;
+  kind: BanKind | "counter";
+  domain: string;
+  rule: string | null;
+  limit: string | null;
+  label: string;
+  key: string;
+  used: number | null;
+  capacity: number | null;
+  /** The ban ends, or a full counter has room again, or another counter is empty, in this time. Null means never. */
+  ends_in: number | null;
+  /** Says what the record does to the client's next request, such as `reject`, `ban`, `challenge` or `tag`. */
+  effect: string | null;
+  /** Other clients share this record, as they share a number's prefix or a blocked network. */
+  shared: boolean;
+}
+
+/** The answer of `POST /v1/explain`. */
+export interface Explanation {
+  decision: string;
+  rule: string | null;
+  message: string | null;
+  retry_after: number | null;
+  /** If the input left out attributes on which the decision depends, this sentence says what was assumed. */
+  assumed: string | null;
+  /** With `local`, the store is down and the counts are this instance's alone. */
+  counts: "store" | "local" | "none";
+  tags: string[];
+  ignored: string[];
+  attributes: { name: string; value: string | null; state: "read" | "missing" | "unreadable" | "ambiguous" }[];
+  rules: ExplainedRule[];
+}
+
+export interface ExplainedRule {
+  name: string;
+  applies: boolean;
+  reason: string | null;
+  key: string | null;
+  counters: ExplainedCounter[];
+}
+
+export interface ExplainedCounter {
+  limit: string;
+  key: string;
+  used: number | null;
+  remaining: number | null;
+  reset: number | null;
+  banned: boolean;
+  ban_ends_in: number | null;
+  fits: boolean;
+}
+
+/** The answer of `GET /v1/policy?search=TEXT&offset=N`. Each text is as it was written, with aliases expanded. */
+export interface PolicyPage {
+  domains: { name: string; digest: string; rule_count: number; block: string | null; allow: string | null }[];
+  /** Holds at most 50 of the rules that contain the search text, in the files' order. */
+  rules: WrittenRule[];
+  /** This many rules contain the search text. */
+  total: number;
+}
+
+export interface WrittenRule {
+  domain: string;
+  name: string;
+  /** Holds the rule's other keys, such as `when` and `key`, in the file's order. */
+  settings: { name: string; value: string }[];
+  limits: string[];
+}

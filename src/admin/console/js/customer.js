@@ -1,0 +1,117 @@
+// Answers "what about this customer?" from one search.
+
+import { SLOW_CALL_TIMEOUT_MS, callApi } from "./api.js";
+import { askToBlock } from "./block.js";
+import { button, element, find, onSubmit, setChildren } from "./dom.js";
+import { explainClient, hideExplanation } from "./explain.js";
+import { clientLabel, figure, formatDuration, formatEnd, formatNumber, formatRule, ruleName, word } from "./format.js";
+import { KINDS, liftButton } from "./lift.js";
+import { goToView } from "./navigation.js";
+import { showInPanel } from "./panel.js";
+import { Poller, pauseAfterScan } from "./poller.js";
+import { Table } from "./table.js";
+
+/** @typedef {import("./api_types").ClientRecord} ClientRecord */
+/** @typedef {import("./api_types").SearchResult} SearchResult */
+/** @typedef {import("./api_types").SearchRequest} SearchRequest */
+
+/** A request passes in spite of these effects. */
+const HARMLESS_EFFECTS = [null, "tag", "shadow"];
+
+const [section, queryInput] = [find("#records", HTMLElement), find("#query", HTMLInputElement)];
+const recordTable = new Table(find("#record-table", HTMLElement), ["Kind", "Rule", "Key", "Used", "Effect", "Ends", ""]);
+const readingTable = new Table(find("#reading-table", HTMLElement), ["Searched as", "Domain", ""]);
+
+/** @type {SearchRequest} */
+let request = { query: "" };
+/** @type {Poller<SearchResult>} */
+const result = new Poller({
+  load: () => callApi("search", { body: request, timeoutMs: SLOW_CALL_TIMEOUT_MS }),
+  pauseMs: pauseAfterScan,
+  whileShown: section,
+});
+
+export function startCustomerSearch() {
+  onSubmit(find("#search", HTMLFormElement), () => search({ query: queryInput.value }));
+  showInPanel(section, result, (found, age) => {
+    setChildren(find("#customer-verdict", HTMLElement), verdictOf(found, age));
+    recordTable.show(found.records.map((record) => recordRow(record, age)), "");
+    readingTable.show(found.clients.map(readingRow), "");
+  });
+}
+
+/**
+ * Returns a button that searches for a client that another view has listed.
+ * @param {{ label: string, key: string }} client
+ */
+export function lookUpButton({ label, key }) {
+  const lookUp = () => {
+    queryInput.value = key;
+    queryInput.focus();
+    search({ key });
+  };
+  return key ? button("Look up", lookUp, label) : null;
+}
+
+/** @param {SearchRequest} newRequest */
+function search(newRequest) {
+  request = newRequest;
+  [section.hidden, find("#search-hint", HTMLElement).hidden] = [false, true];
+  recordTable.clear();
+  readingTable.clear();
+  hideExplanation();
+  goToView("customer");
+  result.restart();
+}
+
+/**
+ * @param {SearchResult} found
+ * @param {number} age
+ */
+function verdictOf({ clients, records, complete }, age) {
+  /** @type {(tone: string, text: string) => HTMLElement} */
+  const verdict = (tone, text) => element("span", { className: tone }, text);
+  const cutShort = "The search stopped at its limit, so there may be more. Add another value, as in login=bob ip=198.51.100.7.";
+  const refusing = records.filter(({ effect }) => !HARMLESS_EFFECTS.includes(effect));
+  if (refusing.length > 0) {
+    const [longest] = refusing.toSorted((one, other) => (other.ends_in ?? Infinity) - (one.ends_in ?? Infinity));
+    const cause = longest.rule ? formatRule(longest) : `a block in ${longest.domain}`;
+    const length = longest.ends_in === null ? "with no end" : `for ${formatDuration(longest.ends_in - age)}`;
+    const others = refusing.length > 1 ? `, and by ${formatNumber(refusing.length - 1)} more below` : "";
+    const verb = longest.effect === "challenge" ? "Challenged" : "Refused";
+    return verdict("bad", `${verb} by ${cause}, ${length}${others}.${complete ? "" : ` ${cutShort}`}`);
+  }
+  if (!complete) return verdict("caution", cutShort);
+  if (clients.length === 0) return verdict("caution", "No attribute of the policy can have this value.");
+  if (records.length === 0) return verdict("", "Nothing is stored about this customer. Check the spelling, or search by address.");
+  return verdict("good", "None of these refuses the customer now.");
+}
+
+/**
+ * @param {ClientRecord} record
+ * @param {number} age
+ */
+function recordRow(record, age) {
+  const { id, kind, limit, label, used, capacity, effect, shared } = record;
+  return {
+    id: id ?? `policy block in ${record.domain} on ${record.key}`,
+    cells: [
+      word(KINDS[kind].noun),
+      [ruleName(record), limit && element("div", { className: "hint" }, limit)],
+      [clientLabel(label), shared && element("div", { className: "hint" }, "Other clients share this")],
+      used !== null && capacity !== null && figure(`${formatNumber(used)} of ${formatNumber(capacity)}`),
+      effect && figure(effect, HARMLESS_EFFECTS.includes(effect) ? "caution" : "bad"),
+      figure(formatEnd(record.ends_in, age)),
+      id === null ? element("small", {}, "Set in the policy") : liftButton({ ...record, id }, result),
+    ],
+  };
+}
+
+/** @param {import("./api_types").Client} client */
+function readingRow({ domain, label, attributes }) {
+  const actions = attributes && [
+    button("Explain", () => explainClient(domain, attributes), label),
+    button("Block…", () => askToBlock({ domain, attributes }, () => result.refresh()), label),
+  ];
+  return { id: JSON.stringify([domain, label]), cells: [clientLabel(label), word(domain), actions] };
+}

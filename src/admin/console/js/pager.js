@@ -1,0 +1,47 @@
+// Lets the user step through a long list one page at a time.
+
+import { element, setChildren } from "./dom.js";
+import { formatNumber } from "./format.js";
+
+/** `GET /v1/policy` has pages of the same size. */
+export const PAGE_SIZE = 50;
+
+export class Pager {
+  /** The page starts at this row. */
+  offset = 0;
+  #position = element("span", { className: "figure" });
+  #previous = element("button", { type: "button" }, "Previous");
+  #next = element("button", { type: "button" }, "Next");
+  #bar = element("div", { className: "pager" }, this.#previous, this.#position, this.#next);
+  #onChange;
+
+  /**
+   * @param {Element} parent
+   * @param {() => void} onChange
+   */
+  constructor(parent, onChange) {
+    this.#onChange = onChange;
+    this.#previous.onclick = () => this.#previous.ariaDisabled === "true" || this.goTo(this.offset - PAGE_SIZE);
+    this.#next.onclick = () => this.#next.ariaDisabled === "true" || this.goTo(this.offset + PAGE_SIZE);
+    parent.append(this.#bar);
+  }
+
+  /** @param {number} offset */
+  goTo(offset) {
+    this.offset = Math.max(0, offset);
+    this.#onChange();
+  }
+
+  /**
+   * Steps back to the last page if the list has become shorter than the offset.
+   * @param {number} total
+   */
+  show(total) {
+    this.offset = Math.min(this.offset, Math.floor(Math.max(0, total - 1) / PAGE_SIZE) * PAGE_SIZE);
+    const end = Math.min(total, this.offset + PAGE_SIZE);
+    this.#bar.hidden = total <= PAGE_SIZE;
+    this.#previous.ariaDisabled = String(this.offset === 0);
+    this.#next.ariaDisabled = String(end === total);
+    setChildren(this.#position, `${formatNumber(this.offset + 1)}–${formatNumber(end)} of ${formatNumber(total)}`);
+  }
+}
