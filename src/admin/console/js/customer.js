@@ -36,7 +36,8 @@ export function startCustomerSearch() {
   showInPanel(section, result, (found, age) => {
     setChildren(find("#customer-verdict", HTMLElement), verdictOf(found, age));
     recordTable.show(found.records.map((record) => recordRow(record, age)), "");
-    readingTable.show(found.clients.map(readingRow), "");
+    const withRecords = found.clients.filter(({ has_records }) => has_records);
+    readingTable.show((withRecords.length > 0 ? withRecords : found.clients).map(readingRow), "");
   });
 }
 

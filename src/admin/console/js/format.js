@@ -57,9 +57,12 @@ export function ruleName({ domain, rule }) {
 }
 
 /**
- * Shows a client's label, which may wrap between its values.
+ * Shows a client's label, which may wrap between its values and before a digest.
  * @param {string} label
  */
 export function clientLabel(label) {
-  return label ? element("code", {}, ...label.split(/(?<=,)/).map(word)) : element("span", {}, "everybody");
+  if (!label) return element("span", {}, "everybody");
+  const parts = label.split(/(?<=,)|(?<!=)(?=#[0-9a-f]{8}\b)/);
+  const classOf = (/** @type {string} */ part) => (part.startsWith("#") ? "word digest" : "word");
+  return element("code", {}, ...parts.map((part) => element("span", { className: classOf(part) }, part)));
 }

@@ -6,6 +6,7 @@ import { svgElement } from "./dom.js";
 const PLOTTED_SECONDS = 120;
 /** Counts are always about this many seconds behind, so a gap of that size is not marked. */
 const USUAL_DELAY_SECONDS = 4;
+const MIN_LABELLED_GAP_WIDTH = 70;
 const MARGIN = { left: 40, right: 2, top: 8, bottom: 20 };
 const AXIS_FORMAT = new Intl.NumberFormat("en", { notation: "compact" });
 
@@ -23,11 +24,15 @@ export function drawStackedBars(svg, stack, { seconds, age }) {
   const x = (secondsAgo) => right - (Math.min(secondsAgo, PLOTTED_SECONDS) / PLOTTED_SECONDS) * (right - MARGIN.left);
   /** @param {number} count */
   const y = (count) => bottom - (count / (2 * step)) * (bottom - MARGIN.top);
-  /** @type {(from: number, to: number) => SVGElement} */
-  const shade = (from, to) =>
-    svgElement("rect", { class: "no-data", x: x(from), width: x(to) - x(from), y: MARGIN.top, height: bottom - MARGIN.top });
+  /** @type {(from: number, to: number) => SVGElement[]} */
+  const shade = (from, to) => {
+    const [left, width] = [x(from), x(to) - x(from)];
+    const area = svgElement("rect", { class: "no-data", x: left, width, y: MARGIN.top, height: bottom - MARGIN.top });
+    const label = svgElement("text", { x: left + width / 2, y: y(step) - 6, "text-anchor": "middle" }, "no counts");
+    return width < MIN_LABELLED_GAP_WIDTH ? [area] : [area, label];
+  };
 
-  const gaps = [shade(PLOTTED_SECONDS, age + seconds), ...(age > USUAL_DELAY_SECONDS ? [shade(age, 0)] : [])];
+  const gaps = [...shade(PLOTTED_SECONDS, age + seconds), ...(age > USUAL_DELAY_SECONDS ? shade(age, 0) : [])];
   const grid = [0, step, 2 * step].flatMap((count) => [
     svgElement("line", { x1: MARGIN.left, x2: right, y1: y(count), y2: y(count) }),
     svgElement("text", { x: MARGIN.left - 6, y: y(count) + 4, "text-anchor": "end" }, AXIS_FORMAT.format(count)),

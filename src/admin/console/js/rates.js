@@ -22,7 +22,7 @@ const idOf = (series) => `${formatRule(series)}: ${series.verdict}`;
 /** @param {import("./poller.js").Poller<import("./api_types").Fleet>} fleet */
 export function showRates(fleet) {
   const refused = new RatePlot("#refused-plot", 0);
-  const [flagged, allowed] = [new RatePlot("#flagged-plot", 2), new RatePlot("#allowed-plot", 3)];
+  const [flagged, allowed] = [new RatePlot("#flagged-plot", 5), new RatePlot("#allowed-plot", 3)];
   addEventListener("resize", () => fleet.notify());
   showInPanel(find("#rates", HTMLElement), fleet, ({ rates }, age) => {
     const span = { seconds: rates.seconds, age: rates.age + (fleet.isStale ? age : 0), isStale: fleet.isStale };
