@@ -15,6 +15,7 @@ mod outcome;
 mod refusal_page;
 mod rule;
 mod services;
+mod written;
 mod yaml;
 
 pub use bandwidth::Bandwidth;
@@ -32,6 +33,7 @@ pub use rule::{IfKeyMissing, Rule};
 pub use services::{
     AlertFormat, AlertWebhook, CaptchaConfig, CaptchaProvider, EnvVariable, WebhookAddress, is_http_url,
 };
+pub use written::{WrittenEntry, WrittenPolicy, WrittenRule, WrittenValue};
 pub use yaml::{
     NodeValue, OnDuplicateKey, SmsProviderType, YamlFields, YamlNode, parse_documents, parse_duration, parse_money,
     parse_network, parse_policy, parse_with_providers, read_env_variable, read_http_url, read_identifier,
@@ -55,6 +57,9 @@ pub struct Policy {
     pub challenge: Option<CaptchaConfig>,
     pub alert_webhooks: Option<Vec<AlertWebhook>>,
     pub otp: Option<OtpConfig>,
+    /// These eight hex digits change with any value in the file, but not with its comments, spacing or line ends.
+    pub digest: String,
+    pub written: WrittenPolicy,
 }
 
 impl Policy {

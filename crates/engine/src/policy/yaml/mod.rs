@@ -7,6 +7,7 @@ mod attributes;
 mod bandwidth;
 mod conditions;
 mod costs;
+mod digest;
 mod limits;
 mod networks;
 mod node;
@@ -20,6 +21,7 @@ mod rules;
 mod services;
 mod storage;
 mod text_to_nodes;
+mod written;
 
 use std::time::Duration;
 
@@ -187,6 +189,8 @@ fn read_policy(
         domain: domain.into(),
         header_style: headers,
         refusal_page,
+        digest: digest::policy_digest(root),
+        written: written::read_written_policy(&fields, &schema),
         schema,
         block_condition: block,
         allow_condition: allow,

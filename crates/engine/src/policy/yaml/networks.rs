@@ -25,15 +25,14 @@ pub fn read_network_list(node: &YamlNode) -> Result<Vec<IpNet>, Diagnostic> {
     }
     let mut networks = Vec::new();
     for line in node.trimmed_text("an address or network")?.lines() {
-        let start = [line.find([';', '#']), line.find("//")].into_iter().flatten().min();
-        let (entries, comment) = line.split_at(start.unwrap_or(line.len()));
+        let (entries, comment) = split_line(line);
         // YAML folds lines without a leading `-` into one, so a comment on one line would hide all later addresses.
         let mut commented = comment.split([';', '#']).flat_map(split_words);
         if let Some(hidden) = commented.find(|word| parse_network_or_range(word).is_some()) {
             let help = format!("{NETWORK_PER_LINE_HELP}; keep addresses out of its comments");
             return Err(node.error(format!("`{hidden}` stands in a comment, and would be ignored"), help));
         }
-        let words: Vec<_> = split_words(entries.trim_start().trim_start_matches("- ")).collect();
+        let words: Vec<_> = entries.collect();
         reject_ambiguous_address_pairs(node, &words)?;
         for word in words {
             networks.extend(parse_network_or_range(word).ok_or_else(|| invalid_network_error(node, word))?);
@@ -55,6 +54,18 @@ pub fn report_invalid_networks<'n>(nodes: impl IntoIterator<Item = &'n YamlNode>
 
 pub fn starts_with_network(text: &str) -> bool {
     split_words(text).next().is_some_and(|word| parse_network_or_range(word.trim_end_matches(';')).is_some())
+}
+
+/// Returns the entries of a pasted list as they are spelled, without the list's comments.
+pub fn list_entries(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().flat_map(|line| split_line(line).0)
+}
+
+/// Splits one line of a pasted list into its entries and its comment.
+fn split_line(line: &str) -> (impl Iterator<Item = &str>, &str) {
+    let start = [line.find([';', '#']), line.find("//")].into_iter().flatten().min();
+    let (entries, comment) = line.split_at(start.unwrap_or(line.len()));
+    (split_words(entries.trim_start().trim_start_matches("- ")), comment)
 }
 
 fn split_words(text: &str) -> impl Iterator<Item = &str> {

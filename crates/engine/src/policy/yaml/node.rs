@@ -195,7 +195,7 @@ impl<'n> YamlFields<'n> {
 }
 
 /// Compares two keys, ignoring letter case and treating `-` and `_` as equal.
-fn keys_match_loosely(word: &str, name: &str) -> bool {
+pub fn keys_match_loosely(word: &str, name: &str) -> bool {
     let normalize = |byte: u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };
     word.bytes().map(normalize).eq(name.bytes().map(normalize))
 }

@@ -68,7 +68,12 @@ fn line_endings_comments_case_and_anchors_do_not_change_the_policy() {
     let anchored = "domain: d\nheaders: ietf\nx-base: &base { burst: 1k, shadow: &on true }\nrules:\n  - name: r\n    \
                     when: [{ method: [post] }]\n    key: IP\n    on-store-error: Deny\n    \
                     limits: { <<: *base, rate: 10/s }\n";
-    let expected = format!("{:?}", load_policy(clean));
+    // The digest and the written rules keep the file's spelling.
+    let meaning = |text: &str| {
+        let Policy { digest, written, .. } = load_policy(clean);
+        format!("{:?}", Policy { digest, written, ..load_policy(text) })
+    };
+    let expected = meaning(clean);
     for variant in [
         format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         format!("# 限流 🌊 приём\n---\n\n{}\n\n", clean.replace('\n', "  # é\n\n")),
@@ -77,7 +82,7 @@ fn line_endings_comments_case_and_anchors_do_not_change_the_policy() {
         format!("{clean}---\n"),
         anchored.into(),
     ] {
-        assert_eq!(format!("{:?}", load_policy(&variant)), expected, "{variant}");
+        assert_eq!(meaning(&variant), expected, "{variant}");
     }
 }
 
