@@ -8,6 +8,7 @@ use std::{
 use tidegate_engine::limit::Time;
 
 use super::{
+    log_progress::LogProgress,
     log_reader::LogReader,
     logged_request::LoggedRequest,
     parse::{AccessLogParser, LineReassembler},
@@ -19,14 +20,18 @@ use super::{
 const LOG_REORDER_WINDOW: Duration = Duration::from_mins(1);
 const MAX_BUFFERED_ENTRIES: usize = 50_000;
 const MAX_BUFFERED_BYTES: usize = 32 << 20;
+/// A line that is further behind the replay than this is left out. Counting it late would charge its client for a
+/// request of another day.
+const MAX_LATENESS: Duration = Duration::from_hours(24);
 
 pub struct LogMerger {
-    logs: Vec<(LogReader, LineReassembler)>,
-    /// Each log that has not ended is listed by the time of its latest line and its index.
+    logs: Vec<(LogReader, LineReassembler, LogProgress)>,
+    /// Each log that has not ended is listed by the time that it has reached and its index.
     unfinished_logs_by_time: BTreeSet<(Time, usize)>,
     /// The entries are sorted by time, and then by the order in which they were read.
     buffered_entries: BTreeMap<(Time, u64), Box<LoggedRequest>>,
     buffered_bytes: usize,
+    latest_returned_time: Time,
     lines_read: u64,
     record_buffer: Vec<u8>,
     parser: AccessLogParser,
@@ -36,13 +41,15 @@ pub struct LogMerger {
 impl LogMerger {
     pub fn new(logs: Vec<LogReader>, parser: AccessLogParser) -> Self {
         let (buffered, record, problems) = Default::default();
-        let open_logs = (0..logs.len()).map(|index| (Time(0), index)).collect();
-        let logs = logs.into_iter().map(|log| (log, LineReassembler::default())).collect();
+        let log_count = logs.len();
+        let open_logs = (0..log_count).map(|index| (Time(0), index)).collect();
+        let logs = logs.into_iter().map(|log| (log, LineReassembler::default(), LogProgress::new(log_count))).collect();
         Self {
             logs,
             unfinished_logs_by_time: open_logs,
             buffered_entries: buffered,
             buffered_bytes: 0,
+            latest_returned_time: Time(0),
             lines_read: 0,
             record_buffer: record,
             parser,
@@ -70,8 +77,9 @@ impl LogMerger {
         self.problems
     }
 
-    fn read_entry_from_log(&mut self, index: usize) -> Option<LoggedRequest> {
-        let (log, split_lines) = &mut self.logs[index];
+    /// Returns a log's next entry, and the time that the log has then reached.
+    fn read_entry_from_log(&mut self, index: usize) -> Option<(LoggedRequest, Time)> {
+        let (log, split_lines, progress) = &mut self.logs[index];
         loop {
             match log.read_record(&mut self.record_buffer) {
                 Ok(true) => {}
@@ -82,9 +90,13 @@ impl LogMerger {
                 }
             }
             match self.parser.parse(&self.record_buffer, split_lines) {
+                Ok(Some(entry)) if entry.time + MAX_LATENESS < self.latest_returned_time => {
+                    self.problems.add_outdated_line(log, entry.time);
+                }
                 Ok(Some(entry)) => {
                     self.problems.add_guesses(log, entry.parse_guesses);
-                    return Some(entry);
+                    let reached = progress.advance(&entry);
+                    return Some((entry, reached));
                 }
                 Ok(None) => {}
                 Err(reason) => self
@@ -109,8 +121,8 @@ impl Iterator for LogMerger {
                 .is_none_or(|(&(earliest, _), _)| slowest_log_time < earliest + LOG_REORDER_WINDOW)
         {
             self.unfinished_logs_by_time.pop_first();
-            if let Some(entry) = self.read_entry_from_log(index) {
-                self.unfinished_logs_by_time.insert((entry.time, index));
+            if let Some((entry, reached)) = self.read_entry_from_log(index) {
+                self.unfinished_logs_by_time.insert((reached, index));
                 self.lines_read += 1;
                 self.buffered_bytes += entry.memory_bytes();
                 self.buffered_entries.insert((entry.time, self.lines_read), entry.into());
@@ -118,6 +130,7 @@ impl Iterator for LogMerger {
         }
         let (_, entry) = self.buffered_entries.pop_first()?;
         self.buffered_bytes -= entry.memory_bytes();
+        self.latest_returned_time = self.latest_returned_time.max(entry.time);
         Some(*entry)
     }
 }

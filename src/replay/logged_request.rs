@@ -57,6 +57,11 @@ impl LoggedRequest {
         self.field_ranges.iter().rfind(|(known, _)| *known == role).map(|(_, range)| &self.field_bytes[range.clone()])
     }
 
+    /// Returns the values of all fields, joined together.
+    pub fn field_bytes(&self) -> &[u8] {
+        &self.field_bytes
+    }
+
     pub fn has_field(&self, role: LogFieldRole) -> bool {
         self.field(role).is_some()
     }

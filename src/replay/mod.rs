@@ -1,9 +1,12 @@
 //! Replays access logs through the real engine, using the logs' timestamps as the clock, to show what a policy does.
 
+mod distinct_values;
 mod html_report;
 mod key_sample;
+mod key_tags;
 mod log_field_roles;
 mod log_merger;
+mod log_progress;
 mod log_reader;
 mod logged_request;
 mod missing_log_data;
@@ -14,6 +17,7 @@ mod proxy_detection;
 mod read_problems;
 mod report;
 mod stats;
+mod timeline;
 
 use std::{
     sync::{
@@ -32,7 +36,7 @@ use tidegate_engine::{
     store::{StoreBuilder, TimeSource},
 };
 
-use self::{log_merger::LogMerger, logged_request::LoggedRequest, stats::ReplayStats};
+use self::{key_tags::KeyTagger, log_merger::LogMerger, logged_request::LoggedRequest, stats::ReplayStats};
 pub use self::{log_reader::LogReader, parse::AccessLogParser, report::ReplayReport};
 
 /// Replay samples this many lines, up to `MAX_SAMPLED_LOG_BYTES` in total, to find out which attributes the logs
@@ -70,7 +74,7 @@ pub async fn replay(mut policy: Policy, logs: Vec<LogReader>, parser: AccessLogP
     let stack = StoreBuilder::new(TimeSource::simulated(clock.clone())).build();
     let engine = Engine::with_store(stack.connect_worker().store, Duration::from_mins(1));
     engine.domains.replace([domain.clone()]);
-    let mut tallies = ReplayStats::new(&domain.policy);
+    let mut tallies = ReplayStats::new(&domain.policy, KeyTagger::new(&sample));
     for batch in std::iter::once(sample).chain(batch_receiver) {
         for entry in &batch {
             // The clock never goes back, so a line that arrives out of order counts at the latest time seen so far.

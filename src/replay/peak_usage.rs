@@ -1,43 +1,104 @@
 //! Measures each key's peak usage of a limit during a replay, as if no request had been refused.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use tidegate_engine::{
-    limit::{Algorithm, Counter, ExpiringCounterState, RawCounterState, Time},
+    limit::{Algorithm, Counter, ExpiringCounterState, Period, RawCounterState, Time},
     policy::{CostSource, EffectiveLimit, Limit},
     store::Charge,
 };
 
-use super::{key_sample::SampledMaximumsByKey, logged_request::LoggedRequest};
+use super::{distinct_values::RecentDistinctValues, key_sample::SampledMaximumsByKey, logged_request::LoggedRequest};
 
 const TOP_PEAK_KEY_COUNT: usize = 10;
 
 pub struct PeakUsageTracker {
-    /// Holds the limit's algorithm with its capacity raised, so that usage is not capped at the real limit.
-    uncapped_limit_algorithm: Algorithm,
+    algorithms: Algorithms,
+    /// This is the limit's period if the limit counts distinct values.
+    distinct_period: Option<Duration>,
     counters: HashMap<u64, CounterWithPeakUsage>,
     /// Expired counters are removed when the map of counters reaches this size.
     sweep_at_counter_count: usize,
     pub sampled_peaks: SampledMaximumsByKey,
     /// Lists the keys with the highest peaks as (peak, key identity, key description), in descending order of peak.
     pub top_keys: Vec<(u64, u64, String)>,
+    pub has_estimated_peak: bool,
+}
+
+struct Algorithms {
+    real: Algorithm,
+    /// This is the real algorithm with its capacity raised, so that usage is not capped at the limit.
+    uncapped: Algorithm,
 }
 
 #[derive(Default)]
 struct CounterWithPeakUsage {
     state: RawCounterState,
+    /// A `distinct` limit uses this in place of `state`.
+    distinct_values: Option<Box<RecentDistinctValues>>,
     expires_at: Time,
     peak_usage: u64,
 }
 
+/// Says what a request's logged outcome does to its charge.
+#[derive(Clone, Copy)]
+enum Settlement {
+    Keep,
+    Refund,
+    Reset,
+}
+
+impl CounterWithPeakUsage {
+    /// Charges a cost and settles it. Returns the usage in between.
+    fn charge_cost(&mut self, algorithms: &Algorithms, cost: u64, settlement: Settlement, now: Time) -> u64 {
+        // The real limit counts while the cost fits, because an uncapped `sliding` limit keeps coarser times. It would
+        // show a peak above the limit for a key that is never refused.
+        let counter_under = |algorithm| Counter::from_state(algorithm, &self.state, now).ok();
+        let real = counter_under(&algorithms.real).filter(|counter| counter.fits(cost));
+        let Some(mut counter) = real.or_else(|| counter_under(&algorithms.uncapped)) else {
+            return 0;
+        };
+        counter.charge(cost);
+        let used = counter.used();
+        match settlement {
+            Settlement::Keep => {}
+            Settlement::Refund => counter.refund(cost, now),
+            Settlement::Reset => counter.clear(),
+        }
+        if let Some(ExpiringCounterState { state, expires_at }) = counter.changed_state() {
+            (self.state, self.expires_at) = (state, expires_at);
+        }
+        used
+    }
+
+    /// Charges a distinct value and settles it. Returns the usage in between, and whether that is an estimate.
+    fn charge_value(&mut self, period: Duration, fingerprint: u64, settlement: Settlement, now: Time) -> (u64, bool) {
+        let values = self.distinct_values.get_or_insert_default();
+        values.charge(fingerprint, now, period);
+        let usage = (values.count(), values.is_estimate());
+        match settlement {
+            Settlement::Keep => {}
+            Settlement::Refund => values.refund(fingerprint),
+            Settlement::Reset => **values = RecentDistinctValues::default(),
+        }
+        self.expires_at = if values.count() == 0 { now } else { now + period };
+        usage
+    }
+}
+
 impl PeakUsageTracker {
     pub fn new(limit: &Limit) -> Self {
-        let algorithm = EffectiveLimit::without_overrides(limit).algorithm().for_peak_measurement();
+        let limit = EffectiveLimit::without_overrides(limit);
+        let algorithm = limit.algorithm();
         Self {
-            uncapped_limit_algorithm: algorithm,
+            distinct_period: limit.period().filter(|_| algorithm.counts_distinct_values()).map(Period::duration),
+            algorithms: Algorithms { uncapped: algorithm.for_peak_measurement(), real: algorithm.into_owned() },
             counters: HashMap::default(),
             sweep_at_counter_count: 0,
             sampled_peaks: SampledMaximumsByKey::default(),
             top_keys: Vec::new(),
+            has_estimated_peak: false,
         }
     }
 
@@ -55,31 +116,27 @@ impl PeakUsageTracker {
         }
         let identity = charge.key.stable_hash();
         let tracked = self.counters.entry(identity).or_default();
-        let Ok(mut counter) = Counter::from_state(
-            &self.uncapped_limit_algorithm,
-            if now < tracked.expires_at { &tracked.state } else { &[] },
-            now,
-        ) else {
-            return;
-        };
+        if tracked.expires_at <= now {
+            *tracked = CounterWithPeakUsage { peak_usage: tracked.peak_usage, ..CounterWithPeakUsage::default() };
+        }
         let cost = match &limit.cost {
             CostSource::Reported { name, .. } => {
                 entry.bytes_transferred_usage().cost(name, limit).unwrap_or(charge.cost)
             }
             _ => charge.cost,
         };
-        counter.charge(cost);
-        let used = counter.used();
-        match limit.settlement.as_ref().zip(entry.outcome()) {
-            Some((settlement, outcome)) if settlement.reset_on.contains(outcome) => counter.clear(),
-            Some((settlement, outcome)) if settlement.refund_on.contains(outcome) => counter.refund(cost, now),
-            _ => {}
-        }
-        if let Some(ExpiringCounterState { state, expires_at }) = counter.changed_state() {
-            (tracked.state, tracked.expires_at) = (state, expires_at);
-        }
+        let settlement = match limit.settlement.as_ref().zip(entry.outcome()) {
+            Some((config, outcome)) if config.reset_on.contains(outcome) => Settlement::Reset,
+            Some((config, outcome)) if config.refund_on.contains(outcome) => Settlement::Refund,
+            _ => Settlement::Keep,
+        };
+        let (used, is_estimate) = match self.distinct_period {
+            Some(period) => tracked.charge_value(period, cost, settlement, now),
+            None => (tracked.charge_cost(&self.algorithms, cost, settlement, now), false),
+        };
         if used > tracked.peak_usage {
             tracked.peak_usage = used;
+            self.has_estimated_peak |= is_estimate;
             self.sampled_peaks.record_max(identity, used);
             self.update_top_keys(identity, used, describe_key);
         }

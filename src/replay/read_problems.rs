@@ -1,6 +1,7 @@
-//! Counts the lines that could not be read, and the lines that could be read only by making a guess.
+//! Counts the lines that were left out, and the lines that could be read only by making a guess.
 
 use serde::Serialize;
+use tidegate_engine::limit::Time;
 
 use super::{
     log_reader::LogReader,
@@ -17,9 +18,20 @@ pub struct LogReadProblems {
     pub first_unreadable: Option<String>,
     /// This says why the first unreadable line could not be read.
     pub unreadable_reason: Option<String>,
+    pub outdated: Option<OutdatedLines>,
     pub guesses: Vec<ParseGuessSummary>,
     /// Each error says why a log could not be read to its end, or why a flag had no effect.
     pub errors: Vec<String>,
+}
+
+/// Describes the lines that were left out because they are dated more than a day before the lines that precede them.
+#[derive(Serialize)]
+pub struct OutdatedLines {
+    pub lines: u64,
+    /// The first such line is given as `FILE:LINE`.
+    pub first: String,
+    /// The first such line has this Unix time, in seconds.
+    pub first_time: u64,
 }
 
 #[derive(Serialize)]
@@ -40,6 +52,11 @@ impl LogReadProblems {
             self.first_unreadable = Some(format!("{}: {shown}", log.file_and_line()));
             self.unreadable_reason = Some(explain().to_string());
         }
+    }
+
+    pub(super) fn add_outdated_line(&mut self, log: &LogReader, time: Time) {
+        let first = || OutdatedLines { lines: 0, first: log.file_and_line(), first_time: time.unix_seconds() };
+        self.outdated.get_or_insert_with(first).lines += 1;
     }
 
     pub(super) fn add_guesses(&mut self, log: &LogReader, guesses: LogParseGuesses) {

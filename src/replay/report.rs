@@ -3,13 +3,16 @@
 use std::fmt;
 
 use indexmap::IndexMap;
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Number;
 
 use super::{
+    distinct_values::MAX_REMEMBERED_VALUES,
     missing_log_data::RuleMissingLogData,
     proxy_detection::SuspectedProxy,
-    read_problems::{LogReadProblems, ParseGuessSummary},
+    read_problems::{LogReadProblems, OutdatedLines, ParseGuessSummary},
+    timeline::{RequestGroup, TrafficTimeline},
 };
 
 #[derive(Serialize)]
@@ -50,6 +53,10 @@ pub struct LimitUsageReport {
     pub limit: String,
     /// The peaks are compared with this number, which is the limit or, for a rate, its burst plus one.
     pub capacity: Number,
+    /// This is `None` unless the limit is a rate above zero.
+    pub burst: Option<u64>,
+    /// This is true if a key had too many distinct values to count them exactly.
+    pub estimated: bool,
     pub keys: u64,
     pub peak: IndexMap<&'static str, Number>,
     pub top: Vec<KeyWithCount>,
@@ -61,26 +68,10 @@ pub struct KeyWithCount {
     pub count: Number,
 }
 
-#[derive(Default, Serialize)]
-pub struct TrafficTimeline {
-    /// The timeline starts at this Unix time, in seconds.
-    pub start: u64,
-    pub span_seconds: u64,
-    /// Each span holds its number of requests and its number of refused requests.
-    pub spans: Vec<[u64; 2]>,
-}
-
 impl ReplayReport {
-    pub(super) fn headline(&self) -> String {
+    pub(super) fn refused_percentage(&self) -> String {
         let tenths = (self.refused * 1000).checked_div(self.requests).unwrap_or(0);
-        format!(
-            "{}: {} requests, {} refused ({}.{}%)",
-            self.domain,
-            self.requests,
-            self.refused,
-            tenths / 10,
-            tenths % 10
-        )
+        format!("{}.{}%", tenths / 10, tenths % 10)
     }
 
     pub(super) fn remarks(&self) -> Vec<String> {
@@ -102,7 +93,28 @@ impl ReplayReport {
             .missing_data
             .iter()
             .map(|RuleMissingLogData { rule, reason }| format!("Cannot feed {rule}: {reason}."));
-        shared.chain(guesses).chain(counts.into_iter().flatten()).chain(missing_data).collect()
+        let counts = counts.into_iter().flatten().chain(self.remarks_on_stray_dates());
+        shared.chain(guesses).chain(counts).chain(missing_data).collect()
+    }
+
+    fn remarks_on_stray_dates(&self) -> impl Iterator<Item = String> {
+        let left_out = self.problems.outdated.iter().map(|OutdatedLines { lines, first, first_time }| {
+            let advice = if *lines > 1 { " If several logs were joined, give them as separate files." } else { "" };
+            format!(
+                "Lines dated over a day before earlier lines: {lines}. They are left out of all counts. The first is \
+                 {first}, dated {}.{advice}",
+                utc_date_and_time(*first_time).join(" ")
+            )
+        });
+        let ends = [("before", self.timeline.before), ("after", self.timeline.after)];
+        left_out.chain(ends.into_iter().filter_map(|(side, group)| {
+            let RequestGroup { first, requests, refused } = group?;
+            Some(format!(
+                "Lines dated long {side} the rest: {requests}, of which {refused} refused. They count at their own \
+                 time, and are left off the timeline. The first is dated {}.",
+                utc_date_and_time(first).join(" ")
+            ))
+        }))
     }
 
     /// Returns the rules that were replayed, without those that the log had no data for.
@@ -114,7 +126,7 @@ impl ReplayReport {
 }
 
 impl RuleReplayReport {
-    pub fn summary(&self) -> String {
+    fn summary(&self) -> String {
         let others = [(self.shadow_refused, "refused in shadow"), (self.tagged, "tagged")];
         let others = others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("; {count} {what}"));
         let Self { requests, refused, refused_clients, .. } = self;
@@ -125,13 +137,40 @@ impl RuleReplayReport {
     }
 }
 
+impl LimitUsageReport {
+    pub fn key_noun(&self) -> &'static str {
+        if self.keys == 1 { "key" } else { "keys" }
+    }
+
+    /// Returns what a reader needs to know to understand the limit's numbers.
+    pub fn explanations(&self) -> impl Iterator<Item = String> {
+        let rate = self.burst.map(|burst| {
+            format!(
+                "A rate is measured against its burst, because use above the rate builds up a backlog. The peak is a \
+                 key's largest backlog. There is room for {}: the burst of {burst}, plus the 1 that the rate itself \
+                 admits.",
+                self.capacity
+            )
+        });
+        let estimate = format!("Peaks above {MAX_REMEMBERED_VALUES} are estimates, accurate to about 1%.");
+        rate.into_iter().chain(self.estimated.then_some(estimate))
+    }
+}
+
+/// Formats a Unix time as a date and a time of day, such as `1 Mar 2026` and `10:00:00 UTC`.
+pub fn utc_date_and_time(unix_seconds: u64) -> [String; 2] {
+    let time = Timestamp::from_second(unix_seconds.cast_signed()).unwrap_or_default();
+    ["%-d %b %Y", "%H:%M:%S UTC"].map(|format| time.strftime(format).to_string())
+}
+
 impl fmt::Display for ReplayReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let keys = |top: &[KeyWithCount]| {
             let named = top.iter().filter(|key_count| !key_count.key.is_empty()).take(3);
             named.map(|KeyWithCount { key, count }| format!("{key} ({count})")).collect::<Vec<_>>().join(", ")
         };
-        write!(f, "{}", self.headline())?;
+        let Self { domain, requests, refused, .. } = self;
+        write!(f, "{domain}: {requests} requests, {refused} refused ({})", self.refused_percentage())?;
         self.remarks().iter().try_for_each(|remark| write!(f, "\n{remark}"))?;
         for rule in self.replayed_rules() {
             write!(f, "\n\n{} [{}]: {}", rule.name, rule.key, rule.summary())?;
@@ -142,15 +181,17 @@ impl fmt::Display for ReplayReport {
                 let peaks: Vec<_> = limit.peak.iter().map(|(name, peak)| format!("{name} {peak}")).collect();
                 write!(
                     f,
-                    "\n  {}: peak use of {} keys, against {}: {}",
+                    "\n  {}: peak use of {} {}, against {}: {}",
                     limit.limit,
                     limit.keys,
+                    limit.key_noun(),
                     limit.capacity,
                     peaks.join(", ")
                 )?;
                 if !rule.key.is_empty() {
                     write!(f, "\n    highest: {}", keys(&limit.top))?;
                 }
+                limit.explanations().try_for_each(|explanation| write!(f, "\n    {explanation}"))?;
             }
         }
         Ok(())

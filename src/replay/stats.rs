@@ -8,30 +8,32 @@ use tidegate_engine::{
     limit::Time,
     policy::{EffectiveLimit, Limit, OverLimitAction, Policy, Rule},
     request::Request,
+    store::Key,
     top_keys::FrequentKeyTracker,
 };
 
 use super::{
     key_sample::SampledMaximumsByKey,
+    key_tags::KeyTagger,
     logged_request::LoggedRequest,
     missing_log_data::RuleMissingLogData,
     peak_usage::PeakUsageTracker,
     proxy_detection::ProxyDetector,
     read_problems::LogReadProblems,
-    report::{KeyWithCount, LimitUsageReport, ReplayReport, RuleReplayReport, TrafficTimeline},
+    report::{KeyWithCount, LimitUsageReport, ReplayReport, RuleReplayReport},
+    timeline::TimelineBuilder,
 };
 
 const MAX_TRACKED_REFUSED_KEYS: usize = 4096;
 const TOP_REFUSED_KEY_COUNT: usize = 10;
-const MAX_TIMELINE_SPANS: usize = 240;
 
-#[derive(Default)]
 pub struct ReplayStats {
     requests: u64,
     refused: u64,
     refused_without_rule: u64,
     out_of_order_requests: u64,
-    timeline: TrafficTimeline,
+    timeline: TimelineBuilder,
+    key_tagger: KeyTagger,
     proxy_detector: ProxyDetector,
     rules: Vec<RuleReplayStats>,
 }
@@ -47,7 +49,7 @@ struct RuleReplayStats {
 }
 
 impl ReplayStats {
-    pub fn new(policy: &Policy) -> Self {
+    pub fn new(policy: &Policy, key_tagger: KeyTagger) -> Self {
         let new_rule_stats = |rule: &Rule| {
             let (top_refused, peaks) = (
                 FrequentKeyTracker::new(MAX_TRACKED_REFUSED_KEYS),
@@ -63,7 +65,16 @@ impl ReplayStats {
                 peak_usage_by_limit: peaks,
             }
         };
-        Self { rules: policy.rules.iter().map(new_rule_stats).collect(), ..Self::default() }
+        Self {
+            requests: 0,
+            refused: 0,
+            refused_without_rule: 0,
+            out_of_order_requests: 0,
+            timeline: TimelineBuilder::default(),
+            key_tagger,
+            proxy_detector: ProxyDetector::default(),
+            rules: policy.rules.iter().map(new_rule_stats).collect(),
+        }
     }
 
     pub fn record_decision(
@@ -93,9 +104,10 @@ impl ReplayStats {
         for limit_statuses in decision.limit_statuses.chunk_by(|status, next| status.rule_index == next.rule_index) {
             let (rule, stats) = (limit_statuses[0].rule, &mut self.rules[limit_statuses[0].rule_index]);
             // A URL path that backends could parse in several ways may give one limit several keys, one for each way.
-            let describe = |key_index: usize| {
-                let key = policy.describe_keys(rule, request).into_iter().nth(key_index);
-                key.unwrap_or_else(|| policy.describe_key(Some(rule), request))
+            let describe = |key_index: usize, key: &Key| {
+                let description = policy.describe_keys(rule, request).into_iter().nth(key_index);
+                let description = description.unwrap_or_else(|| policy.describe_key(Some(rule), request));
+                self.key_tagger.tag(description, policy, rule, key)
             };
             let mut refused_key = None;
             for (index, (limit_status, charge)) in limit_statuses.iter().zip(&mut charges).enumerate() {
@@ -106,10 +118,10 @@ impl ReplayStats {
                     .filter(|earlier| std::ptr::eq(earlier.limit, limit_status.limit))
                     .count();
                 stats.peak_usage_by_limit[limit_index]
-                    .record_usage(limit_status.limit, charge, entry, now, || describe(key_index));
+                    .record_usage(limit_status.limit, charge, entry, now, || describe(key_index, &charge.key));
                 if limit_status.verdict() != Verdict::Allow {
                     let values = &charge.key.name()[charge.key.limit_name().len()..];
-                    refused_key.get_or_insert_with(|| (FixedState::default().hash_one(values), key_index));
+                    refused_key.get_or_insert_with(|| (FixedState::default().hash_one(values), key_index, &charge.key));
                 }
             }
             let refuses = |shadow| {
@@ -125,11 +137,11 @@ impl ReplayStats {
                     .iter()
                     .any(|status| matches!(status.limit.action, OverLimitAction::Tag) && status.is_exceeded()),
             );
-            if let Some((identity, key_index)) = refused_key {
+            if let Some((identity, key_index, key)) = refused_key {
                 // A rule with no key has one counter for everybody, so its clients are told apart by address.
                 let address = rule.key.is_empty().then(|| policy.describe_key(None, request));
                 let identity = address.as_ref().map_or(identity, |address| FixedState::default().hash_one(address));
-                stats.record_refused_client(identity, || address.unwrap_or_else(|| describe(key_index)));
+                stats.record_refused_client(identity, || address.unwrap_or_else(|| describe(key_index, key)));
             }
         }
     }
@@ -169,6 +181,7 @@ impl ReplayStats {
             timeline,
             proxy_detector: shared_addresses,
             rules,
+            ..
         } = self;
         let shared_address = shared_addresses.suspected_proxy(requests, &policy.schema);
         let rules = policy.rules.iter().zip(rules).map(rule_report).collect();
@@ -182,7 +195,7 @@ impl ReplayStats {
             shared_address,
             missing_data,
             rules,
-            timeline,
+            timeline: timeline.finish(),
         }
     }
 }
@@ -205,9 +218,12 @@ fn limit_report(limit: &Limit, peaks: PeakUsageTracker) -> LimitUsageReport {
         ("p99.9", percentile(999)),
         ("max", highest),
     ];
+    let algorithm = EffectiveLimit::without_overrides(limit).algorithm();
     LimitUsageReport {
         limit: limit.describe(),
-        capacity: limit.display_amount(EffectiveLimit::without_overrides(limit).algorithm().capacity()),
+        capacity: limit.display_amount(algorithm.capacity()),
+        burst: algorithm.units_drained_per_period().and(algorithm.capacity().checked_sub(1)),
+        estimated: peaks.has_estimated_peak,
         keys: peaks.sampled_peaks.estimated_key_count(),
         peak: percentiles.into_iter().filter_map(|(name, peak)| Some((name, limit.display_amount(peak?)))).collect(),
         top: peaks
@@ -215,24 +231,5 @@ fn limit_report(limit: &Limit, peaks: PeakUsageTracker) -> LimitUsageReport {
             .into_iter()
             .map(|(peak, _, key)| KeyWithCount { key, count: limit.display_amount(peak) })
             .collect(),
-    }
-}
-
-impl TrafficTimeline {
-    /// Counts a request. The spans double in length as the log goes on, so that their number stays bounded.
-    fn count_request(&mut self, now: Time, is_refused: bool) {
-        if self.spans.is_empty() {
-            (self.start, self.span_seconds) = (now.unix_seconds(), 1);
-        }
-        let elapsed = now.unix_seconds() - self.start;
-        while elapsed / self.span_seconds >= MAX_TIMELINE_SPANS as u64 {
-            self.spans =
-                self.spans.chunks(2).map(|pair| [0, 1].map(|part| pair.iter().map(|span| span[part]).sum())).collect();
-            self.span_seconds *= 2;
-        }
-        self.spans.resize(usize::try_from(elapsed / self.span_seconds).unwrap_or(0) + 1, [0; 2]);
-        if let Some([requests, refused]) = self.spans.last_mut() {
-            (*requests, *refused) = (*requests + 1, *refused + u64::from(is_refused));
-        }
     }
 }

@@ -4,6 +4,8 @@ mod container_log_wrappers;
 mod detected_log_formats;
 mod guessed_log_fields;
 mod log_format_flags;
+mod report_figures;
+mod report_page;
 
 use std::{fs, io::Write, process::Stdio};
 

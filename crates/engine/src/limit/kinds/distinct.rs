@@ -85,8 +85,9 @@ impl LimitKind for DistinctLimit {
         OutageChargeRefundMethod::Refund
     }
 
+    /// The limit is left as it is, because no list of values is long enough. A replay counts the values itself.
     fn for_peak_measurement(&self) -> Self {
-        Self { amount: MAX_DISTINCT_VALUES, ..*self }
+        *self
     }
 
     #[cfg(test)]
