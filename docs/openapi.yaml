@@ -359,6 +359,57 @@ paths:
                 limit: { type: [string, "null"], description: "If the rule has several budgets, part of the label of the one to change" }
                 ceiling: { type: string, description: "The new ceiling, as an exact decimal. `0` stops all spending, and `policy` restores the policy's ceiling" }
       responses: *budgets
+  /v1/policy:
+    get:
+      tags: [Admin]
+      summary: Show this instance's loaded rules as they were written
+      description: >-
+        Each value is one line of YAML, with aliases and merges expanded and private values masked. A list or map is cut
+        after 20 entries, and a text after 1,024 bytes, with a count of the rest.
+      security: *token
+      parameters:
+        - { name: search, in: query, description: Lists only the rules whose shown text contains this in any letter case, schema: { type: string } }
+        - { name: offset, in: query, description: Skips this many of the rules that were found, schema: { type: integer, minimum: 0 } }
+      responses:
+        "200":
+          description: Every domain, and one page of rules
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  domains:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        name: { type: string }
+                        digest: { type: string, pattern: "^[0-9a-f]{8}$", description: "Changes with any value in the file, but not with comments, spacing or line ends" }
+                        rule_count: { type: integer }
+                        block: { type: [string, "null"] }
+                        allow: { type: [string, "null"] }
+                  rules:
+                    type: array
+                    maxItems: 50
+                    description: Ordered by the domain's name, and then as in the file
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        domain: { type: string }
+                        name: { type: string }
+                        settings:
+                          type: array
+                          description: The rule's keys other than `name` and `limits`
+                          items:
+                            type: object
+                            additionalProperties: false
+                            properties: { name: { type: string }, value: { type: string } }
+                        limits: { type: array, items: { type: string } }
+                  total: { type: integer, description: How many rules were found on all pages together }
+        default: { $ref: "#/components/responses/Error" }
   /v1/status:
     get:
       tags: [Admin]

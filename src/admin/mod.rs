@@ -9,6 +9,7 @@ mod client_selector;
 mod console;
 mod explain;
 mod inspect;
+mod loaded_policy;
 mod otp;
 mod overrides;
 mod reset;

@@ -33,8 +33,13 @@ fn api_router() -> Router<Arc<AdminService>> {
     let dead_letters = async |admin: AdminState, uri: Uri| {
         admin.list_dead_letters(query_parameter(&uri, "domain").as_deref()).await.map(Json)
     };
+    let policy = async |admin: AdminState, uri: Uri| {
+        let (search, offset) = (query_parameter(&uri, "search"), query_parameter(&uri, "offset"));
+        admin.policy_page(search.as_deref(), offset.as_deref()).map(Json)
+    };
     Router::new()
         .route("/v1/status", get_only(async |admin: AdminState| Json(admin.status())))
+        .route("/v1/policy", get_only(policy))
         .route("/v1/bans", get_only(bans))
         .route("/v1/budgets", get_only(async |admin: AdminState| Json(admin.list_budgets().await)))
         .route("/v1/dead-letters", get_only(dead_letters))

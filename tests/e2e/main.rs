@@ -25,6 +25,7 @@ mod first_time_setup;
 mod grpcurl;
 mod limit_actions;
 mod limits_on_redis_cluster;
+mod loaded_policy;
 mod login;
 mod managed_redis;
 mod manual;

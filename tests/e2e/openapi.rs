@@ -35,6 +35,7 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("post", "/v1/explain", 200),
     ("post", "/v1/inspect", 200),
     ("get", "/v1/status", 200),
+    ("get", "/v1/policy", 200),
     ("post", "/v1/block", 200),
     ("get", "/v1/bans", 200),
     ("post", "/v1/unblock", 200),

@@ -8,11 +8,12 @@ mod budgets;
 mod clients;
 mod dead_letters;
 mod explain;
+mod policy;
 mod status;
 
 use serde::Deserialize;
 
-pub use self::{bans::*, budgets::*, clients::*, dead_letters::*, explain::*, status::*};
+pub use self::{bans::*, budgets::*, clients::*, dead_letters::*, explain::*, policy::*, status::*};
 
 /// Holds the part of an error response that the CLI prints.
 #[derive(Deserialize)]
