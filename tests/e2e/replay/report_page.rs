@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tidegate_testkit::e2e::browser::Browser;
+use tidegate_testkit::e2e::browser::{Browser, ENTER, PHONE_WIDTH, TAB};
 
 use super::{
     replay_log_in_folder,
@@ -19,10 +19,6 @@ rules:
   - { name: bytes, limits: [{ fixed: 1000G/day, cost: 1M }] }
   - { name: unused, when: { path: /never }, limits: [{ fixed: 1/day }] }
 ";
-
-/// The browser's driver types these characters as keys.
-const TAB: &str = "\u{e004}";
-const ENTER: &str = "\u{e007}";
 
 /// Lists every word and number on the page with the boxes in which it is drawn. An address counts as one number.
 const DRAWN_WORDS: &str = r"(() => {
@@ -56,13 +52,8 @@ fn open_report(strays: &[(usize, i64)]) -> (Browser, TempDir) {
     let folder = TempDir::new().unwrap();
     replay_log_in_folder(&folder, POLICY, &["--html", "report.html"], lines.concat().as_bytes());
     let page = Browser::open(&format!("file://{}/report.html", folder.path().display()));
-    page.set_width(390);
+    page.set_width(PHONE_WIDTH);
     (page, folder)
-}
-
-fn texts(page: &Browser, selector: &str) -> Vec<String> {
-    let texts = page.evaluate(&format!("[...document.querySelectorAll('{selector}')].map(node => node.innerText)"));
-    serde_json::from_value(texts).unwrap()
 }
 
 /// Returns the relative luminance of a colour that the page draws, as WCAG defines it.
@@ -101,6 +92,7 @@ fn every_word_is_whole_readable_and_on_the_page() {
         assert!(page.evaluate(narrowest_plot).as_u64().unwrap() > 150, "{width} px");
         assert_eq!(page.evaluate("document.documentElement.scrollWidth <= innerWidth"), true, "{width} px");
     }
+    page.assert_readable("replay");
     // Without this tag, a phone lays the page out as a desktop would and shrinks it.
     assert_eq!(page.evaluate("document.querySelector('meta[name=viewport]').content.includes('device-width')"), true);
     assert_eq!([page.evaluate("document.scripts.length"), page.console_errors()], [json!(0), json!([])]);
@@ -110,20 +102,20 @@ fn every_word_is_whole_readable_and_on_the_page() {
 #[ignore = "needs Chromium; scripts/test --all installs it"]
 fn a_distinct_peak_is_shown_in_full() {
     let (page, _folder) = open_report(&[]);
-    assert_eq!(texts(&page, "section:nth-of-type(2) .peaks .number"), ["3,000"]);
-    assert_eq!(texts(&page, "section:nth-of-type(2) h3 + .columns .keys td"), ["ip=203.0.113.9", "3,000"]);
+    assert_eq!(page.texts("section:nth-of-type(2) .peaks .number"), ["3,000"]);
+    assert_eq!(page.texts("section:nth-of-type(2) h3 + .columns .keys td"), ["ip=203.0.113.9", "3,000"]);
 }
 
 #[test]
 #[ignore = "needs Chromium; scripts/test --all installs it"]
 fn a_rates_plot_says_what_it_is_measured_against() {
     let (page, _folder) = open_report(&[]);
-    let note = &texts(&page, "section:nth-of-type(1) .note")[0];
+    let note = &page.texts("section:nth-of-type(1) .note")[0];
     assert!(
         note.contains("measured against its burst, because") && note.contains("101: the burst of 100, plus"),
         "{note}"
     );
-    assert_eq!(texts(&page, "section:nth-of-type(1) .legend"), ["Burst 100 + 1 = 101", "Within", "Over"]);
+    assert_eq!(page.texts("section:nth-of-type(1) .legend"), ["Burst 100 + 1 = 101", "Within", "Over"]);
     let crosses_the_line = "[...document.querySelectorAll('section:nth-of-type(1) .track')].map(track =>
         [track.nextSibling.innerText, track.firstChild.clientWidth > parseFloat(getComputedStyle(track, '::after').left)])";
     let expected = json!([["1", false], ["1", false], ["9", false], ["180", true], ["180", true]]);
@@ -137,7 +129,7 @@ fn lines_with_a_wrong_year_leave_the_timeline_as_it_was() {
         let bars = "[...document.querySelectorAll('rect')].map(bar => bar.getBoundingClientRect())";
         (
             page.evaluate(&format!("{bars}.map(box => [box.x, box.width, box.height].map(Math.round))")),
-            texts(page, ".axis > span"),
+            page.texts(".axis > span"),
         )
     };
     let expected = drawn_timeline(&open_report(&[]).0);
@@ -154,14 +146,14 @@ fn lines_with_a_wrong_year_leave_the_timeline_as_it_was() {
         "Lines dated long after the rest: 1, of which 0 refused. They count at their own time, and are left off the \
          timeline. The first is dated 1 Mar 2027 10:00:00 UTC.",
     ];
-    assert_eq!(texts(&page, ".remarks li"), remarks);
+    assert_eq!(page.texts(".remarks li"), remarks);
 }
 
 #[test]
 #[ignore = "needs Chromium; scripts/test --all installs it"]
 fn two_api_keys_are_told_apart() {
     let (page, _folder) = open_report(&[]);
-    let keys = texts(&page, "section:nth-of-type(3) .keys td:first-child");
+    let keys = page.texts("section:nth-of-type(3) .keys td:first-child");
     assert!(keys.iter().all(|key| key.starts_with("api_key=**** #")) && keys[0] != keys[1], "{keys:?}");
     assert_eq!(keys[..2], keys[2..]);
     assert_eq!(page.evaluate("document.documentElement.outerHTML.includes('sk_')"), false);
@@ -199,8 +191,8 @@ fn everything_is_reached_by_keyboard() {
     assert_eq!(page.evaluate(scrolls_on_its_own), json!([]));
     let is_listed = || page.evaluate("document.querySelector('details li').checkVisibility()");
     assert_eq!(is_listed(), false);
-    page.type_in("body", TAB);
-    assert_eq!(texts(&page, ":focus-visible"), ["Rules that counted no request: 1"]);
-    page.type_in(":focus", ENTER);
-    assert_eq!((is_listed(), texts(&page, "details li")), (json!(true), vec!["unused".into()]));
+    page.press(TAB);
+    assert_eq!(page.texts(":focus-visible"), ["Rules that counted no request: 1"]);
+    page.press(ENTER);
+    assert_eq!((is_listed(), page.texts("details li")), (json!(true), vec!["unused".into()]));
 }
