@@ -1,18 +1,17 @@
 //! Finds, reads and clears a client's counters for the admin API, regardless of which requests charged them.
 
-use std::time::Instant;
-
 use super::{
     Domain, Engine, LimitStatus, StoreDown,
     key_names::{self, StoreKeyNamer},
     planner::MAX_COUNTERS_PER_REQUEST,
 };
 use crate::{
-    policy::{OverLimitAction, RuleKeyPart},
+    policy::{Limit, OverLimitAction, RuleKeyPart},
     request::{AttributeId, RequestAttributes},
-    store::{Charge, ChargeBanLink, ChargeEffect, ChargePlan, ChargePlanMode, Key},
+    store::{Charge, ChargeBanLink, ChargeEffect, ChargePlan, ChargePlanMode, Key, background_store_call_deadline},
 };
 
+#[derive(Clone)]
 pub struct InspectedCounter<'d> {
     pub limit_status: LimitStatus<'d>,
     /// Lists the key's attribute values for display, with private values masked.
@@ -20,39 +19,63 @@ pub struct InspectedCounter<'d> {
     /// Lists the store keys that may hold the client's ban: the current key, then those that older releases used. The
     /// list is empty if the limit does not ban.
     pub ban_keys: Vec<Key>,
-    charge: Charge,
+    pub(super) charge: Charge,
+    /// If this is true, the reading says what a request would meet: a ban refuses it, and a full counter bans it.
+    pub(super) enforces_ban: bool,
+}
+
+impl InspectedCounter<'_> {
+    pub fn key(&self) -> &Key {
+        &self.charge.key
+    }
+
+    pub fn used(&self) -> u64 {
+        self.limit_status.reading.map_or(0, |reading| reading.used)
+    }
 }
 
 impl Engine {
-    /// Fills in each counter's reading from the store, without charging anything.
+    /// Fills in each counter's reading from the store, without charging anything. Fails if any reading is missing.
     pub async fn read_counters<'d>(
         &self,
         mut counters: Vec<InspectedCounter<'d>>,
     ) -> Result<Vec<InspectedCounter<'d>>, StoreDown> {
         for chunk in counters.chunks_mut(MAX_COUNTERS_PER_REQUEST) {
+            self.try_counters(chunk).await?;
+            chunk.iter().try_for_each(|counter| counter.limit_status.reading.map(drop)).ok_or(StoreDown)?;
+        }
+        Ok(counters)
+    }
+
+    /// Works like [`Self::read_counters`], but leaves a counter without a reading if its store is down.
+    pub async fn try_counters(&self, counters: &mut [InspectedCounter<'_>]) -> Result<(), StoreDown> {
+        for chunk in counters.chunks_mut(MAX_COUNTERS_PER_REQUEST) {
             let mut charge_plan = ChargePlan { mode: ChargePlanMode::DryRun, ..ChargePlan::default() };
-            for InspectedCounter { charge, ban_keys: flags, .. } in chunk.iter() {
+            for InspectedCounter { limit_status, charge, ban_keys: flags, enforces_ban, .. } in chunk.iter() {
                 let ban = flags.split_first().map(|(flag, legacy_keys)| ChargeBanLink {
                     ban_key_index: charge_plan.add_ban_with_legacy_keys(flag.clone(), legacy_keys.to_vec()),
-                    durations: None,
+                    durations: match &limit_status.limit.action {
+                        OverLimitAction::Ban { durations, .. } if *enforces_ban => Some(durations.clone()),
+                        _ => None,
+                    },
                 });
                 charge_plan.charges.push(Charge { ban, ..charge.clone() });
             }
-            let readings = self.apply(&charge_plan.into(), Instant::now(), None).await?;
-            for (counter, reading) in chunk.iter_mut().zip(readings) {
-                counter.limit_status.set_reading(Some(reading.ok_or(StoreDown)?));
+            let charge_plan = charge_plan.into();
+            let readings = self.store.apply(&charge_plan, background_store_call_deadline()).await;
+            for (counter, reading) in chunk.iter_mut().zip(readings.map_err(|_| StoreDown)?) {
+                counter.limit_status.set_reading(reading);
             }
         }
-        Ok(counters)
+        Ok(())
     }
 
     pub async fn clear_counters(&self, counters: &[InspectedCounter<'_>]) -> Result<(), StoreDown> {
         for chunk in counters.chunks(MAX_COUNTERS_PER_REQUEST) {
             let charges = chunk.iter().map(|counter| Charge { effect: ChargeEffect::Clear, ..counter.charge.clone() });
-            let readings = self
-                .apply(&ChargePlan::from_charges(charges.collect(), ChargePlanMode::Decide), Instant::now(), None)
-                .await?;
-            readings.iter().try_for_each(|reading| reading.map(drop)).ok_or(StoreDown)?;
+            let charge_plan = ChargePlan::from_charges(charges.collect(), ChargePlanMode::Decide);
+            let readings = self.store.apply(&charge_plan, background_store_call_deadline()).await;
+            readings.map_err(|_| StoreDown)?.iter().try_for_each(|reading| reading.map(drop)).ok_or(StoreDown)?;
         }
         Ok(())
     }
@@ -95,23 +118,34 @@ impl Engine {
                 continue;
             };
             for limit in &rule.limits {
-                let effective = self.effective_limit(domain, limit);
-                let limit_status = LimitStatus::new(rule_index, rule, limit, effective);
-                let charge =
-                    Charge::new(namer.key(&limit.counter_prefix, &values), effective.algorithm().into_owned(), 1)
-                        .into_unenforced_eviction_exempt(limit.counter_placement.with_leased_as_home());
+                let key = namer.key(&limit.counter_prefix, &values);
+                let bans = limit.ban_prefix().into_iter().flat_map(|ban| namer.current_and_legacy_keys(ban, &values));
                 counters.push(InspectedCounter {
-                    limit_status,
                     masked_key: attributes.describe(values.iter().copied()),
-                    ban_keys: if let OverLimitAction::Ban { flag_prefix: flag_stem, .. } = &limit.action {
-                        namer.current_and_legacy_keys(flag_stem, &values)
-                    } else {
-                        Vec::new()
-                    },
-                    charge: Charge { is_eviction_exempt: limit.budget.is_some(), ..charge },
+                    ..self.inspected_counter(domain, rule_index, limit, key, bans)
                 });
             }
         }
         counters
+    }
+
+    pub(super) fn inspected_counter<'d>(
+        &self,
+        domain: &'d Domain,
+        rule_index: usize,
+        limit: &'d Limit,
+        key: Key,
+        ban_keys: impl Iterator<Item = Key>,
+    ) -> InspectedCounter<'d> {
+        let effective = self.effective_limit(domain, limit);
+        let charge = Charge::new(key, effective.algorithm().into_owned(), 1)
+            .into_unenforced_eviction_exempt(limit.counter_placement.with_leased_as_home());
+        InspectedCounter {
+            limit_status: LimitStatus::new(rule_index, &domain.policy.rules[rule_index], limit, effective),
+            masked_key: charge.key.attribute_values().into(),
+            ban_keys: ban_keys.collect(),
+            charge: Charge { is_eviction_exempt: limit.budget.is_some(), ..charge },
+            enforces_ban: false,
+        }
     }
 }

@@ -104,7 +104,7 @@ impl StoreKeyNamer<'_> {
     }
 
     /// Formats a client address for a key: an IPv4 address in full, and an IPv6 address as its network prefix.
-    fn format_address(self, address: IpAddr) -> SmallVec<[u8; 48]> {
+    pub fn format_address(self, address: IpAddr) -> SmallVec<[u8; 48]> {
         let mut text = SmallVec::new();
         match (address, IpNet::new(address, self.schema.client_ip.ipv6_prefix_len)) {
             (IpAddr::V6(_), Ok(network)) => text.extend_from_slice(network.trunc().to_string().as_bytes()),

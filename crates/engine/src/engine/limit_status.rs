@@ -67,6 +67,11 @@ impl<'p> LimitStatus<'p> {
         }
     }
 
+    /// Returns whether the store failed, so that the reading is missing or is this instance's alone.
+    pub fn is_counted_without_store(&self) -> bool {
+        self.reading.is_none_or(|reading| reading.is_fallback)
+    }
+
     pub fn is_exceeded(&self) -> bool {
         !self.is_enforcement_waived && self.reading.is_some_and(|reading| !reading.cost_fits)
     }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 use parking_lot::Mutex;
 
-use super::{Domain, Engine};
+use super::{Domain, Engine, GivenValue, ValueScope};
 use crate::{
     policy::{BlockOrigin, EffectiveLimit, Limit, LimitOverrides, Policy, RuleSelection},
     request::{
@@ -20,6 +20,18 @@ use crate::{
 pub enum BlockCondition {
     Network(IpNet),
     Digest { attribute: String, digest: String },
+}
+
+impl BlockCondition {
+    /// Returns whether many clients meet the condition, as they share a country or a wide network.
+    pub fn is_shared(&self, schema: &AttributeSchema) -> bool {
+        match self {
+            Self::Network(network) => GivenValue::Network(*network).as_in_request(schema).is_none(),
+            Self::Digest { attribute, .. } => {
+                schema.find(attribute).is_none_or(|id| ValueScope::of(schema, id) != ValueScope::Client)
+            }
+        }
+    }
 }
 
 /// Maps the old digest to the new digest for each blocked value that has been seen since the secret was rotated.

@@ -63,6 +63,28 @@ impl Condition {
         })
     }
 
+    /// Returns each attribute that the condition tests, possibly more than once.
+    pub fn tested_attributes(&self) -> impl Iterator<Item = AttributeId> {
+        self.alternatives.iter().flatten().map(|&(id, _)| id)
+    }
+
+    /// Returns the fewest left-out attributes that could make the condition hold, or `None` if the attributes that the
+    /// request does have rule that out.
+    pub(super) fn attributes_needed(
+        &self,
+        attributes: &RequestAttributes<'_>,
+        is_left_out: impl Fn(AttributeId) -> bool,
+    ) -> Option<Vec<AttributeId>> {
+        let may_hold = |(id, patterns): &(AttributeId, ValuePatterns)| {
+            let mut values = attributes.get(*id).unwrap_or_default().iter();
+            is_left_out(*id)
+                || values.any(|value| patterns.matches_with_equivalents(attributes.kind(*id), &value.normalized))
+        };
+        let possible = self.alternatives.iter().filter(|tests| tests.iter().all(may_hold));
+        let needed = possible.map(|tests| tests.iter().map(|&(id, _)| id).filter(|&id| is_left_out(id)).collect());
+        needed.min_by_key(Vec::len)
+    }
+
     fn evaluate(
         &self,
         interpretation: u32,

@@ -5,7 +5,7 @@
 
 use smallvec::SmallVec;
 
-use super::{IfKeyMissing, Policy, Rule, condition::combine_any_or_all};
+use super::{IfKeyMissing, Limit, OverLimitAction, Policy, Rule, condition::combine_any_or_all};
 use crate::request::{AttributeError, AttributeId, AttributeSchema, AttributeValue, Request, RequestAttributes};
 
 #[expect(clippy::large_enum_variant, reason = "the large variant is the common case, and lives on the stack")]
@@ -166,6 +166,28 @@ impl Rule {
         }
     }
 
+    /// Returns the attributes that the request would need for this rule to apply, or `None` if the rule cannot apply.
+    /// `is_left_out` says whether a fuller description of the request could have an attribute.
+    pub fn attributes_needed(
+        &self,
+        attributes: &RequestAttributes<'_>,
+        is_left_out: impl Fn(AttributeId) -> bool,
+    ) -> Option<Vec<AttributeId>> {
+        if self.unless.holds_in_every_path_interpretation(attributes) == Ok(true) {
+            return None;
+        }
+        let mut needed = match &self.when {
+            Some(when) => when.attributes_needed(attributes, &is_left_out)?,
+            None => Vec::new(),
+        };
+        for choices in &self.key {
+            if first_present_attribute(choices.iter().copied(), attributes).ok()?.is_none() {
+                needed.push(choices.iter().copied().find(|&id| is_left_out(id))?);
+            }
+        }
+        Some(needed)
+    }
+
     /// Returns whether the rules listed in `replaces` are skipped for this request. That requires this rule to be
     /// enforced, and to apply however a backend might parse the URL path.
     pub fn replaces_others(&self, attributes: &RequestAttributes<'_>) -> bool {
@@ -222,6 +244,13 @@ impl Rule {
             }
         }
         first_error.map_or(Ok(Some(parts)), |attribute_error| Err(attribute_error.into()))
+    }
+}
+
+impl Limit {
+    /// Returns the prefix of the keys of the bans that this limit sets, or `None` if it sets none.
+    pub fn ban_prefix(&self) -> Option<&str> {
+        if let OverLimitAction::Ban { flag_prefix, .. } = &self.action { Some(flag_prefix) } else { None }
     }
 }
 

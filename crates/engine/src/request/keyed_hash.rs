@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 /// Digests are part of stored keys, so neither this context string nor the digests' length may change.
 const KEY_DERIVATION_CONTEXT: &str = "tidegate key digest 1";
-const DIGEST_HEX_DIGITS: usize = 32;
+pub const DIGEST_HEX_DIGITS: usize = 32;
 
 /// Hashes values under a secret. Instances that share a store need the same secret to name the same counters.
 #[derive(Clone)]

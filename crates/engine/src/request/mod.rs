@@ -33,7 +33,7 @@ pub use body::{Body, MAX_BODY_BYTES, scalar_text};
 pub use client_ip::ClientIpResolver;
 pub use decimal::Decimal;
 pub use ip_address::{IpAddressSet, canonical_network, is_private_or_local_ip};
-pub use keyed_hash::KeyedHasher;
+pub use keyed_hash::{DIGEST_HEX_DIGITS, KeyedHasher};
 pub use name_value_pairs::{query_pairs, split_joined_header};
 pub use path_interpretations::other_path_interpretations;
 pub use phone::{PhoneRegion, country_of, extract_plus_and_digits, is_phone_prefix};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Key, Store, StoreFuture, ready_store_future};
-use crate::limit::{RawCounterState, Time};
+use crate::limit::{RawCounterState, Time, WaitTime};
 
 /// A scan ends its page once it has found this many keys.
 pub(super) const SCAN_PAGE_SIZE: usize = 200;
@@ -49,7 +49,19 @@ pub trait AdminStore: Store {
     /// Returns one page of a scan for keys that start with `prefix`. Each call does a bounded amount of work.
     fn find_keys<'a>(&'a self, prefix: &'a str, from: ScanCursor) -> StoreFuture<'a, KeyPage>;
 
-    /// Deletes a ban or captcha pass, and returns whether it existed.
+    /// Returns one page of a scan for the counters and bans whose names contain `text`. Each call does a bounded amount
+    /// of work.
+    fn find_keys_containing<'a>(&'a self, text: &'a str, from: ScanCursor) -> StoreFuture<'a, KeyPage>;
+
+    /// Returns a ban's state, which is empty if no ban is stored.
+    fn read_ban<'a>(&'a self, key: &'a Key) -> StoreFuture<'a, RawCounterState>;
+
+    /// Stores the label of a ban or code lock. `record` is the name of the ban's key, or the locked recipient's id.
+    fn write_label<'a>(&'a self, record: &'a str, label: &'a [u8], lifetime: WaitTime) -> StoreFuture<'a, ()>;
+
+    fn read_label<'a>(&'a self, record: &'a str) -> StoreFuture<'a, Option<Vec<u8>>>;
+
+    /// Deletes a ban with its label, or a captcha pass, and returns whether it existed.
     fn remove_ban_or_pass<'a>(&'a self, key: &'a Key) -> StoreFuture<'a, bool>;
 
     /// Returns the id of the secret that produced the digests in a ban's key, if that id was recorded.

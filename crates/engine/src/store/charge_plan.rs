@@ -276,6 +276,8 @@ pub struct CounterReading {
     pub delay: Duration,
     /// If the charge's ban is active, it lasts for this much longer.
     pub ban_remaining: Option<WaitTime>,
+    /// This is true if the charge has just set its ban or, in a dry run, would set it.
+    pub starts_ban: bool,
     /// The reading was taken at this time, by the store's clock.
     pub read_at: Time,
     /// This is true if the local fallback produced the reading in place of Redis.
@@ -291,6 +293,7 @@ impl CounterReading {
             reset_after: self.reset_after.saturating_sub(age),
             retry_after: shortened(self.retry_after),
             ban_remaining: self.ban_remaining.map(shortened),
+            starts_ban: false,
             read_at: self.read_at + age,
             ..self
         }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::limit::{Time, TimeWindow};
@@ -17,6 +17,8 @@ use crate::limit::{Time, TimeWindow};
 const CHARS_ESCAPED_IN_VALUES: &AsciiSet =
     &CONTROLS.add(b' ').add(b'%').add(b',').add(b'@').add(b'#').add(b'{').add(b'}').add(b'"');
 const CHARS_ESCAPED_IN_NAMES: &AsciiSet = &CHARS_ESCAPED_IN_VALUES.add(b':').add(b'=');
+/// A name may hold these characters, which a shell would interpret. An id escapes them too.
+const CHARS_ESCAPED_IN_IDS: &str = "!$&'()*;<>?[\\]^`|~";
 
 /// Escapes the name of a domain, rule or attribute for use in a key.
 pub fn escape_name_for_key(name: &str) -> impl std::fmt::Display {
@@ -59,6 +61,23 @@ impl Key {
     /// time is appended with no separator.
     pub fn verbatim(name: String) -> Self {
         Self { name, shard: 0, is_verbatim: true, under_previous_secret: None }
+    }
+
+    /// Creates the key that `limit_name` has for a list of values in its stored form.
+    pub fn with_values(limit_name: &str, values: &str) -> Self {
+        let mut key = KeyBuilder::new(limit_name);
+        for (attribute, value) in values.split(',').filter_map(|pair| pair.split_once('=')) {
+            let (delimiter, value) = value.strip_prefix('#').map_or(("=", value), |digest| ("=#", digest));
+            let value: Vec<_> = percent_decode_str(value).collect();
+            key.push_attribute(&percent_decode_str(attribute).decode_utf8_lossy(), delimiter, &value);
+        }
+        key.finish()
+    }
+
+    /// Returns the key of the label that describes a ban or a code lock to operators.
+    pub fn for_label_of(record: &str) -> Self {
+        let hash = xxh3_64_with_seed(record.as_bytes(), 0);
+        Self::new_internal(&format!("label:{hash:016x}"), hash.to_be_bytes()[0].into())
     }
 
     pub(super) fn from_stored_name(name: String, shard: usize) -> Self {
@@ -104,7 +123,7 @@ impl Key {
     }
 
     pub fn domain(&self) -> Vec<u8> {
-        percent_encoding::percent_decode_str(self.name.split(':').next().unwrap_or_default()).collect()
+        percent_decode_str(self.name.split(':').next().unwrap_or_default()).collect()
     }
 
     pub fn name(&self) -> &str {
@@ -138,7 +157,7 @@ impl Key {
 
     /// Returns the rule's unescaped name, and the `ATTRIBUTE=VALUE,…` list in its stored form.
     pub fn rule_and_values(&self) -> (String, &str) {
-        let rule = percent_encoding::percent_decode_str(self.name.split(':').nth(1).unwrap_or_default());
+        let rule = percent_decode_str(self.name.split(':').nth(1).unwrap_or_default());
         (rule.decode_utf8_lossy().into(), self.attribute_values())
     }
 
@@ -157,18 +176,25 @@ impl Key {
         )
     }
 
-    fn attribute_values(&self) -> &str {
+    /// Returns the `ATTRIBUTE=VALUE,…` list in its stored form.
+    pub fn attribute_values(&self) -> &str {
         self.name.get(self.limit_name().len() + 1..).unwrap_or_default()
     }
 
-    /// Returns `SHARD:NAME`, the id by which operators refer to the key.
+    /// Returns `SHARD:NAME`, the id by which operators refer to the key. It needs no quotes in a shell, and so has `@`
+    /// in place of a digest's `#`.
     pub fn operator_facing_id(&self) -> String {
-        format!("{}:{}", self.shard, self.name)
+        let id = format!("{}:{}", self.shard, self.name.replace("=#", "=@"));
+        escapes_in_ids().fold(id, |id, (character, escape)| id.replace(character, &escape))
     }
 
+    /// Returns the ban or counter that an id names. No id gives any other kind of key.
     pub fn from_operator_facing_id(id: &str) -> Option<Self> {
         let (shard, name) = id.split_once(':')?;
-        Some(Self::from_stored_name(name.into(), shard.parse().ok()?))
+        let name = escapes_in_ids()
+            .fold(name.replace("=@", "=#"), |name, (character, escape)| name.replace(&escape, &character.to_string()));
+        let has_plain_name = !name.replace("=#", "").contains(['#', '@']);
+        Some(Self::from_stored_name(name, shard.parse().ok()?)).filter(|_| has_plain_name)
     }
 
     /// Returns a hash of the name that is the same in every process.
@@ -224,6 +250,10 @@ impl Key {
             out.extend_from_slice(itoa::Buffer::new().format(window.start.unix_seconds()).as_bytes());
         }
     }
+}
+
+fn escapes_in_ids() -> impl Iterator<Item = (char, String)> {
+    CHARS_ESCAPED_IN_IDS.chars().map(|character| (character, format!("%{:02X}", u32::from(character))))
 }
 
 pub struct KeyBuilder {
@@ -282,6 +312,19 @@ mod tests {
         assert_eq!(key(&[("a", b"1"), ("b", b"2")]).name(), "d:r:fixed.1m:a=1,b=2");
         assert_eq!(key(&[("a", b"1,b=2")]).name(), "d:r:fixed.1m:a=1%2Cb=2");
         assert_eq!(key(&[("a", b"#{x}@1%\xff\n")]).name(), "d:r:fixed.1m:a=%23%7Bx%7D%401%25%FF%0A");
+    }
+
+    #[test]
+    fn a_key_comes_back_from_its_values_and_from_an_id_that_a_shell_leaves_alone() {
+        let every_byte: Vec<_> = (0..=u8::MAX).chain(*b"%24=#=@").collect();
+        let mut builder = KeyBuilder::new("d:r:ban");
+        builder.push_value("a", &every_byte);
+        builder.push_digest("b", "0123abcd");
+        let key = builder.finish();
+        assert_eq!(Key::with_values("d:r:ban", key.attribute_values()), key);
+        let id = key.operator_facing_id();
+        assert!(id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"%+,-./:=@_".contains(&byte)), "{id}");
+        assert_eq!(Key::from_operator_facing_id(&id), Some(key));
     }
 
     #[test]

@@ -159,6 +159,9 @@ fn build_counter_reading(
         },
         delay: check.delay,
         ban_remaining: ban,
+        starts_ban: !check.is_within_limit
+            && !check.is_banned
+            && matches!(charge.ban, Some(ChargeBanLink { durations: Some(_), .. })),
         read_at: counter.now(),
         is_fallback: false,
     }

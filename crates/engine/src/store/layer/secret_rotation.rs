@@ -84,18 +84,19 @@ impl SecretRotationLayer {
         Ok(())
     }
 
+    /// Returns whether there was a ban or pass to move.
     async fn rekey_ban_or_pass(
         &self,
         charge_plan: &ChargePlan,
         index: usize,
         deadline: Instant,
-    ) -> Result<(), StoreError> {
+    ) -> Result<bool, StoreError> {
         let key = &charge_plan.ban_and_pass_keys[index];
         let Some(old_key) = key.under_previous_secret() else {
-            return Ok(());
+            return Ok(false);
         };
         let Some(old) = self.redis.get(old_key, deadline).await? else {
-            return Ok(());
+            return Ok(false);
         };
         let old = value_encoding::decode_state_list(Some(&old))
             .and_then(|state| ExpiringFlag::from_state(&state, self.redis.now()));
@@ -111,7 +112,7 @@ impl SecretRotationLayer {
         };
         let expires_at = old.expires_at + bans.map(lifetime).max().unwrap_or_default();
         self.redis.merge_flag(key, &ExpiringCounterState { expires_at, ..old }, deadline).await?;
-        self.redis.remove_ban_or_pass(old_key).await.map(drop)
+        self.redis.remove_ban_or_pass(old_key).await.map(|_| true)
     }
 
     /// Records the current secret's id beside an active ban, because a digest does not show which secret produced it.
@@ -146,15 +147,18 @@ impl Store for SecretRotationLayer {
                 (0..charge_plan.ban_and_pass_keys.len())
                     .map(|index| self.rekey_ban_or_pass(charge_plan, index, deadline)),
             );
-            tokio::try_join!(counters, flags)?;
+            let (_, has_moved) = tokio::try_join!(counters, flags)?;
 
-            let readings = self.inner.apply(charge_plan, deadline).await?;
-            for (charge, reading) in charge_plan.charges.iter().zip(readings.iter().flatten()) {
+            let mut readings = self.inner.apply(charge_plan, deadline).await?;
+            for (charge, reading) in charge_plan.charges.iter().zip(readings.iter_mut().flatten()) {
+                // A ban that has moved is new under its key, and so needs a new label.
+                reading.starts_ban |= charge.ban.as_ref().is_some_and(|ban| has_moved[ban.ban_key_index]);
                 if let Some(ban) = charge
                     .ban
                     .as_ref()
                     .map(|ban| &charge_plan.ban_and_pass_keys[ban.ban_key_index])
-                    .filter(|ban| ban.has_hashed_value())
+                    // A key that an operator has named by its digest may come from either secret.
+                    .filter(|ban| ban.under_previous_secret().is_some())
                 {
                     self.record_secret_id(ban, reading, deadline).await.ok();
                 }

@@ -1,10 +1,12 @@
 //! Implements [`AdminStore`] for the memory store: overrides, documents, and searches for bans and keys.
 
+use parking_lot::{MappedMutexGuard, MutexGuard};
+
 use super::MemoryStore;
 use crate::{
-    limit::Time,
+    limit::{RawCounterState, Time, WaitTime},
     store::{
-        AdminStore, BanPage, Key, KeyPage, OverrideEntry, ScanCursor, StoreFuture, admin::SCAN_PAGE_SIZE,
+        AdminStore, BanPage, ExpiringMap, Key, KeyPage, OverrideEntry, ScanCursor, StoreFuture, admin::SCAN_PAGE_SIZE,
         ready_store_future,
     },
 };
@@ -46,7 +48,8 @@ impl AdminStore for MemoryStore {
             let flags = shard
                 .bans_and_passes
                 .entries()
-                .map(|(name, state)| (Key::from_stored_name(String::from_utf8_lossy(name).into(), 0), state.clone()));
+                .filter(|(name, _)| !name.ends_with(b"#pass"))
+                .map(|(name, state)| (key_from_name(name), state.clone()));
             page.bans.extend(flags.filter(|(key, _)| key.is_ban()));
         }
         ready_store_future(page)
@@ -79,13 +82,55 @@ impl AdminStore for MemoryStore {
         ready_store_future(is_unchanged)
     }
 
-    fn remove_ban_or_pass<'a>(&'a self, key: &'a Key) -> StoreFuture<'a, bool> {
-        ready_store_future(
-            self.shards[self.shard_index(key)]
-                .lock()
-                .bans_and_passes
-                .take(key.name().as_bytes(), self.clock.now())
-                .is_some(),
-        )
+    fn find_keys_containing<'a>(&'a self, text: &'a str, (index, _): ScanCursor) -> StoreFuture<'a, KeyPage> {
+        let finder = memchr::memmem::Finder::new(text);
+        let keys = self.shards.get(index).map(|shard| {
+            let shard = shard.lock();
+            let tables = [&shard.counters, &shard.pinned_counters, &shard.bans_and_passes];
+            let names = tables.into_iter().flat_map(ExpiringMap::entries).map(|(name, _)| name);
+            let keys = names.filter(|name| finder.find(name).is_some());
+            let keys = keys.map(|name| (key_from_name(name), Key::window_start(name)));
+            keys.filter(|(key, _)| key.is_ban() || key.is_counter()).collect()
+        });
+        ready_store_future(KeyPage {
+            keys: keys.unwrap_or_default(),
+            next_cursor: (index + 1 < self.shards.len()).then_some((index + 1, 0)),
+        })
     }
+
+    fn read_ban<'a>(&'a self, key: &'a Key) -> StoreFuture<'a, RawCounterState> {
+        let bans = &mut self.shards[self.shard_index(key)].lock().bans_and_passes;
+        ready_store_future(bans.get_mut(key.name().as_bytes(), self.clock.now()).cloned().unwrap_or_default())
+    }
+
+    fn write_label<'a>(&'a self, record: &'a str, label: &'a [u8], lifetime: WaitTime) -> StoreFuture<'a, ()> {
+        let now = self.clock.now();
+        let expires_at = if let WaitTime::For(lifetime) = lifetime { now + lifetime } else { Time::NEVER };
+        self.labels_for(record).insert(record.as_bytes(), label.into(), expires_at, expires_at == Time::NEVER, now);
+        ready_store_future(())
+    }
+
+    fn read_label<'a>(&'a self, record: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
+        ready_store_future(self.labels_for(record).get_mut(record.as_bytes(), self.clock.now()).cloned())
+    }
+
+    fn remove_ban_or_pass<'a>(&'a self, key: &'a Key) -> StoreFuture<'a, bool> {
+        let (name, now) = (key.name().as_bytes(), self.clock.now());
+        self.labels_for(key.name()).take(name, now);
+        ready_store_future(self.shards[self.shard_index(key)].lock().bans_and_passes.take(name, now).is_some())
+    }
+}
+
+impl MemoryStore {
+    fn labels_for(&self, record: &str) -> MappedMutexGuard<'_, ExpiringMap<Vec<u8>>> {
+        MutexGuard::map(self.shards[self.shard_index(&Key::for_label_of(record))].lock(), |shard| &mut shard.labels)
+    }
+}
+
+/// Parses a stored name. This store keeps no shard numbers, so the key gets the one that its values give it on Redis.
+fn key_from_name(name: &[u8]) -> Key {
+    let name = String::from_utf8_lossy(name);
+    let key = Key::from_stored_name(name.split('@').next().unwrap_or_default().into(), 0);
+    let shard = Key::with_values(key.limit_name(), key.attribute_values());
+    key.in_shard_of(&shard)
 }

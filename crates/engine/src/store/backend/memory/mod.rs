@@ -45,6 +45,7 @@ struct MemoryShard {
     bans_and_passes: ExpiringMap<RawCounterState>,
     tickets: ExpiringMap<ChargeReceipts>,
     get_and_set_values: ExpiringMap<Vec<u8>>,
+    labels: ExpiringMap<Vec<u8>>,
 }
 
 impl MemoryShard {
@@ -56,6 +57,7 @@ impl MemoryShard {
             bans_and_passes: ExpiringMap::new(side_table_size, report_live_key_eviction),
             tickets: ExpiringMap::new(side_table_size, report_live_key_eviction),
             get_and_set_values: ExpiringMap::new(side_table_size, report_live_key_eviction),
+            labels: ExpiringMap::new(side_table_size, || {}),
         }
     }
 

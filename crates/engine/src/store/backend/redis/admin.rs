@@ -7,7 +7,7 @@ use redis::Cmd;
 
 use super::{RedisStore, clock::parse_time_reply, script, value_encoding};
 use crate::{
-    limit::Time,
+    limit::{RawCounterState, Time, WaitTime},
     store::{
         AdminStore, BanPage, Key, KeyPage, OverrideEntry, ScanCursor, StoreError, StoreFuture, admin::SCAN_PAGE_SIZE,
         background_store_call_deadline, layer::fallback::InstanceEvent,
@@ -53,6 +53,11 @@ impl RedisStore {
         }
         Ok(KeyPage { keys, next_cursor: Some((node_index, cursor)) })
     }
+}
+
+/// Turns glob characters into `?`, which matches any character. The caller's filter then compares exactly.
+fn without_glob_characters(text: &str) -> String {
+    text.replace(['*', '[', '\\'], "?")
 }
 
 fn overrides_key() -> Key {
@@ -116,9 +121,35 @@ impl AdminStore for RedisStore {
     }
 
     fn find_keys<'a>(&'a self, prefix: &'a str, cursor: ScanCursor) -> StoreFuture<'a, KeyPage> {
-        // Glob characters in the prefix become `?`, which matches any character. The filter then compares exactly.
-        let pattern = format!("*}}:{}*", prefix.replace(['*', '[', '\\'], "?"));
+        let pattern = format!("*}}:{}*", without_glob_characters(prefix));
         Box::pin(async move { self.scan_keys(&pattern, |key| key.name().starts_with(prefix), cursor).await })
+    }
+
+    fn find_keys_containing<'a>(&'a self, text: &'a str, cursor: ScanCursor) -> StoreFuture<'a, KeyPage> {
+        let pattern = format!("*{}*", without_glob_characters(text));
+        let is_wanted = move |key: &Key| key.name().contains(text) && (key.is_ban() || key.is_counter());
+        Box::pin(async move { self.scan_keys(&pattern, is_wanted, cursor).await })
+    }
+
+    fn read_ban<'a>(&'a self, key: &'a Key) -> StoreFuture<'a, RawCounterState> {
+        Box::pin(async move {
+            let value = self.get(key, background_store_call_deadline()).await?;
+            value_encoding::decode_state_list(value.as_deref()).map_err(|_| StoreError::Malformed(key.name().into()))
+        })
+    }
+
+    fn write_label<'a>(&'a self, record: &'a str, label: &'a [u8], lifetime: WaitTime) -> StoreFuture<'a, ()> {
+        let (key, mut command) = (Key::for_label_of(record), redis::cmd("SET"));
+        command.arg(self.deployment.keyspace.redis_name(&key)).arg(label);
+        if let WaitTime::For(lifetime) = lifetime {
+            command.arg("EX").arg(lifetime.as_secs() + 1);
+        }
+        let slot = self.deployment.cluster_slot(&key);
+        Box::pin(async move { self.query(slot, &command, background_store_call_deadline()).await })
+    }
+
+    fn read_label<'a>(&'a self, record: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
+        Box::pin(async move { self.get(&Key::for_label_of(record), background_store_call_deadline()).await })
     }
 
     fn remove_ban_or_pass<'a>(&'a self, key: &'a Key) -> StoreFuture<'a, bool> {
@@ -132,7 +163,9 @@ impl AdminStore for RedisStore {
             let existed = self.query_key("DEL", key, &[], background_store_call_deadline()).await?;
             self.announce(InstanceEvent::Lifted { key: key.name().into(), until });
             if existed && key.has_hashed_value() {
-                self.query_key::<()>("DEL", &key.secret_id_key(), &[], background_store_call_deadline()).await?;
+                for note in [key.secret_id_key(), Key::for_label_of(key.name())] {
+                    self.query_key::<()>("DEL", &note, &[], background_store_call_deadline()).await?;
+                }
             }
             Ok(existed)
         })
