@@ -1,8 +1,11 @@
 //! Implements `POST /v1/explain`, which shows a request's attributes, the rules that apply, and why the other rules do
 //! not apply.
 
+use std::sync::Arc;
+
 use tidegate_engine::{
-    engine::{Decision, Domain, Engine, Verdict},
+    engine::{Decision, Domain, Engine, LimitStatus, Refusal, Verdict},
+    policy::RuleSelection,
     request::{
         AttributeDefinition, AttributeError, AttributeId, AttributeKind, Body, Cost, Request, RequestAttributes,
         RequestField,
@@ -12,64 +15,78 @@ use tidegate_engine::{
 use super::{
     AdminError, AdminService,
     api::{
-        AttributeReadStatus, DecisionSummary, ExplainRequest, ExplainResponse, ExplainedAttribute, ExplainedCounter,
-        ExplainedRule, LimitCounterRow,
+        AttributeReadStatus, AttributeValues, CountSource, DecisionSummary, ExplainRequest, ExplainResponse,
+        ExplainedAttribute, ExplainedCounter, ExplainedRule, LimitCounterRow,
     },
+    client_reading::{ClientReading, values_for_request},
     client_selector,
+    explain_client::PartialRequest,
     rule_mismatch_reasons::reason_not_applied,
+    skipped_rules::SkippedRule,
 };
 
 impl AdminService {
-    /// Explains how a request would be decided. A phone number that is locked after too many wrong one-time codes is
-    /// reported as banned, even if the rules allow the request.
     pub(super) async fn explain_request(&self, input: &ExplainRequest) -> Result<ExplainResponse, AdminError> {
-        let domain = self.find_domain(&input.domain)?;
-        let explanation = explain_request(&self.engine, &domain, input, true).await?;
-        if explanation.summary.verdict == Verdict::Allow.name()
-            && let Some(lock) = self.find_otp_lockout(&domain.policy, input).await?
-        {
-            return Ok(ExplainResponse { summary: DecisionSummary::from_otp_lockout(lock), ..explanation });
-        }
-        Ok(explanation)
+        explain_request(&self.engine, &self.find_domain(&input.domain)?, input, Some(self)).await
     }
 }
 
 impl DecisionSummary {
-    fn from_decision(decision: &Decision<'_>) -> Self {
-        let refusal = decision.refusal.as_ref();
+    pub(super) fn from_refusal(refusal: Option<&Refusal<'_>>) -> Self {
         Self {
-            verdict: decision.verdict().name().into(),
-            rule: decision.refusing_rule_name().map(String::from),
+            verdict: refusal.map_or(Verdict::Allow, |refusal| refusal.verdict).name().into(),
+            rule: refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| rule.name.clone()),
             message: refusal.map(|refusal| refusal.message.clone()),
             retry_after: refusal.and_then(|refusal| refusal.retry_after_secs),
         }
     }
-
-    fn from_otp_lockout(lock: LimitCounterRow) -> Self {
-        let message = Some("Wrong guesses have locked this number.".into());
-        Self { verdict: Verdict::Ban.name().into(), rule: Some(lock.rule), message, retry_after: lock.ban_ends_in }
-    }
 }
 
-/// Explains a request without charging any counter. Pass false for `includes_counters` if the engine's store is not the
-/// one that real traffic uses.
+/// Explains a request without charging any counter. `admin` is `None` if the engine's store is not the one that real
+/// traffic uses.
 pub async fn explain_request(
     engine: &Engine,
-    domain: &Domain,
+    domain: &Arc<Domain>,
     input: &ExplainRequest,
-    includes_counters: bool,
+    admin: Option<&AdminService>,
 ) -> Result<ExplainResponse, AdminError> {
-    let (policy, request) = (&domain.policy, build_dry_run_request(input)?);
+    let values = values_for_request(&domain.policy.schema, &input.attributes);
+    let request = build_dry_run_request(input, &values)?;
     let decision = engine.decide(domain, &request).await?;
-    let attributes = RequestAttributes::new(&policy.schema, &request);
-    let selection = engine.select_rules(domain, &attributes);
+    let counts = match admin {
+        None => CountSource::None,
+        Some(_) if decision.limit_statuses.iter().any(LimitStatus::is_counted_without_store) => CountSource::Local,
+        Some(_) => CountSource::Store,
+    };
+    let (mut response, reading, skipped) = {
+        let attributes = RequestAttributes::new(&domain.policy.schema, &request);
+        let selection = engine.select_rules(domain, &attributes);
+        let reading = ClientReading::from_request(engine, domain, input.attributes.clone(), &attributes);
+        let skipped = SkippedRule::find_all(&decision, &selection, &attributes, &reading.client);
+        (describe_decision(&decision, &selection, &request, &attributes, &reading, counts), reading, skipped)
+    };
+    let partial = PartialRequest { engine, admin, reading: &reading, request: &request, skipped };
+    partial.complete(&mut response, decision.verdict()).await?;
+    Ok(response)
+}
+
+/// Describes the decision on the input as it stands.
+fn describe_decision(
+    decision: &Decision<'_>,
+    selection: &RuleSelection<'_, '_>,
+    request: &Request<'_>,
+    attributes: &RequestAttributes<'_>,
+    reading: &ClientReading,
+    counts: CountSource,
+) -> ExplainResponse {
+    let policy = decision.policy;
     let rules = policy.rules.iter().enumerate().map(|(index, rule)| {
-        let reason = reason_not_applied(policy, index, &selection, &attributes);
-        let mut keys = policy.describe_keys(rule, &request);
+        let reason = reason_not_applied(policy, index, selection, attributes);
+        let mut keys = policy.describe_keys(rule, request);
         if keys.is_empty() {
-            keys.push(policy.describe_key(Some(rule), &request));
+            keys.push(policy.describe_key(Some(rule), request));
         }
-        let counters = rule.limits.iter().filter(|_| includes_counters).flat_map(|limit| {
+        let counters = rule.limits.iter().filter(|_| counts != CountSource::None).flat_map(|limit| {
             let limit_statuses =
                 decision.limit_statuses.iter().filter(move |limit_status| std::ptr::eq(limit_status.limit, limit));
             limit_statuses.zip(&keys).map(|(limit_status, key)| ExplainedCounter {
@@ -86,16 +103,25 @@ pub async fn explain_request(
             counters,
         }
     });
-    Ok(ExplainResponse {
-        summary: DecisionSummary::from_decision(&decision),
+    ExplainResponse {
+        summary: DecisionSummary::from_refusal(decision.refusal.as_deref()),
+        assumed: None,
+        counts,
         tags: decision.tagging_rule_names().into_iter().map(String::from).collect(),
-        attributes: policy.schema.iter().map(|(id, attribute)| explain_attribute(id, attribute, &attributes)).collect(),
-        undeclared_attributes: policy.schema.undeclared_names(input.attributes.keys().map(String::as_str)),
+        attributes: policy
+            .schema
+            .iter()
+            .map(|(id, attribute)| explain_attribute(id, attribute, attributes, reading))
+            .collect(),
+        undeclared_attributes: policy.schema.undeclared_names(reading.given.keys().map(String::as_str)),
         rules: rules.collect(),
-    })
+    }
 }
 
-fn build_dry_run_request(input: &ExplainRequest) -> Result<Request<'_>, AdminError> {
+fn build_dry_run_request<'i>(
+    input: &'i ExplainRequest,
+    values: &'i AttributeValues,
+) -> Result<Request<'i>, AdminError> {
     let headers = input.headers.iter().map(|line| {
         let (name, value) =
             line.split_once(':').ok_or_else(|| AdminError::BadRequest("write each header as `Name: value`".into()))?;
@@ -106,7 +132,7 @@ fn build_dry_run_request(input: &ExplainRequest) -> Result<Request<'_>, AdminErr
         body: input.body.as_ref().map_or(Body::None, |body| Body::Complete(body.as_bytes())),
         descriptor_costs: input.cost.map(Cost::new).into_iter().collect(),
         dry_run: true,
-        ..client_selector::request_from_attributes(&input.attributes)
+        ..client_selector::request_from_attributes(values)
     })
 }
 
@@ -115,10 +141,15 @@ fn explain_attribute(
     id: AttributeId,
     attribute: &AttributeDefinition,
     attributes: &RequestAttributes<'_>,
+    reading: &ClientReading,
 ) -> ExplainedAttribute {
     let kind = if attribute.kind == AttributeKind::Secret { AttributeKind::Secret } else { AttributeKind::Text };
     let (value, state) = match attributes.get(id) {
-        Ok([]) => (None, AttributeReadStatus::Missing),
+        // A digest or a network is known to the explanation, although no request carries it.
+        Ok([]) => match reading.client.stored_pair(id).and_then(|pair| pair.split_once('=')) {
+            Some((_, stored)) => (Some(stored.into()), AttributeReadStatus::Read),
+            None => (None, AttributeReadStatus::Missing),
+        },
         Ok(values) => (
             Some(values.iter().map(|value| kind.mask(&value.normalized)).collect::<Vec<_>>().join(" or ")),
             AttributeReadStatus::Read,

@@ -9,7 +9,10 @@ use tidegate_engine::{
 
 use super::{
     AdminError, AdminService,
-    api::{ClientSelector, InspectClientResponse, LimitCounterRow, RuleMissingKeyAttributes},
+    api::{
+        ClientCounters, ClientRecords, ClientSelector, InspectClientResponse, LimitCounterRow, RuleMissingKeyAttributes,
+    },
+    client_reading::ClientReading,
     client_selector,
 };
 
@@ -28,12 +31,22 @@ impl AdminService {
         };
         let counters = self.engine.read_counters(counters).await?;
         let wrong_guesses = self.wrong_otp_guess_rows(policy, &request, false).await?;
-        Ok(InspectClientResponse {
+        let counters = ClientCounters {
             domain: policy.domain.clone(),
             blocked,
             counters: LimitCounterRow::from_counters(&counters).chain(wrong_guesses).collect(),
             incomplete: rules_missing_key_attributes(policy, &named_ids, &counters),
-        })
+        };
+        // The search comes last, because reading the counters moves them from a previous secret.
+        let reading = ClientReading::from_values(&self.engine, &domain, client.attributes.clone());
+        let found = match reading.filter(|_| !named_ids.is_empty()) {
+            Some(reading) => {
+                let scan = self.scan_for_keys(std::slice::from_ref(&reading), ClientReading::all_rules).await?;
+                self.find_records(&reading, &scan).await?
+            }
+            None => ClientRecords::from_unsorted(Vec::new(), true),
+        };
+        Ok(InspectClientResponse { counters, found })
     }
 }
 

@@ -238,22 +238,9 @@ impl OperatorOverrideSync {
         let mut by_domain = HashMap::<_, (Vec<_>, HashMap<_, _>)>::default();
         for (_, entry) in cache.active_overrides() {
             let (blocks, ceilings) = by_domain.entry(entry.domain.clone()).or_default();
-            match &entry.target {
-                OverriddenClientOrBudget::Budget(counter_prefix) => {
-                    ceilings.extend(entry.ceiling.map(|ceiling| (counter_prefix.clone(), ceiling)));
-                }
-                OverriddenClientOrBudget::Client { network, digests } => {
-                    let digests =
-                        digests.iter().cloned().map(|(attribute, digest)| BlockCondition::Digest { attribute, digest });
-                    blocks.push(
-                        network
-                            .iter()
-                            .flat_map(|network| network.parse())
-                            .map(BlockCondition::Network)
-                            .chain(digests)
-                            .collect(),
-                    );
-                }
+            blocks.extend(entry.block_conditions());
+            if let OverriddenClientOrBudget::Budget(counter_prefix) = &entry.target {
+                ceilings.extend(entry.ceiling.map(|ceiling| (counter_prefix.clone(), ceiling)));
             }
         }
         let overrides = by_domain.into_iter().map(|(domain, (blocks, ceilings))| {
@@ -265,6 +252,15 @@ impl OperatorOverrideSync {
 }
 
 impl BlockOrBudgetOverride {
+    /// Returns what a request must have for this block to refuse it, or `None` if the override is not a block.
+    pub(super) fn block_conditions(&self) -> Option<Vec<BlockCondition>> {
+        let OverriddenClientOrBudget::Client { network, digests } = &self.target else {
+            return None;
+        };
+        let digests = digests.iter().cloned().map(|(attribute, digest)| BlockCondition::Digest { attribute, digest });
+        Some(digests.chain(network.iter().flat_map(|network| network.parse()).map(BlockCondition::Network)).collect())
+    }
+
     fn has_ended(&self, now: Time) -> bool {
         self.ends_at_micros.is_some_and(|ends_at_micros| ends_at_micros <= now.0)
     }

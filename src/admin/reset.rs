@@ -1,5 +1,6 @@
 //! Implements `POST /v1/reset`, which clears one client's counters and lifts its bans.
 
+use futures_util::future::try_join_all;
 use tidegate_engine::{
     engine::InspectedCounter,
     policy::{self, OtpConfig, Policy, Rule, RuleSelection},
@@ -9,10 +10,12 @@ use tidegate_engine::{
 
 use super::{
     AdminError, AdminService,
-    api::{BanKind, BanRow, InspectClientResponse, LimitCounterRow, ResetCountersRequest, ResetCountersResponse},
+    api::{BanRow, ClientCounters, LimitCounterRow, RecordKind, ResetCountersRequest, ResetCountersResponse},
     client_selector,
     inspect::rules_missing_key_attributes,
 };
+
+const MAX_CONCURRENT_REMOVALS: usize = 256;
 
 impl AdminService {
     /// Clears the client's counters. The response lists their earlier values, and the budgets and bans that remain.
@@ -57,15 +60,17 @@ impl AdminService {
             Vec::new()
         };
         self.engine.clear_counters(&cleared).await?;
-        for flag in cleared.iter().flat_map(|counter| &counter.ban_keys) {
-            self.remove_ban(flag).await?;
+        let ban_keys: Vec<_> = cleared.iter().flat_map(|counter| &counter.ban_keys).collect();
+        for chunk in ban_keys.chunks(MAX_CONCURRENT_REMOVALS) {
+            try_join_all(chunk.iter().map(|ban| self.remove_ban(ban))).await?;
         }
 
         // A ban keyed by more attributes than the operator gave, such as account plus IP address, may be on an
         // attacker. Such a ban is lifted only if the operator names its rule.
         let may_still_ban = |other: &Rule| {
-            let is_lifted = cleared.iter().any(|counter| counter.limit_status.rule.name == other.name);
-            other.has_banning_limit() && !is_lifted && other.key.iter().flatten().any(|id| named_ids.contains(id))
+            other.has_banning_limit()
+                && other.key.iter().flatten().any(|id| named_ids.contains(id))
+                && cleared.iter().all(|counter| counter.limit_status.rule.name != other.name)
         };
         let (mut lifted_bans, mut remaining_bans) = (Vec::new(), Vec::new());
         if policy.rules.iter().any(may_still_ban) {
@@ -88,7 +93,7 @@ impl AdminService {
         );
         let counters = LimitCounterRow::from_counters(&cleared).chain(wrong_guesses).collect();
         Ok(ResetCountersResponse {
-            before: InspectClientResponse { domain: policy.domain.clone(), blocked, counters, incomplete },
+            before: ClientCounters { domain: policy.domain.clone(), blocked, counters, incomplete },
             kept_budgets: LimitCounterRow::from_counters(&kept).collect(),
             lifted_bans,
             remaining_bans,
@@ -108,14 +113,16 @@ impl AdminService {
             let (now, mut next) = (store.current_time().await?, Some((0, 0)));
             while let Some(from) = next {
                 let page = store.find_bans(from).await?;
-                let found = page.bans.into_iter().filter(|(key, _)| belongs_to_client(key));
-                bans.extend(
-                    found.filter_map(|(key, state)| Some((key.clone(), BanRow::from_stored_ban(&key, &state, now)?))),
-                );
+                for (key, state) in page.bans.into_iter().filter(|(key, _)| belongs_to_client(key)) {
+                    if let Some(row) = BanRow::from_stored_ban(&key, &state, now) {
+                        let row = self.describe_digests(&**store, &key, row).await?;
+                        bans.push((key, row));
+                    }
+                }
                 next = page.next_cursor;
             }
         }
-        bans.retain(|(_, row)| row.kind == BanKind::Ban);
+        bans.retain(|(_, row)| row.kind == RecordKind::Ban);
         // A Redis scan may return the same key twice.
         bans.sort_by_key(|(key, _)| key.operator_facing_id());
         bans.dedup_by_key(|(key, _)| key.operator_facing_id());

@@ -32,7 +32,7 @@ pub use self::{
     consumer::SmsQueueConsumers,
     domain::{OtpDomain, OtpDomains},
     provider::PROVIDER_TYPES,
-    store::{MemoryOtpStore, OtpStore, RedisOtpStore},
+    store::{MemoryOtpStore, OtpStore, RedisOtpStore, WrongGuesses},
 };
 use crate::frontend::UnknownDomainError;
 

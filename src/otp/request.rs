@@ -55,6 +55,8 @@ pub enum OtpRejection {
     Invalid(InvalidRequestReason),
     /// The code is wrong, expired or unknown. These cases look the same so that an attacker learns nothing.
     WrongCode,
+    /// The code is wrong, and this guess has locked the phone number. The client is told only that it is wrong.
+    LastWrongCode,
     /// The phone number has had too many wrong guesses, and stays locked for this long.
     Locked(Duration),
     QueueFull,
@@ -155,7 +157,7 @@ impl<'o> DecidedOtpRequest<'o> {
             OtpRejection::Invalid(invalid_reason) => {
                 ("invalid", Refusal::invalid(self.decision.policy, None, invalid_reason))
             }
-            OtpRejection::WrongCode => (
+            OtpRejection::WrongCode | OtpRejection::LastWrongCode => (
                 "wrong",
                 Refusal {
                     message: "The code is wrong or has expired.".into(),

@@ -4,14 +4,14 @@
 //! instances that have the two secrets swapped move the records in opposite directions. Each use of a number therefore
 //! takes a mutex that both sides agree on, moves any records that it finds, and only then proceeds.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tidegate_engine::store::{StoreError, StoreFuture, background_store_call_deadline, ready_store_future};
 
 use super::{
     OtpService,
     cipher::RecipientIds,
-    store::{OtpId, RecipientRecordTransfer},
+    store::{OtpId, RecipientRecordTransfer, WrongGuesses},
 };
 use crate::cipher::random_bytes;
 
@@ -58,15 +58,14 @@ impl OtpService {
         result
     }
 
-    /// Returns a phone number's count of wrong guesses and the time until that count expires. If `should_reset` is
-    /// true, the count is deleted after it is read.
+    /// Returns a phone number's wrong guesses. If `should_reset` is true, they are deleted after they are read.
     pub async fn wrong_guesses(
         &self,
         domain: &str,
         purpose: &str,
         number: &str,
         should_reset: bool,
-    ) -> Result<(u64, Duration), StoreError> {
+    ) -> Result<WrongGuesses, StoreError> {
         let recipient_ids = self.cipher.recipient_ids(domain, purpose, number);
         self.with_migrated_records(recipient_ids, background_store_call_deadline(), |_| {
             self.store.wrong_guesses(recipient_ids.under_current_secret, should_reset)

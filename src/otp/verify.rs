@@ -1,15 +1,19 @@
 //! Verifies a guess at a one-time code. A correct guess uses the code up, and a wrong guess is counted.
 
+use std::time::Instant;
+
 use futures_util::future::join_all;
 use tidegate_engine::{
-    engine::ReportedUsage,
+    engine::{NewRecordLabel, ReportedUsage},
+    limit::WaitTime,
     policy::{OtpConfig, Outcome},
-    request::{Request, extract_plus_and_digits},
+    request::{Request, RequestAttributes, RequestField, extract_plus_and_digits},
+    store::CounterPlacement,
 };
 
 use super::{
     OtpDomain, OtpError, OtpService,
-    request::{DecidedOtpRequest, OtpRejection, OtpResponse},
+    request::{DecidedOtpRequest, OtpRejection, OtpResponse, SmsRecipient},
 };
 
 const OTP_VERIFIED_OUTCOME: Outcome = Outcome { status: 200, name: Some(Outcome::VERIFIED) };
@@ -47,11 +51,32 @@ impl OtpService {
             self.store.verify(recipient.store_ids.under_current_secret, code_digest, decided.purpose, deadline)
         };
         let store_result = self.with_migrated_records(recipient.store_ids, decided.deadline, verify).await;
+        if let Ok(Err(OtpRejection::LastWrongCode)) = store_result {
+            self.label_new_lock(decided, recipient);
+        }
         let tickets = store_result.map_err(|error| OtpRejection::log_and_return_unavailable(&error))??;
 
         let (domain, purpose) = (decided.otp_domain.name().to_owned(), decided.purpose.name.clone());
         let labels = [("domain", domain), ("purpose", purpose), ("country", recipient.country.to_owned())];
         metrics::counter!("tidegate_codes_verified_total", &labels).increment(1);
         Ok(tickets)
+    }
+
+    /// Queues a label for the recipient's lock, whose key shows neither the number nor its domain and purpose.
+    fn label_new_lock(&self, decided: &DecidedOtpRequest<'_>, recipient: &SmsRecipient) {
+        let (policy, purpose) = (decided.decision.policy, decided.purpose);
+        let (schema, phone) = (&policy.schema, purpose.phone_attribute);
+        let number = RequestField::new(schema[phone].name.as_bytes(), recipient.number.as_bytes());
+        let request = Request { supplied_attributes: vec![number], ..Request::default() };
+        let attributes = RequestAttributes::new(schema, &request);
+        self.engine.domains.new_labels.push(NewRecordLabel {
+            record: recipient.store_ids.under_current_secret.to_string(),
+            placement: CounterPlacement::Home,
+            domain: policy.domain.clone(),
+            rule: purpose.rule_name(),
+            client: self.engine.know_client(schema, &[(phone, &recipient.number)], &attributes).name(),
+            created_at: Instant::now(),
+            lifetime: WaitTime::For(purpose.lock_duration),
+        });
     }
 }

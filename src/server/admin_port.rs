@@ -1,17 +1,17 @@
 //! Builds the admin port's routes: metrics and probes, which need no token, and the admin API with its console.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{Router, routing::any};
 use http::StatusCode;
 use metrics_exporter_prometheus::PrometheusHandle;
-use tidegate_engine::store::StoreFuture;
+use tidegate_engine::store::{ScanCursor, StoreFuture};
 
 use super::{health::ReadinessReporter, management_server::metrics_response};
 use crate::{
-    admin::{self, AdminService, OtpAdmin, api::OtpDeadLetterRow},
+    admin::{self, AdminService, OtpAdmin, WrongGuessCount, api::OtpDeadLetterRow},
     compat::{DescriptorServiceState, PrometheusRenderer},
-    otp::SmsQueueConsumers,
+    otp::{SmsQueueConsumers, WrongGuesses},
 };
 
 pub fn admin_port_router(
@@ -55,13 +55,39 @@ impl OtpAdmin for SmsQueueConsumers {
         })
     }
 
-    fn wrong_guess_count_and_ttl<'a>(
+    fn wrong_guesses<'a>(
         &'a self,
         domain: &'a str,
         purpose: &'a str,
         number: &'a str,
         should_clear: bool,
-    ) -> StoreFuture<'a, (u64, Duration)> {
-        Box::pin(self.service().wrong_guesses(domain, purpose, number, should_clear))
+    ) -> StoreFuture<'a, WrongGuessCount> {
+        Box::pin(async move { Ok(self.service().wrong_guesses(domain, purpose, number, should_clear).await?.into()) })
+    }
+
+    fn find_wrong_guesses(
+        &self,
+        min_count: u64,
+        from: ScanCursor,
+    ) -> StoreFuture<'_, (Vec<WrongGuessCount>, Option<ScanCursor>)> {
+        Box::pin(async move {
+            let (found, next) = self.service().store.find_wrong_guesses(min_count, from).await?;
+            Ok((found.into_iter().map(Into::into).collect(), next))
+        })
+    }
+
+    fn clear_wrong_guesses<'a>(&'a self, recipient_id: &'a str) -> StoreFuture<'a, bool> {
+        Box::pin(async move {
+            let Ok(recipient_id) = recipient_id.parse() else {
+                return Ok(false);
+            };
+            Ok(self.service().store.wrong_guesses(recipient_id, true).await?.count > 0)
+        })
+    }
+}
+
+impl From<WrongGuesses> for WrongGuessCount {
+    fn from(WrongGuesses { recipient_id, count, expires_in }: WrongGuesses) -> Self {
+        Self { recipient_id: recipient_id.to_string(), count, expires_in }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::AttributeValues;
+use super::{AttributeValues, RecordKind};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
@@ -31,14 +31,14 @@ pub struct UnblockClientResponse {
     pub key: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
-pub struct LiftBanRequest {
+pub struct LiftRequest {
     pub id: String,
 }
 
-#[derive(Serialize)]
-pub struct LiftBanResponse {
+#[derive(Serialize, Deserialize)]
+pub struct LiftResponse {
     pub id: String,
 }
 
@@ -50,27 +50,21 @@ pub struct BansPage<Row = BanRow> {
     pub next_cursor: Option<String>,
 }
 
-/// Describes a ban that a limit has set, or a block that an operator has set.
+/// Describes a ban that a limit has set, a block that an operator has set, or a code lock.
 #[derive(Serialize, Deserialize)]
 pub struct BanRow {
     pub id: String,
-    pub kind: BanKind,
+    pub kind: RecordKind,
     pub domain: String,
     /// An operator's block has no rule.
     pub rule: Option<String>,
+    /// The label is for people, and has private values masked.
+    pub label: String,
+    /// The key is for a search, and has private values as digests.
     pub key: String,
     /// This is `None` for a permanent ban or block.
     pub ends_in: Option<u64>,
     /// If this is true, the ban or block was hashed with `TIDEGATE_PREVIOUS_SECRET`. It stops working when that secret
     /// is removed, unless the client sends a request before then.
     pub needs_previous_secret: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum BanKind {
-    Ban,
-    /// A limit in shadow mode recorded the ban, which refuses no request.
-    Shadow,
-    Block,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Number;
 
-use super::BanRow;
+use super::{BanRow, ClientRecords};
 
 /// Maps attribute names to values as an operator typed them.
 pub type AttributeValues = BTreeMap<String, String>;
@@ -21,6 +21,16 @@ pub struct ClientSelector {
 
 #[derive(Serialize, Deserialize)]
 pub struct InspectClientResponse {
+    #[serde(flatten)]
+    pub counters: ClientCounters,
+    /// Holds what a search for the client finds in this domain. It is empty if no attribute was given.
+    #[serde(flatten)]
+    pub found: ClientRecords,
+}
+
+/// Lists the counters of the rules whose whole key the operator gave.
+#[derive(Serialize, Deserialize)]
+pub struct ClientCounters {
     pub domain: String,
     /// This is true if an operator or the policy's `block` list has blocked the client.
     pub blocked: bool,
@@ -64,7 +74,7 @@ pub struct ResetCountersRequest {
 pub struct ResetCountersResponse {
     /// The cleared counters are reported with the values that they had before the reset.
     #[serde(flatten)]
-    pub before: InspectClientResponse,
+    pub before: ClientCounters,
     #[serde(rename = "kept")]
     pub kept_budgets: Vec<LimitCounterRow>,
     /// A ban keyed by more attributes than the operator gave is lifted only if the reset names the ban's rule.

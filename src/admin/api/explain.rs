@@ -20,11 +20,24 @@ pub struct ExplainRequest {
 pub struct ExplainResponse {
     #[serde(flatten)]
     pub summary: DecisionSummary,
+    /// If the input left out attributes on which the decision depends, this sentence says what was assumed.
+    pub assumed: Option<String>,
+    pub counts: CountSource,
     pub tags: Vec<String>,
     pub attributes: Vec<ExplainedAttribute>,
     #[serde(rename = "ignored")]
     pub undeclared_attributes: Vec<String>,
     pub rules: Vec<ExplainedRule>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CountSource {
+    Store,
+    /// The store is down, and the counts are this instance's alone.
+    Local,
+    /// The request was explained from policy files.
+    None,
 }
 
 #[derive(Serialize, Deserialize)]

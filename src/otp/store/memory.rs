@@ -4,7 +4,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     num::NonZeroUsize,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use foldhash::{HashMap, HashSet};
@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use tidegate_engine::{
     limit::{Clock, SystemClock, Time},
     policy::OtpPurpose,
-    store::{ExpiringMap, StoreFuture, ready_store_future, report_live_key_eviction},
+    store::{ExpiringMap, ScanCursor, StoreFuture, ready_store_future, report_live_key_eviction},
 };
 
 use super::{
     ClaimedSms, DELIVERY_STATE_RETENTION, EnqueuedSms, MAX_DEAD_LETTERS_PER_QUEUE, MAX_TICKETS_PER_CODE, OtpId,
     OtpRejection, OtpStore, RecipientRecordTransfer, SMS_DEDUPLICATION_WINDOW, SMS_QUEUES_PER_DOMAIN, SmsDeadLetter,
-    SmsDeliveryState, SmsQueueBacklog, SmsQueueId, SmsToEnqueue, min_ttl_to_reuse_code,
+    SmsDeliveryState, SmsQueueBacklog, SmsQueueId, SmsToEnqueue, WrongGuesses, WrongGuessesPage, min_ttl_to_reuse_code,
 };
 
 #[derive(Clone)]
@@ -185,7 +185,7 @@ impl MemoryOtpState {
             self.store_code(recipient_id, code, now);
         }
         self.wrong_guesses.insert(&recipient_id.0, (wrong_guesses, expires_at), expires_at, is_locked_out, now);
-        Err(OtpRejection::WrongCode)
+        Err(if is_locked_out { OtpRejection::LastWrongCode } else { OtpRejection::WrongCode })
     }
 
     fn finish_message(
@@ -242,18 +242,24 @@ impl OtpStore for MemoryOtpStore {
         ready_store_future(self.state.lock().verify(recipient_id, code_digest, purpose))
     }
 
-    fn wrong_guesses(&self, recipient_id: OtpId, should_reset: bool) -> StoreFuture<'_, (u64, Duration)> {
+    fn wrong_guesses(&self, recipient_id: OtpId, should_reset: bool) -> StoreFuture<'_, WrongGuesses> {
         let (guesses, now) = (&mut self.state.lock().wrong_guesses, SystemClock.now());
         let found = if should_reset {
             guesses.take(&recipient_id.0, now)
         } else {
             guesses.get_and_touch(&recipient_id.0, now).copied()
         };
-        ready_store_future(
-            found
-                .map(|(wrong_guesses, expires_at)| (wrong_guesses, expires_at.duration_since(now)))
-                .unwrap_or_default(),
-        )
+        let (count, expires_at) = found.unwrap_or_default();
+        ready_store_future(WrongGuesses { recipient_id, count, expires_in: expires_at.duration_since(now) })
+    }
+
+    fn find_wrong_guesses(&self, min_count: u64, _: ScanCursor) -> StoreFuture<'_, WrongGuessesPage> {
+        let (state, now) = (self.state.lock(), SystemClock.now());
+        let found = state.wrong_guesses.entries().filter_map(|(id, &(count, expires_at))| {
+            let (recipient_id, expires_in) = (OtpId(id.try_into().ok()?), expires_at.duration_since(now));
+            (count >= min_count && now < expires_at).then_some(WrongGuesses { recipient_id, count, expires_in })
+        });
+        ready_store_future((found.collect(), None))
     }
 
     fn delivery_state(&self, id: OtpId, _: Instant) -> StoreFuture<'_, Option<SmsDeliveryState>> {

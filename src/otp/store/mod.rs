@@ -16,7 +16,10 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use tidegate_engine::{policy::OtpPurpose, store::StoreFuture};
+use tidegate_engine::{
+    policy::OtpPurpose,
+    store::{ScanCursor, StoreFuture},
+};
 
 pub use self::{memory::MemoryOtpStore, recipient_transfer::RecipientRecordTransfer, redis::RedisOtpStore};
 use super::request::OtpRejection;
@@ -161,6 +164,16 @@ pub struct SmsDeadLetter {
     pub state: SmsDeliveryState,
 }
 
+pub struct WrongGuesses {
+    pub recipient_id: OtpId,
+    pub count: u64,
+    /// The count is forgotten after this time, which also ends a lock.
+    pub expires_in: Duration,
+}
+
+/// Pairs one page of a scan with the place where the scan goes on.
+pub type WrongGuessesPage = (Vec<WrongGuesses>, Option<ScanCursor>);
+
 pub trait OtpStore: Send + Sync {
     /// Queues a message, unless it duplicates an earlier message. The store makes no change after `deadline`.
     fn enqueue<'a>(
@@ -180,9 +193,11 @@ pub trait OtpStore: Send + Sync {
         deadline: Instant,
     ) -> StoreFuture<'a, Result<Vec<String>, OtpRejection>>;
 
-    /// Returns the recipient's count of wrong guesses and the time until that count expires. If `should_reset` is true,
-    /// the count is deleted after it is read.
-    fn wrong_guesses(&self, recipient_id: OtpId, should_reset: bool) -> StoreFuture<'_, (u64, Duration)>;
+    /// Returns the recipient's wrong guesses. If `should_reset` is true, they are deleted after they are read.
+    fn wrong_guesses(&self, recipient_id: OtpId, should_reset: bool) -> StoreFuture<'_, WrongGuesses>;
+
+    /// Returns one page of a scan for the recipients with at least `min_count` wrong guesses.
+    fn find_wrong_guesses(&self, min_count: u64, from: ScanCursor) -> StoreFuture<'_, WrongGuessesPage>;
 
     fn delivery_state(&self, id: OtpId, deadline: Instant) -> StoreFuture<'_, Option<SmsDeliveryState>>;
 

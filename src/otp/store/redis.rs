@@ -11,15 +11,20 @@ use std::{
 use super::{
     ClaimedSms, DELIVERY_STATE_RETENTION, EnqueuedSms, MAX_DEAD_LETTERS_PER_QUEUE, MAX_TICKETS_PER_CODE, OtpId,
     OtpRejection, OtpStore, RecipientRecordTransfer, SMS_DEDUPLICATION_WINDOW, SMS_QUEUES_PER_DOMAIN, SmsDeadLetter,
-    SmsDeliveryState, SmsQueueBacklog, SmsQueueId, SmsToEnqueue, call_batcher::CallBatcher, min_ttl_to_reuse_code,
+    SmsDeliveryState, SmsQueueBacklog, SmsQueueId, SmsToEnqueue, WrongGuesses, WrongGuessesPage,
+    call_batcher::CallBatcher, min_ttl_to_reuse_code,
 };
+use futures_util::future::try_join_all;
 use redis::Cmd;
 use serde::Serialize;
 use tidegate_engine::{
     join_lua,
     limit::whole_micros,
     policy::OtpPurpose,
-    store::{Key, LuaScript, RedisStore, StoreError, StoreFuture, background_store_call_deadline, escape_name_for_key},
+    store::{
+        AdminStore, Key, LuaScript, RedisStore, ScanCursor, StoreError, StoreFuture, background_store_call_deadline,
+        escape_name_for_key,
+    },
 };
 
 /// A claim that is not renewed for this long may be taken over. Consumers renew their claims four times in this time.
@@ -176,19 +181,33 @@ impl OtpStore for RedisOtpStore {
             Ok(match &*result {
                 "right" => Ok(tickets.split_whitespace().map(String::from).collect()),
                 "locked" => Err(OtpRejection::Locked(Duration::from_millis(ttl))),
+                "last" => Err(OtpRejection::LastWrongCode),
                 _ => Err(OtpRejection::WrongCode),
             })
         })
     }
 
-    fn wrong_guesses(&self, recipient_id: OtpId, should_reset: bool) -> StoreFuture<'_, (u64, Duration)> {
+    fn wrong_guesses(&self, recipient_id: OtpId, should_reset: bool) -> StoreFuture<'_, WrongGuesses> {
         Box::pin(async move {
             let (key, command_name) =
                 (redis_key_for_id("guesses", recipient_id), if should_reset { "GETDEL" } else { "GET" });
             let ttl: i64 = self.redis.query_key("PTTL", &key, &[], background_store_call_deadline()).await?;
             let wrong_guesses: Option<u64> =
                 self.redis.query_key(command_name, &key, &[], background_store_call_deadline()).await?;
-            Ok((wrong_guesses.unwrap_or(0), Duration::from_millis(ttl.try_into().unwrap_or(0))))
+            let expires_in = Duration::from_millis(ttl.try_into().unwrap_or(0));
+            Ok(WrongGuesses { recipient_id, count: wrong_guesses.unwrap_or(0), expires_in })
+        })
+    }
+
+    fn find_wrong_guesses(&self, min_count: u64, from: ScanCursor) -> StoreFuture<'_, WrongGuessesPage> {
+        const PREFIX: &str = "#guesses:";
+        Box::pin(async move {
+            let page = self.redis.find_keys(PREFIX, from).await?;
+            let recipients = page.keys.iter().filter_map(|(key, _)| key.name().strip_prefix(PREFIX)?.parse().ok());
+            let mut found =
+                try_join_all(recipients.map(|recipient_id| self.wrong_guesses(recipient_id, false))).await?;
+            found.retain(|guesses| guesses.count >= min_count);
+            Ok((found, page.next_cursor))
         })
     }
 

@@ -8,7 +8,7 @@
 -- ARGV[3]  the lock's duration, in milliseconds
 -- ARGV[4]  the digest of the guess
 -- Reply    { 'right', 0, the tickets for reporting the outcome of the code's sends }, { 'wrong', 0, '' },
---          or { 'locked', milliseconds left, '' }
+--          { 'last', 0, '' } for the wrong guess that locks the number, or { 'locked', milliseconds left, '' }
 
 local code_key, lock_ms, code_digest = KEYS[2], ARGV[3] + 0, ARGV[4]
 
@@ -17,10 +17,12 @@ if stored_code[1] == code_digest then
   call('DEL', code_key, guesses_key)
   return { 'right', 0, stored_code[2] }
 elseif stored_code[1] then
-  if wrong_guesses + 1 >= max_attempts then
+  local is_last = wrong_guesses + 1 >= max_attempts
+  if is_last then
     call('DEL', code_key)
   end
   -- The count lasts at least as long as the code, so that waiting never earns more guesses at the same code.
   call('SET', guesses_key, wrong_guesses + 1, 'PX', string.format('%d', math.max(lock_ms, call('PTTL', code_key))))
+  return { is_last and 'last' or 'wrong', 0, '' }
 end
 return { 'wrong', 0, '' }

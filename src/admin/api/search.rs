@@ -1,0 +1,84 @@
+//! Defines the bodies of `POST /v1/search`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Number;
+
+use super::AttributeValues;
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = "give a JSON object with one text, named `query` or `key`")]
+pub enum SearchRequest {
+    /// A person typed this text.
+    Typed { query: String },
+    /// This is the `key` of a row in another response.
+    Key { key: String },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SearchResult {
+    /// Lists each way in which a domain could read the query.
+    pub clients: Vec<FoundClient>,
+    #[serde(flatten)]
+    pub found: ClientRecords,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FoundClient {
+    pub domain: String,
+    pub label: String,
+    /// `POST /v1/block` and `POST /v1/explain` take these. They are `None` if the client cannot be blocked by them.
+    pub attributes: Option<AttributeValues>,
+    pub has_records: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ClientRecords {
+    /// Whatever refuses the client now comes first. Counters at zero are left out.
+    pub records: Vec<ClientRecord>,
+    /// This is false if the search stopped at its limit of time or records.
+    #[serde(rename = "complete")]
+    pub is_complete: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ClientRecord {
+    /// `POST /v1/lift` takes this id. It is `None` for the policy's own `block`.
+    pub id: Option<String>,
+    pub kind: RecordKind,
+    pub domain: String,
+    pub rule: Option<String>,
+    pub limit: Option<String>,
+    pub label: String,
+    pub key: String,
+    pub used: Option<Number>,
+    pub capacity: Option<Number>,
+    /// The ban ends, or a full counter has room again, or another counter is empty, in this time. `None` means never.
+    pub ends_in: Option<u64>,
+    pub effect: Option<RecordEffect>,
+    /// Other clients share this record, as they share a number's prefix or a blocked network.
+    #[serde(rename = "shared")]
+    pub is_shared: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RecordKind {
+    Block,
+    Ban,
+    /// Wrong guesses at a one-time code have locked a phone number.
+    Lock,
+    /// A limit in shadow mode recorded the ban, which refuses no request.
+    Shadow,
+    Counter,
+}
+
+/// Says what a record does to the client's next request. The variants are ordered from least to most severe.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RecordEffect {
+    Tag,
+    Challenge,
+    Reject,
+    Ban,
+    Block,
+}

@@ -1,0 +1,117 @@
+//! Implements `POST /v1/search`, which finds all that concerns one client in every domain.
+
+use std::collections::BTreeSet;
+
+use tidegate_engine::{engine::GivenValue, request::AttributeKind};
+
+use super::{
+    AdminError, AdminService,
+    api::{AttributeValues, ClientRecord, ClientRecords, FoundClient, SearchRequest, SearchResult},
+    client_reading::{ClientReading, attributes_for_bare_value},
+    otp::RECIPIENT_KEY_NAME,
+    overrides::OverriddenClientOrBudget,
+    search_query::SearchQuery,
+};
+
+impl AdminService {
+    pub(super) async fn search(&self, request: &SearchRequest) -> Result<SearchResult, AdminError> {
+        let query = self.parse_query(request)?;
+        // A search that needs no read must still fail, or else "nothing found" would look like the store's answer.
+        for store in &self.stores {
+            store.current_time().await?;
+        }
+        let mut result = SearchResult { clients: Vec::new(), found: ClientRecords::from_unsorted(Vec::new(), true) };
+        match query {
+            SearchQuery::Bare(text) => self.search_bare_value(&text, &mut result).await?,
+            SearchQuery::Pairs(values) => {
+                let domains = self.sorted_domains();
+                let read = |domain| ClientReading::from_values(&self.engine, domain, values.clone());
+                self.add_findings(&domains.iter().filter_map(read).collect::<Vec<_>>(), &mut result).await?;
+                result.found.extend(self.find_unlabelled_lock(&values).await?, true);
+            }
+        }
+        result.clients.sort_by_key(|client| !client.has_records);
+        Ok(result)
+    }
+
+    fn parse_query(&self, request: &SearchRequest) -> Result<SearchQuery, AdminError> {
+        match request {
+            SearchRequest::Key { key } => SearchQuery::from_key(key),
+            SearchRequest::Typed { query } => {
+                let domains = self.sorted_domains();
+                let attributes = domains.iter().flat_map(|domain| domain.policy.schema.iter());
+                let names = attributes.flat_map(|(_, attribute)| [Some(&*attribute.name), attribute.alias.as_deref()]);
+                let names: BTreeSet<_> = names.flatten().chain([RECIPIENT_KEY_NAME]).collect();
+                SearchQuery::from_typed(query, &Vec::from_iter(names))
+            }
+        }
+    }
+
+    /// A bare value may be an API key, which a reading as plain text would send to the store and show in a label. So
+    /// those readings come last, are dropped for a known key, and are masked unless the store has the text already.
+    async fn search_bare_value(&self, text: &str, result: &mut SearchResult) -> Result<(), AdminError> {
+        let is_kind = |reading: &ClientReading, is_wanted: fn(AttributeKind) -> bool| {
+            reading.given_forms().any(|(kind, form)| is_wanted(kind) && matches!(form, GivenValue::Plain(_)))
+        };
+        let is_secret = |reading: &ClientReading| is_kind(reading, |kind| kind == AttributeKind::Secret);
+        let (in_clear, hidden): (Vec<_>, Vec<_>) = self
+            .readings_of_bare_value(text)
+            .await
+            .into_iter()
+            .partition(|reading| is_kind(reading, |kind| !kind.is_private() && kind != AttributeKind::Address));
+
+        self.add_findings(&hidden, result).await?;
+        if hidden.iter().zip(&result.clients).any(|(reading, client)| is_secret(reading) && client.has_records) {
+            return Ok(());
+        }
+        self.add_findings(&in_clear, result).await?;
+        if hidden.iter().any(is_secret) {
+            let unconfirmed = in_clear.iter().zip(&mut result.clients[hidden.len()..]);
+            for (reading, client) in unconfirmed.filter(|(_, client)| !client.has_records) {
+                client.label = reading.given.keys().map(|name| format!("{name}=****")).collect::<Vec<_>>().join(",");
+            }
+        }
+        Ok(())
+    }
+
+    async fn readings_of_bare_value(&self, text: &str) -> Vec<ClientReading> {
+        let (overrides, mut readings) = (self.override_sync.active_overrides().await, Vec::new());
+        for domain in self.sorted_domains() {
+            let blocks = overrides.iter().filter(|(_, entry, _)| entry.domain == domain.policy.domain);
+            let blocked_names = blocks.flat_map(|(_, entry, _)| match &entry.target {
+                OverriddenClientOrBudget::Client { digests, .. } => digests.as_slice(),
+                OverriddenClientOrBudget::Budget(_) => &[],
+            });
+            for id in attributes_for_bare_value(&domain.policy, blocked_names.map(|(name, _)| name.as_str()), text) {
+                let values = AttributeValues::from([(domain.policy.schema[id].name.clone(), text.into())]);
+                readings.extend(ClientReading::from_values(&self.engine, &domain, values));
+            }
+        }
+        readings
+    }
+
+    /// Adds one client for each reading, in order, and the records of them all.
+    async fn add_findings(&self, readings: &[ClientReading], result: &mut SearchResult) -> Result<(), AdminError> {
+        let scan = self.scan_for_keys(readings, ClientReading::all_rules).await?;
+        for reading in readings {
+            let found = self.find_records(reading, &scan).await?;
+            result.clients.push(describe_client(reading, &found.records));
+            result.found.extend(found.records, found.is_complete);
+        }
+        Ok(())
+    }
+}
+
+fn describe_client(reading: &ClientReading, records: &[ClientRecord]) -> FoundClient {
+    let can_be_blocked = reading.given_forms().all(|(kind, form)| match form {
+        GivenValue::Plain(_) | GivenValue::Network(_) => true,
+        GivenValue::Digest(_) => kind.is_private(),
+        GivenValue::DigestStart(_) => false,
+    });
+    FoundClient {
+        domain: reading.policy().domain.clone(),
+        label: reading.client.name().label,
+        attributes: can_be_blocked.then(|| reading.given.clone()),
+        has_records: !records.is_empty(),
+    }
+}

@@ -1,0 +1,83 @@
+//! Finds the rules that an explained request misses only because the operator left attributes out, such as its path.
+
+use std::collections::BTreeSet;
+
+use tidegate_engine::{
+    engine::{Decision, KnownClient, ValueScope, Verdict},
+    policy::{Condition, EffectiveLimit, Limit, OtpConfig, Policy, Rule, RuleSelection},
+    request::{AttributeId, AttributeSchema, RequestAttributes},
+};
+
+pub struct SkippedRule {
+    pub index: usize,
+    /// The rule would apply if the input had these attributes. The list is empty if the input has them all, but some
+    /// only as digests.
+    pub missing: Vec<AttributeId>,
+    /// The client is on the policy's `allow` list, so only budgets apply.
+    is_exempt: bool,
+}
+
+impl SkippedRule {
+    pub fn find_all(
+        decision: &Decision<'_>,
+        selection: &RuleSelection<'_, '_>,
+        attributes: &RequestAttributes<'_>,
+        client: &KnownClient,
+    ) -> Vec<Self> {
+        let (policy, &RuleSelection::Rules { exempt: is_exempt, .. }) = (decision.policy, selection) else {
+            return Vec::new();
+        };
+        let is_left_out = |id| {
+            attributes.get(id).is_ok_and(<[_]>::is_empty)
+                && (client.has(id) || may_be_left_out(&policy.schema, client, id))
+        };
+        let replacing = policy.rules.iter().filter(|rule| !rule.replaced_rules.is_empty());
+        let replaced = replacing.filter(|rule| rule.replaces_others(attributes)).flat_map(|rule| &rule.replaced_rules);
+        let decided = decision.limit_statuses.iter().map(|status| status.rule_index);
+        let settled: BTreeSet<_> = decided.chain(replaced.copied()).collect();
+        let unsettled = policy.rules.iter().enumerate().filter(|(index, rule)| {
+            !settled.contains(index)
+                && !rule.is_shadow_mode
+                && !rule.limits.is_empty()
+                && (!is_exempt || rule.has_budget())
+        });
+        let skipped = unsettled.filter_map(|(index, rule)| {
+            // A rule that refuses a request for a missing key also keeps the other rules from being tried.
+            let mut missing = rule
+                .attributes_needed(attributes, is_left_out)
+                .filter(|needed| !needed.is_empty() || decision.verdict() == Verdict::Invalid)?;
+            missing.retain(|&id| !client.has(id));
+            Some(Self { index, missing, is_exempt })
+        });
+        skipped.collect()
+    }
+
+    /// Returns whether a refusal by this limit would say anything about the client. A limit of zero closes a path to
+    /// everybody, unless its rule picks out clients, as by their country.
+    pub fn can_refuse_client(&self, policy: &Policy, limit: &Limit, client: &KnownClient) -> bool {
+        let is_closed = EffectiveLimit::without_overrides(limit).amount() == 0;
+        (!self.is_exempt || limit.budget.is_some())
+            && (!is_closed
+                || self.missing.is_empty()
+                || tests_client(&policy.rules[self.index], &policy.schema, client))
+    }
+}
+
+/// An input with a path, or with the operation or purpose of a code, describes a request. It lacks only what every such
+/// request has. Any other input describes just a client, and may lack anything.
+pub fn may_be_left_out(schema: &AttributeSchema, client: &KnownClient, id: AttributeId) -> bool {
+    const OF_EVERY_HTTP_REQUEST: &[&str] = &["ip", "method", "host"];
+    const OF_EVERY_CODE_REQUEST: &[&str] = &["ip", OtpConfig::OPERATION_ATTRIBUTE, OtpConfig::PURPOSE_ATTRIBUTE];
+    let has = |name: &&str| schema.find(name).is_some_and(|id| client.has(id));
+    let name = schema[id].name.as_str();
+    match (has(&"path"), OF_EVERY_CODE_REQUEST[1..].iter().any(has)) {
+        (_, true) => OF_EVERY_CODE_REQUEST.contains(&name),
+        (true, false) => OF_EVERY_HTTP_REQUEST.contains(&name),
+        (false, false) => true,
+    }
+}
+
+fn tests_client(rule: &Rule, schema: &AttributeSchema, client: &KnownClient) -> bool {
+    let mut tested = rule.when.iter().chain([&rule.unless]).flat_map(Condition::tested_attributes);
+    tested.any(|id| client.has(id) && ValueScope::of(schema, id) != ValueScope::Request)
+}
