@@ -8,19 +8,27 @@ use super::{
     CliError,
     admin_client::{AdminClient, parse_response},
     admin_output::{
-        format_bans, format_block_response, format_budgets, format_dead_letters, format_inspect, format_reset,
-        format_unblock,
+        format_bans, format_block_response, format_budgets, format_dead_letters, format_reset, format_unblock,
     },
+    inspect::InspectArgs,
+    table::replace_control_characters,
 };
 use crate::admin::api::{
-    AttributeValues, BanRow, BansPage, BlockClientRequest, ClientSelector, ResetCountersRequest,
-    SetBudgetCeilingRequest,
+    AttributeValues, BanRow, BansPage, BlockClientRequest, ClientSelector, LiftRequest, LiftResponse,
+    ResetCountersRequest, SetBudgetCeilingRequest,
 };
 
 #[derive(clap::Subcommand)]
 pub enum AdminCommand {
-    /// Show a client's counters and bans. With no attribute, show the counters that all clients share
-    Inspect(ClientSelectorArgs),
+    /// Find a client's counters, bans, blocks and code locks, by a phone number, login, address or API key
+    Inspect(InspectArgs),
+    /// Free one ban, block, code lock or counter
+    Lift {
+        /// The id that `inspect` shows
+        id: String,
+        #[command(flatten)]
+        api: AdminClient,
+    },
     /// Clear a client's counters, and lift its bans. Budgets are kept unless their rule is named
     Reset {
         #[command(flatten)]
@@ -39,7 +47,7 @@ pub enum AdminCommand {
     },
     /// Remove a block that `block` has set
     Unblock(ClientSelectorArgs),
-    /// List the active bans and blocks
+    /// List the active bans, blocks and code locks
     Bans {
         domain: Option<String>,
         #[command(flatten)]
@@ -88,16 +96,20 @@ pub struct ChangeBudgetArgs {
     api: AdminClient,
 }
 
-fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
+pub fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.trim().into(), value.into())).ok_or("write it like ip=198.51.100.7")
+}
+
+pub fn collect_attributes(pairs: &[(String, String)]) -> Result<AttributeValues, CliError> {
+    let attributes: AttributeValues = pairs.iter().cloned().collect();
+    (attributes.len() == pairs.len())
+        .then_some(attributes)
+        .ok_or_else(|| CliError::from_message("give each attribute one value"))
 }
 
 impl ClientSelectorArgs {
     pub fn attributes(&self) -> Result<AttributeValues, CliError> {
-        let attributes: BTreeMap<_, _> = self.attributes.iter().cloned().collect();
-        (attributes.len() == self.attributes.len())
-            .then_some(attributes)
-            .ok_or_else(|| CliError::from_message("give each attribute one value"))
+        collect_attributes(&self.attributes)
     }
 
     fn to_selector(&self) -> Result<ClientSelector, CliError> {
@@ -108,8 +120,10 @@ impl ClientSelectorArgs {
 impl AdminCommand {
     pub async fn run(self) -> Result<(), CliError> {
         match self {
-            Self::Inspect(client) => {
-                client.api.print_response(&client.api.post("inspect", &client.to_selector()?).await?, format_inspect)
+            Self::Inspect(inspect) => inspect.run().await,
+            Self::Lift { id, api } => {
+                let response = api.post("lift", &LiftRequest { id }).await?;
+                api.print_response(&response, |LiftResponse { id }| replace_control_characters(&format!("Lifted {id}")))
             }
             Self::Reset { client, rule } => {
                 let request = ResetCountersRequest { attributes: client.attributes()?, domain: client.domain, rule };

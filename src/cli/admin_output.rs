@@ -1,17 +1,67 @@
 //! Turns the admin API's responses into the text that the commands print without `--json`.
 
-use super::table::{format_counters, format_or_dash, format_seconds, format_table, replace_control_characters};
+use indexmap::IndexMap;
+use serde::Serialize;
+use serde_json::Number;
+
+use super::table::{
+    format_counters, format_explained_counters, format_or_dash, format_seconds, format_table,
+    replace_control_characters,
+};
 use crate::admin::api::{
-    AttributeReadStatus, BanKind, BanRow, BlockClientResponse, BudgetsResponse, DeadLettersResponse, DecisionSummary,
-    ExplainResponse, InspectClientResponse, ResetCountersResponse, UnblockClientResponse,
+    AttributeReadStatus, BanRow, BlockClientResponse, BudgetsResponse, ClientCounters, ClientRecords, CountSource,
+    DeadLettersResponse, DecisionSummary, ExplainResponse, LimitCounterRow, ResetCountersResponse, SearchResult,
+    UnblockClientResponse,
 };
 
 const NO_COUNTERS_MESSAGE: &str = "No rule has a key of just these attributes.";
+const LOCAL_COUNTS_MESSAGE: &str = "The store is down, so this uses local counts: only what this instance has seen \
+                                    since it started. The store may hold higher counts, and bans.";
+/// A list of shared counters that is longer than this leaves out the empty ones.
+const MAX_COUNTERS_IN_FULL_LIST: usize = 40;
 
-pub fn format_inspect(response: &InspectClientResponse) -> String {
-    let counters =
-        if response.counters.is_empty() { NO_COUNTERS_MESSAGE.into() } else { format_counters(&response.counters) };
-    [counters].into_iter().chain(inspection_footnotes(response)).collect::<Vec<_>>().join("\n")
+pub fn format_search(SearchResult { clients, found }: &SearchResult) -> String {
+    if !found.records.is_empty() {
+        return format_records(found);
+    }
+    if clients.is_empty() {
+        return "No policy has an attribute that can read this.".into();
+    }
+    let readings = clients.iter().map(|client| [client.domain.clone(), client.label.clone()]);
+    format!("{}\n{}", format_records(found), format_table(["DOMAIN", "READ AS"], readings))
+}
+
+pub fn format_records(ClientRecords { records, is_complete }: &ClientRecords) -> String {
+    let rows = records.iter().map(|record| {
+        let used = record.used.as_ref().zip(record.capacity.as_ref());
+        [
+            record.domain.clone(),
+            json_name(record.kind),
+            format_or_dash(record.rule.as_ref()),
+            format_or_dash(record.limit.as_ref()),
+            record.label.clone() + if record.is_shared { " (shared)" } else { "" },
+            format_or_dash(used.map(|(used, capacity)| format!("{used} of {capacity}"))),
+            format_or_dash(record.effect.map(json_name)),
+            format_seconds(record.ends_in),
+            record.id.clone().unwrap_or_else(|| "(the policy's `block`)".into()),
+        ]
+    });
+    let table = format_table(["DOMAIN", "KIND", "RULE", "LIMIT", "CLIENT", "USED", "EFFECT", "FOR", "ID"], rows);
+    let lines = [
+        Some(if records.is_empty() { "Found no counter, ban, block or code lock." } else { &table }),
+        records.iter().any(|record| record.id.is_some()).then_some("To free one of these, run: tidegate lift ID"),
+        (!is_complete).then_some("The search stopped at its limit, so there may be more. Give more attributes."),
+    ];
+    lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
+}
+
+pub fn format_shared_counters(ClientCounters { counters, .. }: &ClientCounters) -> String {
+    let in_use = counters_in_use(counters);
+    match counters.len() {
+        0 => NO_COUNTERS_MESSAGE.into(),
+        1..=MAX_COUNTERS_IN_FULL_LIST => format_counters(counters),
+        count => format!("{}\nEmpty, and not shown: {}", format_counters(in_use.iter().copied()), count - in_use.len()),
+    }
 }
 
 /// The output says "Cleared" only if the response shows no remaining ban or block on the client.
@@ -20,10 +70,17 @@ pub fn format_reset(
 ) -> String {
     let is_still_refused = before.blocked || !remaining_bans.is_empty();
     let heading = if is_still_refused { "These counters are empty now. They were:" } else { "Cleared, from:" };
+    let format_rows = |rows: &[&LimitCounterRow]| format_counters(rows.iter().copied());
+    let cleared = format_section(heading, &counters_in_use(&before.counters), format_rows);
+    let was_empty = (!before.counters.is_empty() && !is_still_refused).then(|| "Cleared. Nothing was counted.".into());
     let sections = [
-        format_section(heading, &before.counters, format_counters),
+        cleared.or(was_empty),
         format_section("Lifted:", lifted_bans, format_bans),
-        format_section("Budgets are kept. To empty one, add --rule and its rule:", kept_budgets, format_counters),
+        format_section(
+            "Budgets are kept. To empty one, add --rule and its rule:",
+            &counters_in_use(kept_budgets),
+            format_rows,
+        ),
         format_section(
             "Still banned. To lift a ban, add the rest of its key, or --rule and its rule:",
             remaining_bans,
@@ -31,8 +88,20 @@ pub fn format_reset(
         ),
     ];
     let mut lines: Vec<_> = sections.into_iter().flatten().collect();
-    lines.extend(lines.is_empty().then(|| NO_COUNTERS_MESSAGE.into()));
-    lines.into_iter().chain(inspection_footnotes(before)).collect::<Vec<_>>().join("\n")
+    if lines.is_empty() {
+        let has_counters = !before.counters.is_empty() || !kept_budgets.is_empty();
+        lines.push(if has_counters { "Nothing was counted." } else { NO_COUNTERS_MESSAGE }.into());
+    }
+    lines.into_iter().chain(reset_footnotes(before)).collect::<Vec<_>>().join("\n")
+}
+
+fn counters_in_use(counters: &[LimitCounterRow]) -> Vec<&LimitCounterRow> {
+    counters.iter().filter(|row| row.banned || row.used.as_ref().and_then(Number::as_f64) != Some(0.0)).collect()
+}
+
+/// Returns the word by which the API names a variant.
+fn json_name(variant: impl Serialize) -> String {
+    serde_json::to_value(variant).unwrap_or_default().as_str().unwrap_or_default().into()
 }
 
 /// Formats a heading and its table, or returns `None` if there are no rows.
@@ -40,11 +109,15 @@ fn format_section<'r, T>(heading: &str, rows: &'r [T], format_rows: impl Fn(&'r 
     (!rows.is_empty()).then(|| format!("{heading}\n{}", format_rows(rows)))
 }
 
-fn inspection_footnotes(response: &InspectClientResponse) -> impl Iterator<Item = String> {
-    let skipped_rules = response
-        .incomplete
-        .iter()
-        .map(|rule| replace_control_characters(&format!("Left out: {}, whose key is {}", rule.rule, rule.key)));
+fn reset_footnotes(response: &ClientCounters) -> impl Iterator<Item = String> {
+    let mut rules_by_key = IndexMap::new();
+    for rule in &response.incomplete {
+        rules_by_key.entry(&rule.key).and_modify(|(_, others)| *others += 1).or_insert((&rule.rule, 0_usize));
+    }
+    let skipped_rules = rules_by_key.into_iter().map(|(key, (first, others))| {
+        let others = if others > 0 { format!(" and {others} more") } else { String::new() };
+        replace_control_characters(&format!("Left out: {first}{others}, whose key is {key}"))
+    });
     let blocked = response.blocked.then_some("This client is blocked, by an operator or by the policy's `block`.");
     skipped_rules.chain(blocked.map(String::from))
 }
@@ -61,15 +134,12 @@ pub fn format_unblock(response: &UnblockClientResponse) -> String {
 
 pub fn format_bans(bans: &[BanRow]) -> String {
     let rows = bans.iter().map(|ban| {
-        let kind = match ban.kind {
-            BanKind::Ban => "ban",
-            BanKind::Shadow => "shadow",
-            BanKind::Block => "block",
-        };
         let time_left = format_seconds(ban.ends_in) + if ban.needs_previous_secret { " (old secret)" } else { "" };
-        [ban.domain.clone(), kind.into(), format_or_dash(ban.rule.as_ref()), ban.key.clone(), time_left]
+        let label = if ban.label == ban.key { String::new() } else { ban.label.clone() };
+        [ban.domain.clone(), json_name(ban.kind), format_or_dash(ban.rule.as_ref()), ban.key.clone(), time_left, label]
     });
-    let table = format_table(["DOMAIN", "KIND", "RULE", "KEY", "FOR"], rows);
+    let label_heading = if bans.iter().any(|ban| ban.label != ban.key) { "CLIENT" } else { "" };
+    let table = format_table(["DOMAIN", "KIND", "RULE", "KEY", "FOR", label_heading], rows);
     match bans.iter().filter(|ban| ban.needs_previous_secret).count() {
         0 => table,
         count => {
@@ -109,6 +179,10 @@ pub fn format_explain(response: &ExplainResponse) -> String {
     headline.extend(retry_after.iter().map(|seconds| format!(" Retry-After: {seconds}")));
     headline.extend(response.tags.iter().map(|tag| format!(", tagged {tag}")));
 
+    let is_local = response.counts == CountSource::Local;
+    let notes = response.assumed.as_deref().into_iter().chain(is_local.then_some(LOCAL_COUNTS_MESSAGE));
+    let opening: Vec<_> = std::iter::once(&*headline).chain(notes).map(replace_control_characters).collect();
+
     let attributes = response.attributes.iter().map(|attribute| {
         let value = match attribute.state {
             AttributeReadStatus::Read => attribute.value.as_deref().unwrap_or_default(),
@@ -124,12 +198,12 @@ pub fn format_explain(response: &ExplainResponse) -> String {
         None => [rule.name.clone(), "yes".into(), format_or_dash(rule.key.as_ref())],
         Some(reason) => [rule.name.clone(), "no".into(), reason.clone()],
     });
-    let mut counters = response.rules.iter().flat_map(|rule| &rule.counters).map(|counter| &counter.row).peekable();
+    let mut counters = response.rules.iter().flat_map(|rule| &rule.counters).peekable();
     let mut sections = vec![
-        replace_control_characters(&headline),
+        opening.join("\n"),
         format_table(["ATTRIBUTE", "AS READ"], attributes.chain(undeclared)),
         format_table(["RULE", "APPLIES", ""], rules),
     ];
-    sections.extend(counters.peek().is_some().then(|| format_counters(counters)));
+    sections.extend(counters.peek().is_some().then(|| format_explained_counters(counters, is_local)));
     sections.join("\n\n")
 }

@@ -1,6 +1,6 @@
 //! Runs `tidegate explain`, against a running instance or against local policy files.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tidegate_engine::{
     engine::{Domain, Engine},
@@ -36,11 +36,11 @@ impl ExplainArgs {
         let response = if config.is_empty() {
             client.api.post("explain", &request).await?
         } else {
-            let domain = Domain::unobserved(load_policy(&config, Some(&client.domain))?);
+            let domain = Arc::new(Domain::unobserved(load_policy(&config, Some(&client.domain))?));
             let stack = StoreBuilder::new(TimeSource::System).build();
             let engine = Engine::with_store(stack.connect_worker().store, Duration::from_secs(1));
             let response =
-                admin::explain_request(&engine, &domain, &request, false).await.map_err(CliError::from_message)?;
+                admin::explain_request(&engine, &domain, &request, None).await.map_err(CliError::from_message)?;
             serde_json::to_value(response).map_err(CliError::from_message)?
         };
         client.api.print_response(&response, format_explain)

@@ -4,7 +4,7 @@ use std::{fmt::Display, time::Duration};
 
 use serde_json::Number;
 
-use crate::admin::api::LimitCounterRow;
+use crate::admin::api::{ExplainedCounter, LimitCounterRow};
 
 const MAX_PADDED_COLUMN_WIDTH: usize = 200;
 
@@ -38,15 +38,24 @@ pub fn format_table<const N: usize>(headings: [&str; N], rows: impl Iterator<Ite
 }
 
 pub fn format_counters<'c>(counters: impl IntoIterator<Item = &'c LimitCounterRow>) -> String {
-    let rows = counters.into_iter().map(|counter| {
-        let state = match (counter.banned, counter.used.as_ref().and_then(Number::as_f64)) {
-            (true, _) => format!("banned: {}", format_seconds(counter.ban_ends_in)),
-            (false, None) => "the store is down".into(),
-            (false, Some(0.0)) => String::new(),
-            (false, Some(_)) => format!("more in {}", format_seconds(counter.seconds_to_reset)),
-        };
-        let (used, remaining) = (format_or_dash(counter.used.as_ref()), format_or_dash(counter.remaining.as_ref()));
-        [counter.rule.clone(), counter.limit.clone(), counter.key.clone(), used, remaining, state]
-    });
-    format_table(["RULE", "LIMIT", "KEY", "USED", "LEFT", ""], rows)
+    format_table(["RULE", "LIMIT", "KEY", "USED", "LEFT", ""], counters.into_iter().map(|row| counter_cells(row, true)))
+}
+
+/// Marks each counter that has no room for the request. With `is_local`, the headings say whose counts they are.
+pub fn format_explained_counters<'c>(counters: impl Iterator<Item = &'c ExplainedCounter>, is_local: bool) -> String {
+    let [used, left] = if is_local { ["USED HERE", "LEFT HERE"] } else { ["USED", "LEFT"] };
+    let rows = counters.map(|counter| counter_cells(&counter.row, counter.fits));
+    format_table(["RULE", "LIMIT", "KEY", used, left, ""], rows)
+}
+
+fn counter_cells(counter: &LimitCounterRow, fits: bool) -> [String; 6] {
+    let state = match (counter.banned, counter.used.as_ref().and_then(Number::as_f64)) {
+        (true, _) => Some(format!("banned: {}", format_seconds(counter.ban_ends_in))),
+        (false, None) => Some("the store is down".into()),
+        (false, Some(0.0)) => None,
+        (false, Some(_)) => Some(format!("more in {}", format_seconds(counter.seconds_to_reset))),
+    };
+    let state = (!fits).then(|| "OVER".into()).into_iter().chain(state).collect::<Vec<String>>().join(", ");
+    let (used, remaining) = (format_or_dash(counter.used.as_ref()), format_or_dash(counter.remaining.as_ref()));
+    [counter.rule.clone(), counter.limit.clone(), counter.key.clone(), used, remaining, state]
 }
