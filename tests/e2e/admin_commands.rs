@@ -214,7 +214,7 @@ rules:
 
         let (_, output) = instance.run_admin(&["reset", "quickstart", "login=Bob"]);
         assert!(!output.contains("Cleared") && output.contains("Still banned"), "{output}");
-        assert_eq!(output.matches("ip=198.51.100.7").count(), 1, "{output}");
+        assert_eq!(output.lines().filter(|line| line.contains("ip=198.51.100.7")).count(), 1, "{output}");
         assert_eq!(instance.verdict(&bob), "ban");
 
         let (_, output) = instance.run_admin(&["reset", "quickstart", "login=bob", "--rule", "pair"]);

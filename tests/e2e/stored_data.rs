@@ -167,7 +167,9 @@ fn stored_bans_and_blocks_still_apply() {
         assert_eq!(response["decision"], "ban");
         assert!((3400..=3540).contains(&response["retry_after"].as_u64().unwrap()), "{response}");
     }
-    assert_eq!(upgraded.tidegate.run_admin_as_json("bans")["bans"].as_array().unwrap().len(), 7);
+    let bans = upgraded.tidegate.run_admin_as_json("bans")["bans"].take();
+    let locks = bans.as_array().unwrap().iter().filter(|row| row["kind"] == "lock");
+    assert_eq!((bans.as_array().unwrap().len(), locks.count()), (8, 1));
     assert_eq!(upgraded.check_limits("trap", json!({ "ip": "198.51.100.7" }))["decision"], "block");
     assert_eq!(upgraded.check_limits("login", json!({ "user": "carol" }))["decision"], "ban");
 
@@ -270,7 +272,7 @@ fn a_ban_under_either_spelling_holds_until_it_is_reset() {
             tidegate.run_admin_as_json(&format!("reset quickstart {}", spellings[0]));
         }
         let bans = tidegate.run_admin_as_json("bans");
-        assert!(bans["bans"].as_array().unwrap().iter().all(|row| row["kind"] == "block"), "{bans}");
+        assert!(bans["bans"].as_array().unwrap().iter().all(|row| row["kind"] != "ban"), "{bans}");
     }
 }
 
