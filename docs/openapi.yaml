@@ -173,6 +173,8 @@ paths:
                   rule: *text_or_null
                   message: *text_or_null
                   retry_after: *whole_or_null
+                  assumed: { type: [string, "null"], description: "What was assumed, if the input left out attributes on which the decision depends" }
+                  counts: { enum: [store, local, none], description: "With `local`, the store is down and the counts are this instance's alone" }
                   tags: *texts
                   ignored: *texts
                   attributes:
@@ -195,6 +197,48 @@ paths:
                         reason: { type: [string, "null"], description: Why the rule does not apply }
                         key: *text_or_null
                         counters: { type: array, items: { $ref: "#/components/schemas/Counter" } }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/search:
+    post:
+      tags: [Admin]
+      summary: Find a client's counters, bans, blocks and code locks in every domain
+      description: It fails with 503 while the store is down
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { query: ada }
+            schema:
+              type: object
+              minProperties: 1
+              maxProperties: 1
+              additionalProperties: false
+              properties:
+                query: { type: string, description: "A value in any spelling, or up to 16 of NAME=VALUE. At most 16,384 bytes" }
+                key: { type: string, description: The `key` of a row in another response }
+      responses:
+        "200":
+          description: What concerns the client
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  clients:
+                    description: Each way in which a domain could read the query
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        domain: { type: string }
+                        label: { type: string }
+                        attributes: { type: [object, "null"], additionalProperties: { type: string }, description: "What /v1/block and /v1/explain take, or null if the client cannot be blocked by them" }
+                        has_records: { type: boolean }
+                  records: &records { description: Whatever refuses the client comes first. Counters at zero are left out, type: array, items: { $ref: "#/components/schemas/Record" } }
+                  complete: &complete { type: boolean, description: False if the search stopped at its limit of time or records }
         default: { $ref: "#/components/responses/Error" }
   /v1/inspect:
     post:
@@ -244,7 +288,7 @@ paths:
               additionalProperties: false
               properties:
                 domain: { type: string }
-                attributes: *named
+                attributes: { allOf: [*named], description: "A private attribute's value may be `#DIGEST`, as in a row's `key`" }
                 for: { type: [string, "null"], description: "How long the block lasts. If it is absent, the block lasts until it is removed" }
       responses: &block
         "200":
@@ -270,7 +314,7 @@ paths:
   /v1/bans:
     get:
       tags: [Admin]
-      summary: List one page of the active bans and blocks
+      summary: List one page of the active bans, blocks and code locks
       description: A page may be empty, or may repeat an entry of an earlier page
       security: *token
       parameters:
@@ -291,7 +335,8 @@ paths:
   /v1/lift:
     post:
       tags: [Admin]
-      summary: Lift a ban or a block, by its id from /v1/bans
+      summary: Free one ban, block, code lock or counter, by its id from /v1/search or /v1/bans
+      description: It answers 404 if the record has ended or was lifted already
       security: *token
       requestBody:
         required: true
@@ -300,7 +345,7 @@ paths:
             example: { id: … }
             schema: &id { type: object, required: [id], additionalProperties: false, properties: { id: { type: string } } }
       responses:
-        "200": { description: The ban or block was lifted, content: { application/json: { schema: *id } } }
+        "200": { description: The record was freed, content: { application/json: { schema: *id } } }
         default: { $ref: "#/components/responses/Error" }
   /v1/dead-letters:
     get:
@@ -498,6 +543,8 @@ components:
               domain: { type: string }
               blocked: { type: boolean }
               counters: { type: array, items: { $ref: "#/components/schemas/Counter" } }
+              records: *records
+              complete: *complete
               kept: { description: The budgets that a reset did not clear, type: array, items: { $ref: "#/components/schemas/Counter" } }
               lifted: { description: The bans that a reset lifted although their keys have further attributes, allOf: [*bans] }
               standing: { description: The client's bans that are still active after a reset, allOf: [*bans] }
@@ -585,14 +632,31 @@ components:
         banned: { type: boolean }
         ban_ends_in: *whole_or_null
         fits: { type: boolean, description: "Whether the counter has room for the request. Only /v1/explain sets it" }
+    Record:
+      type: object
+      additionalProperties: false
+      properties:
+        id: { type: [string, "null"], description: "What /v1/lift takes, or null for the policy's own `block`" }
+        kind: { enum: [ban, shadow, block, lock, counter] }
+        domain: { type: string }
+        rule: *text_or_null
+        limit: *text_or_null
+        label: { type: string }
+        key: { type: string }
+        used: { type: [number, "null"] }
+        capacity: { type: [number, "null"] }
+        ends_in: { type: [integer, "null"], description: "The seconds until a ban ends, a full counter has room, or another counter is empty. Null means never" }
+        effect: { enum: [block, ban, reject, challenge, tag, null], description: What the record does to the client's next request }
+        shared: { type: boolean, description: "True if other clients share the record, as they share a number's prefix" }
     Ban:
       type: object
       additionalProperties: false
       properties:
         id: { type: string }
-        kind: { enum: [ban, shadow, block] }
+        kind: { enum: [ban, shadow, block, lock] }
         domain: { type: string }
         rule: *text_or_null
-        key: { type: string }
+        label: { type: string, description: "The client, for people. Private values are masked" }
+        key: { type: string, description: "The client, for /v1/search. Private values are digests" }
         ends_in: { type: [integer, "null"], description: "The seconds until the ban or block ends, or null if it is permanent" }
         needs_previous_secret: { type: boolean, description: True if the ban or block holds only while TIDEGATE_PREVIOUS_SECRET is set }

@@ -4,17 +4,27 @@
 mod access_control;
 pub mod api;
 mod bans;
+mod blocks;
 mod budgets;
+mod client_reading;
+mod client_records;
 mod client_selector;
 mod console;
 mod explain;
+mod explain_client;
 mod inspect;
+mod key_scan;
+mod labels;
+mod lift;
 mod loaded_policy;
 mod otp;
 mod overrides;
 mod reset;
 mod routes;
 mod rule_mismatch_reasons;
+mod search;
+mod search_query;
+mod skipped_rules;
 mod status;
 
 use std::sync::Arc;
@@ -22,7 +32,8 @@ use std::sync::Arc;
 pub use self::{
     access_control::{AdminAccessControl, PeerAddress},
     explain::explain_request,
-    otp::OtpAdmin,
+    labels::RecordLabels,
+    otp::{OtpAdmin, WrongGuessCount},
     overrides::OperatorOverrideSync,
     routes::admin_router,
 };
@@ -39,6 +50,7 @@ pub struct AdminService {
     pub stores: Vec<Arc<dyn AdminStore>>,
     pub store_kind: api::StoreKind,
     pub override_sync: Arc<OperatorOverrideSync>,
+    pub labels: Arc<RecordLabels>,
     pub otp: Arc<dyn OtpAdmin>,
     pub access_control: AdminAccessControl,
 }

@@ -51,6 +51,7 @@ fn api_router() -> Router<Arc<AdminService>> {
             "/v1/inspect",
             post_only(async |admin: AdminState, Json(body)| admin.inspect_client(&body).await.map(Json)),
         )
+        .route("/v1/search", post_only(async |admin: AdminState, Json(body)| admin.search(&body).await.map(Json)))
         .route(
             "/v1/reset",
             post_only(async |admin: AdminState, Json(body)| admin.reset_client_counters(&body).await.map(Json)),
@@ -60,10 +61,7 @@ fn api_router() -> Router<Arc<AdminService>> {
             "/v1/unblock",
             post_only(async |admin: AdminState, Json(body)| admin.unblock_client(&body).await.map(Json)),
         )
-        .route(
-            "/v1/lift",
-            post_only(async |admin: AdminState, Json(body)| admin.lift_ban_or_block(&body).await.map(Json)),
-        )
+        .route("/v1/lift", post_only(async |admin: AdminState, Json(body)| admin.lift_record(&body).await.map(Json)))
         .route(
             "/v1/budget",
             post_only(async |admin: AdminState, Json(body)| admin.set_budget_ceiling(&body).await.map(Json)),

@@ -8,6 +8,7 @@ mod container_entrypoint;
 mod doctor;
 mod explain;
 mod init;
+mod inspect;
 mod logging;
 mod replay;
 mod table;

@@ -29,7 +29,7 @@ use super::{
     worker::{PortProtocol, WorkerPool, WorkerServices},
 };
 use crate::{
-    admin::{AdminAccessControl, AdminService, OperatorOverrideSync, api::StoreKind},
+    admin::{AdminAccessControl, AdminService, OperatorOverrideSync, RecordLabels, api::StoreKind},
     clients::{AlertCipher, HttpClient},
     compat::{CounterKeyFormat, DescriptorOptions, DescriptorService, DescriptorServiceState},
     frontend::{
@@ -226,7 +226,9 @@ async fn build_admin_api(consumers: &Arc<SmsQueueConsumers>, stores: &Stores) ->
     let stores = stores.admin_stores();
     let overrides = OperatorOverrideSync::new(stores[0].clone(), engine.domains.clone(), engine.hasher.secret_id());
     overrides.start_polling(Duration::from_secs(1)).await;
+    let (secret, previous_secret) = (ServeSettings::secret(), ServeSettings::previous_secret());
     AdminService {
+        labels: RecordLabels::start(&engine.domains.new_labels, stores.clone(), &secret, previous_secret.as_deref()),
         engine,
         stores,
         store_kind,

@@ -13,6 +13,7 @@ mod chat_alerts;
 mod check_api;
 mod cli;
 mod client_identity_spellings;
+mod client_search;
 mod concurrency_limits;
 mod console;
 mod counts_survive_policy_edits;

@@ -34,6 +34,7 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("get", "/v1/dead-letters", 200),
     ("post", "/v1/explain", 200),
     ("post", "/v1/inspect", 200),
+    ("post", "/v1/search", 200),
     ("get", "/v1/status", 200),
     ("get", "/v1/policy", 200),
     ("post", "/v1/block", 200),

@@ -9,11 +9,12 @@ mod clients;
 mod dead_letters;
 mod explain;
 mod policy;
+mod search;
 mod status;
 
 use serde::Deserialize;
 
-pub use self::{bans::*, budgets::*, clients::*, dead_letters::*, explain::*, policy::*, status::*};
+pub use self::{bans::*, budgets::*, clients::*, dead_letters::*, explain::*, policy::*, search::*, status::*};
 
 /// Holds the part of an error response that the CLI prints.
 #[derive(Deserialize)]

@@ -185,6 +185,7 @@ pub struct Domains {
     by_name: ArcSwap<HashMap<Box<[u8]>, Arc<Domain>>>,
     /// Operators' blocks and limit overrides are kept separately from the policies, so that they survive a reload.
     overrides: ArcSwap<HashMap<String, OperatorOverrides>>,
+    pub new_labels: super::RecordLabelQueue,
 }
 
 impl Domains {

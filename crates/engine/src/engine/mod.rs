@@ -8,11 +8,13 @@ mod challenge;
 mod charge_guard;
 mod client_name;
 mod costs;
+mod counted_keys;
 mod decision;
 mod domains;
 mod holds;
 mod inspection;
 mod key_names;
+mod known_client;
 mod limit_status;
 mod missing_keys;
 mod observer;
@@ -21,6 +23,7 @@ mod outcomes;
 mod overrides;
 mod planner;
 mod proxy_retries;
+mod record_labels;
 mod refusal;
 mod relayed_outcomes;
 mod repeat_charges;
@@ -40,14 +43,17 @@ pub use alert_delivery::{AlertDeliveryResult, AlertDispatcher, AlertSink, SendAl
 pub use budgets::{AlertLevel, BudgetAlert};
 pub use challenge::{CaptchaResult, CaptchaVerifier, VerifyCaptchaFuture};
 pub use client_name::ClientName;
+pub use counted_keys::{CountedKey, most_severe_refusal};
 pub use decision::Decision;
 pub use domains::{Domain, Domains};
 pub use holds::{ResponseHold, ResponseHoldLimiter};
 pub use inspection::InspectedCounter;
+pub use known_client::{GivenValue, KnownClient, ValueScope};
 pub use limit_status::LimitStatus;
 pub use observer::Observer;
 pub use overrides::{BlockCondition, NewDigestsByOldDigest, OperatorOverrides};
 pub use planner::MAX_COUNTERS_PER_REQUEST;
+pub use record_labels::{NewRecordLabel, RecordLabelQueue};
 pub use refusal::Refusal;
 pub use repeat_charges::{RepeatedBudgetCharge, RepeatedChargeError};
 pub use usage::ReportedUsage;
@@ -139,6 +145,7 @@ impl Engine {
         if !request.dry_run {
             if let Ok(decision) = &decision {
                 domain.record_decision(decision, request);
+                self.label_new_bans(domain, request, decision);
             }
             domain.observer.on_decision(&domain.policy, request, decision.as_ref().ok(), started.elapsed());
         }

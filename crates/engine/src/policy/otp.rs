@@ -39,6 +39,11 @@ pub struct OtpPurpose {
 }
 
 impl OtpPurpose {
+    /// Returns the name under which operators see this purpose's wrong guesses, as if a rule counted them.
+    pub fn rule_name(&self) -> String {
+        format!("codes.{}", self.name)
+    }
+
     /// Returns the providers to try for a country, in order. An empty route means that the country is not served.
     pub fn sms_route(&self, country: &str) -> &[SmsRouteStep] {
         self.sms_routes.get(Some(country)).map_or(&[], Vec::as_slice)
