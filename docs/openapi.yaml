@@ -657,6 +657,6 @@ components:
         domain: { type: string }
         rule: *text_or_null
         label: { type: string, description: "The client, for people. Private values are masked" }
-        key: { type: string, description: "The client, for /v1/search. Private values are digests" }
+        key: { type: string, description: "The client. A ban's private values are digests, and a block's are masked" }
         ends_in: { type: [integer, "null"], description: "The seconds until the ban or block ends, or null if it is permanent" }
         needs_previous_secret: { type: boolean, description: True if the ban or block holds only while TIDEGATE_PREVIOUS_SECRET is set }

@@ -53,8 +53,8 @@ impl AdminService {
                 return None;
             };
             let needs_previous_secret = !digests.is_empty() && self.is_outdated_secret(entry.secret_id.as_deref());
-            let (ClientName { label, key }, ends_in) = (self.name_block(&entry), wait_seconds_if_finite(time_left));
-            let (kind, domain) = (RecordKind::Block, entry.domain);
+            let (label, ends_in) = (self.name_block(&entry).label, wait_seconds_if_finite(time_left));
+            let (kind, domain, key) = (RecordKind::Block, entry.domain, entry.label);
             Some(BanRow { id, kind, domain, rule: None, label, key, ends_in, needs_previous_secret })
         });
         rows.collect()

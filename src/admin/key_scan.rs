@@ -44,6 +44,21 @@ impl AdminService {
         for reading in readings {
             texts.extend(rules_of(reading).into_iter().flat_map(|rule| reading.client.scan_texts(rule)));
         }
+        self.scan_for_texts(&texts, readings).await
+    }
+
+    /// Scans for each client's keys, and tells the store no more of a value than its first character.
+    pub(super) async fn scan_by_first_character(&self, readings: &[ClientReading]) -> Result<KeyScan, StoreError> {
+        let mut texts = BTreeSet::new();
+        for reading in readings {
+            let counted = reading.policy().rules.iter().flat_map(|rule| rule.key.iter().flatten());
+            let pairs = counted.filter_map(|&attribute| reading.client.stored_pair(attribute));
+            texts.extend(pairs.filter_map(|pair| pair.get(..=pair.find('=')? + 1)));
+        }
+        self.scan_for_texts(&texts, readings).await
+    }
+
+    async fn scan_for_texts(&self, texts: &BTreeSet<&str>, readings: &[ClientReading]) -> Result<KeyScan, StoreError> {
         let (deadline, mut scans) = (Instant::now() + MAX_SCAN_TIME, Vec::new());
         for store in &self.stores {
             scans.extend(texts.iter().map(|text| scan_store(&**store, text, readings, deadline)));

@@ -47,29 +47,31 @@ impl AdminService {
         }
     }
 
-    /// A bare value may be an API key, which a reading as plain text would send to the store and show in a label. So
-    /// those readings come last, are dropped for a known key, and are masked unless the store has the text already.
+    /// A bare value may be private, and a reading of it as plain text would send it to the store in a key's name. So
+    /// such a reading is looked up only if the store has the text already, and is otherwise masked.
     async fn search_bare_value(&self, text: &str, result: &mut SearchResult) -> Result<(), AdminError> {
-        let is_kind = |reading: &ClientReading, is_wanted: fn(AttributeKind) -> bool| {
+        let has_kind = |reading: &ClientReading, is_wanted: fn(AttributeKind) -> bool| {
             reading.given_forms().any(|(kind, form)| is_wanted(kind) && matches!(form, GivenValue::Plain(_)))
         };
-        let is_secret = |reading: &ClientReading| is_kind(reading, |kind| kind == AttributeKind::Secret);
-        let (in_clear, hidden): (Vec<_>, Vec<_>) = self
-            .readings_of_bare_value(text)
-            .await
-            .into_iter()
-            .partition(|reading| is_kind(reading, |kind| !kind.is_private() && kind != AttributeKind::Address));
+        let readings = self.readings_of_bare_value(text).await;
+        let may_be_private = readings.iter().any(|reading| has_kind(reading, AttributeKind::is_private));
+        let (in_clear, safe): (Vec<_>, Vec<_>) = readings.into_iter().partition(|reading| {
+            may_be_private && has_kind(reading, |kind| !kind.is_private() && kind != AttributeKind::Address)
+        });
+        self.add_findings(&safe, result).await?;
 
-        self.add_findings(&hidden, result).await?;
-        if hidden.iter().zip(&result.clients).any(|(reading, client)| is_secret(reading) && client.has_records) {
-            return Ok(());
-        }
-        self.add_findings(&in_clear, result).await?;
-        if hidden.iter().any(is_secret) {
-            let unconfirmed = in_clear.iter().zip(&mut result.clients[hidden.len()..]);
-            for (reading, client) in unconfirmed.filter(|(_, client)| !client.has_records) {
+        let scan = self.scan_by_first_character(&in_clear).await?;
+        let (stored, absent): (Vec<_>, Vec<_>) =
+            in_clear.into_iter().partition(|reading| !scan.keys_of(reading).is_empty());
+        self.add_findings(&stored, result).await?;
+        for reading in &absent {
+            let blocks = self.block_records(reading).await;
+            let mut client = describe_client(reading, &blocks);
+            if blocks.is_empty() {
                 client.label = reading.given.keys().map(|name| format!("{name}=****")).collect::<Vec<_>>().join(",");
             }
+            result.clients.push(client);
+            result.found.extend(blocks, scan.is_complete);
         }
         Ok(())
     }

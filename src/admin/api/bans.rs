@@ -60,7 +60,7 @@ pub struct BanRow {
     pub rule: Option<String>,
     /// The label is for people, and has private values masked.
     pub label: String,
-    /// The key is for a search, and has private values as digests.
+    /// A ban's key has private values as digests, and a block's has them masked.
     pub key: String,
     /// This is `None` for a permanent ban or block.
     pub ends_in: Option<u64>,

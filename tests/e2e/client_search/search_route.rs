@@ -1,5 +1,10 @@
 //! Tests `POST /v1/search`.
 
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::TcpStream,
+};
+
 use tidegate_testkit::e2e::tidegate::TEST_TIDEGATE_SECRET;
 
 use super::*;
@@ -64,7 +69,7 @@ fn a_number_finds_its_lock_its_counters_and_the_blocks_that_cover_it() {
         }
         let bans = await_labels(instance, 2);
         for row in bans.as_array().unwrap() {
-            let found = post_ok(instance, "search", &json!({ "key": row["key"] }));
+            let found = post_ok(instance, "search", &json!({ "query": row["label"] }));
             assert_eq!(found["records"][0]["id"], row["id"], "{row}");
         }
     });
@@ -228,4 +233,24 @@ fn a_malformed_search_is_refused_without_its_text() {
         assert!(response.status() == 400 && !response.body_text().contains("s3cret"), "{}", response.body_text());
     }
     assert_eq!(search(&instance, "ip=unreadable"), json!({ "clients": [], "records": [], "complete": true }));
+}
+
+#[test]
+fn a_bare_value_that_may_be_private_never_reaches_redis() {
+    let redis = RedisServer::start();
+    let instance = TidegateProcess::on_redis(LOGIN_POLICY, &redis);
+    assert_eq!(instance.verdict(&json!({ "path": "/page", "user": "sam", "ip": OFFICE })), "allow");
+    let mut monitor = TcpStream::connect(("127.0.0.1", redis.port)).unwrap();
+    monitor.write_all(b"MONITOR\r\n").unwrap();
+    let mut commands = BufReader::new(monitor).lines().map(Result::unwrap);
+    assert_eq!(commands.next().unwrap(), "+OK");
+
+    for query in ["sk-private", "private@example.com", "private.token.here"] {
+        assert_eq!(search(&instance, query)["records"], json!([]));
+    }
+    assert_eq!(columns(&search(&instance, "sam")["records"], &["rule", "used"]), json!([["pages", 1]]));
+    redis.query::<String>(&["ECHO", "the end"]);
+    let commands: Vec<_> = commands.take_while(|command| !command.contains("the end")).collect();
+    assert!(commands.iter().any(|command| command.contains("*user=p*")));
+    assert_eq!(commands.iter().find(|command| command.contains("private")), None);
 }
