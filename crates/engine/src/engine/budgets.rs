@@ -16,13 +16,16 @@ use foldhash::{HashMap, fast::RandomState};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::{Domain, Engine, LimitStatus, alert_delivery::log_outbox_rejection, seen_alert_levels::SeenAlertLevels};
+use super::{
+    BudgetCounter, Domain, Engine, LimitStatus, alert_delivery::log_outbox_rejection,
+    seen_alert_levels::SeenAlertLevels,
+};
 use crate::{
     limit::{Money, Time, TimeWindow, WaitTime},
     policy::{Budget, EffectiveLimit, Limit},
     store::{
-        AlertEnqueueResult, AlertOutboxes, Charge, ChargePlan, ChargePlanMode, CounterReading, Key, KeyBuilder,
-        NewAlert, StoreError,
+        AlertEnqueueResult, AlertOutboxes, Charge, ChargePlan, ChargePlanMode, CounterReading, Key, NewAlert,
+        StoreError,
     },
 };
 
@@ -212,25 +215,14 @@ fn alert_levels_reached(budget: &Budget, ceiling: u64, reading: CounterReading) 
 impl Engine {
     /// Reads every budget, so that gauges and alerts reflect refunds, new windows and other instances' spending. For a
     /// budget that is counted per key, no key's spending is read, and only the current window is reported.
-    pub async fn read_budgets<'d>(&self, domain: &'d Domain) -> Vec<LimitStatus<'d>> {
-        let limit_status =
-            |(index, rule, limit)| LimitStatus::new(index, rule, limit, self.effective_limit(domain, limit));
-        let mut limit_statuses: Vec<_> = domain.budgets().map(limit_status).collect();
-        for chunk in limit_statuses.chunks_mut(MAX_PENDING_ALERTS) {
-            let read_charge = |limit_status: &LimitStatus<'_>| {
-                let key = KeyBuilder::new(&limit_status.limit.counter_prefix).finish();
-                Charge::new(key, limit_status.effective.algorithm().into_owned(), 0)
-                    .into_unenforced_eviction_exempt(limit_status.limit.counter_placement.with_leased_as_home())
-            };
-            let charge_plan = ChargePlan::from_charges(chunk.iter().map(read_charge).collect(), ChargePlanMode::DryRun);
-            let readings = self.apply(&charge_plan, Instant::now(), None).await.unwrap_or_default();
-            for ((limit_status, charge), reading) in chunk.iter_mut().zip(&charge_plan.charges).zip(readings) {
-                limit_status.reading = reading;
-                let newly_spent = domain.budget_watcher.spent_since_last_read(&charge.key, limit_status).unwrap_or(0);
-                domain.record_budget_spending(charge, limit_status, newly_spent, String::new);
-            }
+    pub async fn read_budgets<'d>(&self, domain: &'d Domain) -> Vec<BudgetCounter<'d>> {
+        let mut counters = self.budget_counters(domain);
+        self.read_budget_counters(&mut counters).await;
+        for counter @ BudgetCounter { status, key } in &counters {
+            let newly_spent = domain.budget_watcher.spent_since_last_read(key, status).unwrap_or(0);
+            domain.record_budget_spending(&counter.read_charge(), status, newly_spent, String::new);
         }
-        limit_statuses
+        counters
     }
 
     /// Returns whether an alert's level was reached only through charges that have since been refunded.

@@ -2,14 +2,16 @@
 
 use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
+use futures_util::future::try_join_all;
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    AdminStore, AlertOutboxes, MemoryStore, OutageCache, OutageCacheSync, Outbox, RedisDeployment, RedisStore,
-    RedisStoreUser, RelayedOutcome, Store, StoreBuilder, backend::memory::outbox::MemoryOutbox,
+    AdminStore, AlertOutboxes, Charge, ChargePlan, ChargePlanMode, CounterReading, Key, LeaseReport, MemoryStore,
+    OutageCache, OutageCacheSync, Outbox, RedisDeployment, RedisStore, RedisStoreUser, RelayedOutcome, Store,
+    StoreBuilder, StoreError, backend::memory::outbox::MemoryOutbox, background_store_call_deadline,
     layer::lease::QuotaLeaseManager,
 };
-use crate::request::KeyedHasher;
+use crate::{limit::TimeWindow, request::KeyedHasher};
 
 const IDLE_LEASE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A starting instance waits at most this long to learn the number of instances and the active bans.
@@ -101,6 +103,44 @@ impl StoreStack {
     /// Returns whether the home backend is Redis, so that other instances can see the same counters.
     pub fn is_shared_between_instances(&self) -> bool {
         self.home_client.redis().is_some()
+    }
+
+    /// Returns the client of the home Redis that belongs to no worker.
+    pub fn home_redis(&self) -> Option<RedisStore> {
+        self.home_client.redis().cloned()
+    }
+
+    /// Returns how many instances the home Redis counted at the last heartbeat, whatever `--replicas` says.
+    pub fn instances_counted_by_home_store(&self) -> u32 {
+        match &self.home_client {
+            BackendClient::Redis { cache: Some(cache), .. } => cache.instances_counted_by_redis(),
+            _ => 1,
+        }
+    }
+
+    /// Describes this instance's lease on each counter. Each comes with a fresh reading and its window.
+    pub async fn lease_reports(&self, counters: Vec<(&Key, CounterReading, TimeWindow)>) -> Vec<LeaseReport> {
+        self.leases.reports(counters).await
+    }
+
+    /// Returns the counts of fixed windows from one of [`Self::backends`]. Unlike a charge plan, this leaves the outage
+    /// cache alone, so reading every counter does not push out those that the instance needs.
+    pub async fn peek_counts(&self, backend: usize, charges: Vec<Charge>) -> Result<Vec<u64>, StoreError> {
+        let Some(client) = self.clients().nth(backend).filter(|_| !charges.is_empty()) else { return Ok(Vec::new()) };
+        let deadline = background_store_call_deadline();
+        let Some(redis) = client.redis() else {
+            let charge_plan = ChargePlan::from_charges(charges, ChargePlanMode::DryRun);
+            let readings = client.store().apply(&charge_plan, deadline).await?;
+            return Ok(readings.iter().map(|reading| reading.map_or(0, |reading| reading.used)).collect());
+        };
+        let now = redis.current_time().await?;
+        let counts = charges.iter().map(|charge| async move {
+            let key = charge.key.with_window_start_suffix(charge.algorithm.window(now));
+            // `MGET` takes a key of another type for a missing one, where `GET` would fail.
+            let (count,): (Option<Vec<u8>>,) = redis.query_key("MGET", &key, &[], deadline).await?;
+            Ok(count.and_then(|count| str::from_utf8(&count).ok()?.parse().ok()).unwrap_or(0))
+        });
+        try_join_all(counts).await
     }
 
     pub fn has_region_backend(&self) -> bool {

@@ -121,6 +121,10 @@ impl QuotaLeaseBalance {
         });
     }
 
+    pub fn unspent_in(&self, window: TimeWindow) -> u64 {
+        self.lease.as_ref().filter(|lease| lease.window == Some(window)).map_or(0, |lease| lease.unspent)
+    }
+
     pub fn is_idle(&self, now: Instant) -> bool {
         self.last_spent_at + LEASE_IDLE_TIMEOUT <= now
     }

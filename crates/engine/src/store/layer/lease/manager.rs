@@ -1,6 +1,7 @@
 //! Holds the leases that all workers of an instance spend from, refills them, and returns them to the home store.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,12 +10,18 @@ use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tokio::sync::watch;
+use tokio::sync::{RwLock, watch};
 
-use super::balance::{LeaseCoverage, QuotaLeaseBalance};
-use crate::store::{
-    BACKGROUND_STORE_CALL_TIMEOUT, Charge, ChargePlan, ChargePlanMode, CounterReading, CounterReadings, Key, Store,
-    StoreError, TimeSource,
+use super::{
+    LeaseReport,
+    balance::{LeaseCoverage, QuotaLeaseBalance},
+};
+use crate::{
+    limit::{Time, TimeWindow},
+    store::{
+        BACKGROUND_STORE_CALL_TIMEOUT, Charge, ChargePlan, ChargePlanMode, CounterReading, CounterReadings, Key, Store,
+        StoreError, TimeSource,
+    },
 };
 
 /// An instance leases at most this many counters of one key shard, and so 65,536 in all. Requests for further counters
@@ -23,6 +30,10 @@ const MAX_LEASED_COUNTERS_PER_SHARD: usize = 65_536 / Key::SHARD_COUNT;
 /// After a refill fails, the counter's next refill is not attempted for this long.
 const REFILL_RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_CONCURRENT_LEASE_RETURNS: usize = 1024;
+const MAX_REMEMBERED_TRANSFERS_PER_SHARD: usize = 256;
+
+/// Holds the hash of a counter's key, the store's time, and the amount leased, which is negative for a return.
+type QuotaTransfer = (u64, Time, i64);
 
 struct LeasedCounterState {
     balance: QuotaLeaseBalance,
@@ -48,6 +59,10 @@ enum LeaseSpendAttempt {
 pub struct QuotaLeaseManager {
     /// Each key shard has its own lock. A charge plan's keys all belong to one shard.
     entries_by_shard: [Mutex<HashMap<Key, LeasedCounterState>>; Key::SHARD_COUNT],
+    /// Holds each shard's latest transfers, oldest first. A thread that needs both locks takes this one second.
+    transfers_by_shard: [Mutex<VecDeque<QuotaTransfer>>; Key::SHARD_COUNT],
+    /// Returns share this lock and a report takes it alone, so that no report is made in the middle of a return.
+    returning: RwLock<()>,
     /// Unspent leases are returned over this connection, which belongs to no worker.
     home_store: Arc<dyn Store>,
     time_source: TimeSource,
@@ -57,6 +72,8 @@ impl QuotaLeaseManager {
     pub fn new(home: Arc<dyn Store>, time: TimeSource) -> Arc<Self> {
         Arc::new(Self {
             entries_by_shard: std::array::from_fn(|_| Mutex::default()),
+            transfers_by_shard: std::array::from_fn(|_| Mutex::default()),
+            returning: RwLock::default(),
             home_store: home,
             time_source: time,
         })
@@ -182,10 +199,46 @@ impl QuotaLeaseManager {
         if let Some(entry) = self.entries_for(&key).lock().get_mut(&key) {
             entry.pending_refill = None;
             match result {
-                Ok(reading) => entry.balance.add_chunk(reading, requested_at, self.time_source.instant()),
+                Ok(reading) => {
+                    entry.balance.add_chunk(reading, requested_at, self.time_source.instant());
+                    self.record_transfer(&key, reading.read_at, reading.cost_added_by_charge.cast_signed());
+                }
                 Err(error) => entry.last_refill_failure = Some((self.time_source.instant(), error)),
             }
         }
+    }
+
+    fn record_transfer(&self, key: &Key, at: Time, amount: i64) {
+        let mut transfers = self.transfers_by_shard[key.shard()].lock();
+        if transfers.len() == MAX_REMEMBERED_TRANSFERS_PER_SHARD {
+            transfers.pop_front();
+        }
+        transfers.push_back((key.stable_hash(), at, amount));
+    }
+
+    /// Describes the lease on each counter, given a reading of the counter and that reading's window.
+    pub async fn reports(&self, counters: Vec<(&Key, CounterReading, TimeWindow)>) -> Vec<LeaseReport> {
+        if counters.is_empty() {
+            return Vec::new();
+        }
+        // A reading may already include a refill or a return that is still under way here.
+        self.await_refills().await;
+        let _no_returns = self.returning.write().await;
+        let report = |(key, reading, window): (&Key, CounterReading, TimeWindow)| {
+            let (entries, hash) = (self.entries_for(key).lock(), key.stable_hash());
+            let transfers = self.transfers_by_shard[key.shard()].lock();
+            let recent = transfers.iter().filter(|&&(counter, at, _)| {
+                counter == hash && at >= window.start && at + LeaseReport::TRANSFER_HISTORY > reading.read_at
+            });
+            LeaseReport {
+                counter: key.name().into(),
+                counted: reading.used,
+                read_at: reading.read_at.0,
+                unspent: entries.get(key).map_or(0, |entry| entry.balance.unspent_in(window)),
+                transfers: recent.map(|&(_, at, amount)| (at.0, amount)).collect(),
+            }
+        };
+        counters.into_iter().map(report).collect()
     }
 
     pub(super) fn undo_spend(&self, key: &Key, spent: &CounterReading) {
@@ -219,7 +272,7 @@ impl QuotaLeaseManager {
     /// sent, so a failure can lose quota but never refund it twice.
     async fn return_leases_where(&self, is_due: impl Fn(&QuotaLeaseBalance) -> bool) {
         let is_due = &|entry: &LeasedCounterState| entry.running_refill().is_none() && is_due(&entry.balance);
-        let mut refunds = Vec::new();
+        let (mut refunds, _returning) = (Vec::new(), self.returning.read().await);
         // A lease that is due to be given back is dropped at once if it has no quota to refund.
         for entries in &self.entries_by_shard {
             entries.lock().retain(|_, entry| {
@@ -243,7 +296,10 @@ impl QuotaLeaseManager {
             };
             if let Some(refund) = entry.and_then(|entry| entry.balance.unspent_quota_refund(self.time_source.instant()))
             {
-                apply_charge(&*self.home_store, refund, ChargePlanMode::Decide).await.ok();
+                let amount = refund.cost.cast_signed();
+                if let Ok(reading) = apply_charge(&*self.home_store, refund, ChargePlanMode::Decide).await {
+                    self.record_transfer(&key, reading.read_at, -amount);
+                }
             }
         });
         returning.await;

@@ -4,6 +4,7 @@
 
 mod balance;
 mod manager;
+mod report;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::manager::QuotaLeaseManager;
+pub use self::{manager::QuotaLeaseManager, report::LeaseReport};
 use crate::store::{
     Charge, ChargeEffect, ChargePlan, CounterReading, CounterReadings, Key, RedeemedTicket, Store, StoreFuture,
     TicketRenewalFn,
