@@ -1,5 +1,6 @@
-//! Produces metrics, log lines and traces, by implementing the engine's `Observer` trait.
+//! Produces metrics, log lines, traces and the console's figures, by implementing the engine's `Observer` trait.
 
+mod activity;
 mod budget_gauges;
 mod buffered_histogram;
 mod observer;
@@ -10,6 +11,7 @@ mod traces;
 mod verdict_counts;
 mod zero_on_drop_gauge;
 
+pub use activity::{Activity, ActivityRecorder, ClientRefusals, ClientSpend, RateHistory, VerdictSeries};
 pub use observer::TelemetryObserver;
 pub use prometheus::{MetricsError, install_metrics};
 pub use traces::Tracer;

@@ -1,4 +1,4 @@
-//! Turns the engine's events for one domain into metrics, log lines and trace spans.
+//! Turns the engine's events for one domain into metrics, log lines, trace spans and recent activity.
 
 use std::{
     net::IpAddr,
@@ -16,7 +16,8 @@ use tidegate_engine::{
 };
 
 use super::{
-    Tracer,
+    ActivityRecorder, Tracer,
+    activity::PolicyActivity,
     budget_gauges::BudgetGauges,
     buffered_histogram::BufferedHistogram,
     proxy_address::SharedProxyAddressDetector,
@@ -29,6 +30,7 @@ const WARNING_REPEAT_INTERVAL: Duration = Duration::from_mins(10);
 
 pub struct TelemetryObserver {
     counts: VerdictCounts,
+    activity: PolicyActivity,
     decision_duration: BufferedHistogram,
     /// Each rule has its own log throttle, and the last throttle is for decisions that no rule made.
     rule_log_throttles: Box<[LogThrottle]>,
@@ -48,7 +50,7 @@ pub struct TelemetryObserver {
 }
 
 impl TelemetryObserver {
-    pub fn new(policy: &Policy, tracer: Option<Arc<Tracer>>) -> Self {
+    pub fn new(policy: &Policy, activity: Arc<ActivityRecorder>, tracer: Option<Arc<Tracer>>) -> Self {
         let budgets = policy.rules.iter().flat_map(|rule| {
             let budgets = rule.limits.iter().filter(|limit| limit.budget.is_some());
             budgets.map(move |limit| {
@@ -57,6 +59,7 @@ impl TelemetryObserver {
         });
         Self {
             counts: VerdictCounts::new(policy),
+            activity: PolicyActivity::new(policy, activity),
             decision_duration: BufferedHistogram::new(metrics::histogram!("tidegate_decision_duration_seconds")),
             rule_log_throttles: (0..=policy.rules.len())
                 .map(|_| LogThrottle::new(10, Duration::from_secs(10)))
@@ -84,6 +87,9 @@ impl TelemetryObserver {
         reason: &str,
     ) {
         self.counts.count_rule_verdict(rule, label);
+        if matches!(label, VerdictLabel::Tag | VerdictLabel::ShadowLimitExceeded) {
+            self.activity.record_extra_verdict(rule, label);
+        }
         let (log, rule) =
             (&self.rule_log_throttles[rule.unwrap_or(policy.rules.len())], rule.map(|index| &policy.rules[index]));
         let (domain, name, verdict) = (policy.domain.as_str(), rule.map_or("", |rule| &rule.name), label.name());
@@ -107,6 +113,7 @@ impl Observer for TelemetryObserver {
         self.decision_duration.record(duration);
         let label = decision.map_or(VerdictLabel::Error, |decision| VerdictLabel::from_verdict(decision.verdict()));
         self.counts.count_request(label);
+        self.activity.record_request(request, decision, label);
         if let Some(tracer) = &self.tracer {
             let rule = decision.and_then(Decision::refusing_rule_name).unwrap_or_default();
             let attributes =

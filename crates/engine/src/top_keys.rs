@@ -26,14 +26,6 @@ impl<T: Clone + Ord> FrequentKeyTracker<T> {
         self.counts.entry(key_hash).or_insert_with(|| (0, describe())).0 += 1;
     }
 
-    /// Halves every count and forgets the keys that reach zero, so that recent occurrences weigh more than old ones.
-    pub fn halve_counts(&mut self) {
-        self.counts.retain(|_, (count, _)| {
-            *count /= 2;
-            *count > 0
-        });
-    }
-
     /// Returns up to `max_keys` keys with their counts, the most frequent first.
     pub fn most_frequent(&self, max_keys: usize) -> Vec<(u64, T)> {
         let mut entries: Vec<_> = self.counts.values().collect();

@@ -1,20 +1,15 @@
 //! Holds the loaded policies and their runtime state. A reload replaces all policies at once.
 
-use std::{
-    hash::BuildHasher,
-    sync::{
-        Arc, LazyLock,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::{Duration, Instant},
+use std::sync::{
+    Arc, LazyLock,
+    atomic::{AtomicBool, Ordering},
 };
 
 use arc_swap::ArcSwap;
-use foldhash::{HashMap, fast::FixedState};
-use parking_lot::Mutex;
+use foldhash::HashMap;
 
 use super::{
-    AlertSink, CaptchaVerifier, Decision, LimitStatus, Observer, OperatorOverrides, Refusal, budgets::BudgetWatcher,
+    AlertSink, CaptchaVerifier, Decision, LimitStatus, Observer, OperatorOverrides, budgets::BudgetWatcher,
     missing_keys::MissingKeyDetector, observer::NoopObserver, outcome_monitor::OutcomeArrivalMonitor,
     planner::ChargePlanningNotes, shared_flag::set_shared_flag,
 };
@@ -22,16 +17,7 @@ use crate::{
     policy::{Limit, Policy, Rule},
     request::Request,
     store::Charge,
-    top_keys::FrequentKeyTracker,
 };
-
-/// A domain tracks refusal counts for at most this many keys.
-const MAX_TRACKED_REFUSED_KEYS: usize = 256;
-/// Refusal counts are halved at this interval, so that they reflect recent traffic.
-const REFUSAL_COUNT_HALF_LIFE: Duration = Duration::from_mins(5);
-
-/// Pairs a rule's name with a masked key. The name is empty for a refusal that does not come from a rule.
-pub type RuleAndMaskedKey = (String, String);
 
 /// Holds a loaded policy with its runtime state, observer and external services.
 pub struct Domain {
@@ -48,8 +34,6 @@ pub struct Domain {
     outcome_dependent_limits: HashMap<Box<str>, RuleAndLimitIndex>,
     budgets: Vec<RuleAndLimitIndex>,
     has_concurrency_limits: bool,
-    /// Holds the refusal counts by key, and the time when the counts were last halved.
-    refusal_counts: Mutex<(FrequentKeyTracker<RuleAndMaskedKey>, Instant)>,
 }
 
 /// Locates a limit by the index of its rule and its index within that rule.
@@ -77,7 +61,6 @@ impl Domain {
                 .collect(),
             budgets: limits().filter(|(_, limit)| limit.budget.is_some()).map(|(limit_index, _)| limit_index).collect(),
             has_concurrency_limits: limits().any(|(_, limit)| limit.limits_concurrency()),
-            refusal_counts: Mutex::new((FrequentKeyTracker::new(MAX_TRACKED_REFUSED_KEYS), Instant::now())),
             policy,
         }
     }
@@ -89,35 +72,6 @@ impl Domain {
     /// Creates a domain with no metrics, logs or captcha provider, for a policy that serves no live traffic.
     pub fn unobserved(policy: Policy) -> Self {
         Self::new(policy, Arc::new(NoopObserver), None)
-    }
-
-    /// Returns up to `max_keys` of the keys that this instance has recently refused most often, with their counts.
-    pub fn top_refused_keys(&self, max_keys: usize) -> Vec<(u64, RuleAndMaskedKey)> {
-        self.refusal_counts.lock().0.most_frequent(max_keys)
-    }
-
-    pub(super) fn decay_refusal_counts(&self, now: Instant) {
-        let (keys, last_halved_at) = &mut *self.refusal_counts.lock();
-        if now.saturating_duration_since(*last_halved_at) >= REFUSAL_COUNT_HALF_LIFE {
-            keys.halve_counts();
-            *last_halved_at = now;
-        }
-    }
-
-    /// Counts a refusal against its key. The refusal is skipped if the lock is taken, so that no worker waits for
-    /// another.
-    fn count_refusal(&self, decision: &Decision<'_>, refusal: &Refusal<'_>, request: &Request<'_>) {
-        let rule = refusal.rule.map(|(_, rule)| rule);
-        let describe =
-            || (rule.map(|rule| rule.name.clone()).unwrap_or_default(), self.policy.describe_key(rule, request));
-        let mut counters = decision.limit_statuses.iter().zip(&decision.charge_plan.charges);
-        let counter =
-            counters.find(|(limit_status, _)| refusal.rule.is_some_and(|(index, _)| index == limit_status.rule_index));
-        let identity =
-            counter.map_or_else(|| FixedState::default().hash_one(describe()), |(_, charge)| charge.key.stable_hash());
-        if let Some(mut refusal_counts) = self.refusal_counts.try_lock() {
-            refusal_counts.0.add(identity, describe);
-        }
     }
 
     pub(super) fn record_planning_notes(&self, notes: &ChargePlanningNotes) {
@@ -149,11 +103,8 @@ impl Domain {
             .map(|&(index, limit)| (index, &self.policy.rules[index], &self.policy.rules[index].limits[limit]))
     }
 
-    /// Updates the domain's refusal counts, outcome monitor, missing-key detector and budget alerts from a decision.
+    /// Updates the domain's outcome monitor, missing-key detector and budget alerts from a decision.
     pub(super) fn record_decision(&self, decision: &Decision<'_>, request: &Request<'_>) {
-        if let Some(refusal) = &decision.refusal {
-            self.count_refusal(decision, refusal, request);
-        }
         if decision.outcome_ticket.is_some() {
             self.outcome_monitor.record_ticket(decision, request);
         }
@@ -219,6 +170,17 @@ impl Domains {
 
     pub fn all(&self) -> Vec<Arc<Domain>> {
         self.by_name.load().values().cloned().collect()
+    }
+
+    /// Returns a short digest that is the same on all instances that have loaded the same policies.
+    pub fn policy_digest(&self) -> String {
+        let domains = self.by_name.load();
+        let mut digests: Vec<_> = domains.values().map(|domain| domain.policy.digest.as_str()).collect();
+        digests.sort_unstable();
+        match digests[..] {
+            [only] => only.into(),
+            _ => hex::encode(&blake3::hash(digests.join(",").as_bytes()).as_bytes()[..4]),
+        }
     }
 
     pub fn flush_observers(&self) {
