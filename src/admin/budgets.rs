@@ -1,30 +1,38 @@
 //! Lists budgets, and overrides a budget's ceiling until its current window ends.
 
+use std::sync::Arc;
+
+use futures_util::future::join_all;
 use tidegate_engine::{
-    engine::LimitStatus,
+    engine::{Domain, LimitStatus},
     limit::{Time, ceil_seconds},
     policy::{self, EffectiveLimit, Limit, Policy},
 };
 
 use super::{
     AdminError, AdminService,
-    api::{BudgetsResponse, SetBudgetCeilingRequest, SpendBudgetRow},
+    api::{BudgetsResponse, SetBudgetCeilingRequest, SpendBudgetRow, SpenderRow},
+    budget_spend::BudgetSpend,
     overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget},
 };
 
 impl AdminService {
     pub(super) async fn list_budgets(&self) -> BudgetsResponse {
-        let mut rows = Vec::new();
-        for domain in self.sorted_domains() {
-            rows.extend(
-                self.engine
-                    .read_budgets(&domain)
-                    .await
-                    .iter()
-                    .map(|limit_status| budget_row(&domain.policy, limit_status)),
-            );
+        self.describe_budgets(&self.sorted_domains(), |_| true).await
+    }
+
+    async fn describe_budgets(&self, domains: &[Arc<Domain>], is_wanted: impl Fn(&Limit) -> bool) -> BudgetsResponse {
+        let reads = join_all(domains.iter().map(|domain| self.engine.read_budgets(domain)));
+        let (budgets, fleet) = tokio::join!(reads, self.fleet.view());
+        let (policies, budgets): (Vec<_>, Vec<_>) = (domains.iter().zip(budgets))
+            .flat_map(|(domain, budgets)| budgets.into_iter().map(|budget| (&domain.policy, budget)))
+            .filter(|(_, budget)| is_wanted(budget.status.limit))
+            .unzip();
+        let spends = self.budget_spends(&budgets, &fleet).await;
+        let rows = policies.into_iter().zip(&budgets).zip(spends);
+        BudgetsResponse {
+            budgets: rows.map(|((policy, budget), spend)| budget_row(policy, &budget.status, spend)).collect(),
         }
-        BudgetsResponse { budgets: rows }
     }
 
     pub(super) async fn set_budget_ceiling(
@@ -62,9 +70,7 @@ impl AdminService {
             ceiling,
             "an operator has set a budget's ceiling"
         );
-        let limit_statuses = self.engine.read_budgets(&domain).await;
-        let changed = limit_statuses.iter().filter(|limit_status| std::ptr::eq(limit_status.limit, limit));
-        Ok(BudgetsResponse { budgets: changed.map(|limit_status| budget_row(&domain.policy, limit_status)).collect() })
+        Ok(self.describe_budgets(std::slice::from_ref(&domain), |budget| std::ptr::eq(budget, limit)).await)
     }
 }
 
@@ -74,8 +80,11 @@ fn find_budget<'p>(policy: &'p Policy, change: &SetBudgetCeilingRequest) -> Resu
         AdminError::NotFound(format!("no rule `{}` has a budget; `tidegate budgets` lists them", change.rule))
     })?;
     let budgets = rule.limits.iter().filter(|limit| limit.budget.is_some());
-    let mut matching =
-        budgets.clone().filter(|limit| change.limit.as_ref().is_none_or(|part| limit.describe().contains(part)));
+    let wanted = change.limit.as_deref().unwrap_or_default();
+    // A whole label may be part of another, as `budget 50/day` is of `budget 50/day, tag`.
+    let is_whole_label = budgets.clone().any(|limit| limit.describe() == wanted);
+    let is_named = |label: String| if is_whole_label { label == wanted } else { label.contains(wanted) };
+    let mut matching = budgets.clone().filter(|limit| is_named(limit.describe()));
     matching.next().filter(|_| matching.next().is_none()).ok_or_else(|| {
         let labels: Vec<_> = budgets.map(Limit::describe).collect();
         AdminError::BadRequest(format!("name one budget with `limit`: {}", labels.join("; ")))
@@ -85,14 +94,29 @@ fn find_budget<'p>(policy: &'p Policy, change: &SetBudgetCeilingRequest) -> Resu
 fn budget_row(
     policy: &Policy,
     &LimitStatus { rule, limit, effective, reading, .. }: &LimitStatus<'_>,
+    BudgetSpend { total, spenders, has_all_spenders }: BudgetSpend,
 ) -> SpendBudgetRow {
+    let amount = |amount| limit.display_amount(amount);
+    let spenders = spenders.map(|spenders| {
+        let rows = spenders.into_iter().map(|(name, spend)| SpenderRow {
+            label: name.label,
+            key: name.key,
+            spent: amount(spend.spent),
+            leased: spend.leased.map(amount),
+        });
+        rows.collect()
+    });
     SpendBudgetRow {
         domain: policy.domain.clone(),
         rule: rule.name.clone(),
         limit: limit.describe(),
         key: rule.describe_key(&policy.schema),
-        spent: reading.filter(|_| rule.key.is_empty()).map(|reading| limit.display_amount(reading.used)),
-        ceiling: limit.display_amount(effective.amount()),
+        spent: total.map(|total| amount(total.spent)),
+        leased: total.and_then(|total| total.leased).map(amount),
+        ceiling: amount(effective.amount()),
+        policy_ceiling: Some(amount(EffectiveLimit::without_overrides(limit).amount())),
+        spenders,
+        spenders_complete: has_all_spenders,
         seconds_to_reset: reading.map(|reading| ceil_seconds(reading.reset_after)),
     }
 }

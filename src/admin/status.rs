@@ -1,37 +1,47 @@
-//! Reports the policies that this instance has loaded, and the clients that it has refused most often of late.
+//! Reports the policies that this instance has loaded, the clients that it has refused most, and the whole fleet.
 
 use tidegate_engine::{engine::Domain, policy::Limit};
 
 use super::{
     AdminService,
-    api::{PolicyDomainStatus, RefusalCount, RuleSummary, StatusResponse},
+    api::{FleetResponse, PolicyDomainStatus, RefusalCount, RuleSummary, StatusResponse},
 };
+use crate::telemetry::ClientRefusals;
 
 const MAX_LISTED_REFUSED_KEYS: usize = 20;
 const MAX_LISTED_RULES: usize = 500;
 
 impl AdminService {
     pub(super) fn status(&self) -> StatusResponse {
+        let refusals = self.fleet.local.activity.most_refused();
         StatusResponse {
             version: env!("CARGO_PKG_VERSION"),
             store: self.store_kind,
-            domains: self.sorted_domains().iter().map(|domain| domain_status(domain)).collect(),
+            domains: self.sorted_domains().iter().map(|domain| domain_status(domain, &refusals)).collect(),
         }
+    }
+
+    pub(super) async fn fleet_status(&self) -> FleetResponse {
+        self.fleet.view().await.to_response(self.store_kind)
     }
 }
 
-fn domain_status(domain: &Domain) -> PolicyDomainStatus {
+fn domain_status(domain: &Domain, refusals: &[ClientRefusals]) -> PolicyDomainStatus {
     let policy = &domain.policy;
     let rules = policy.rules.iter().take(MAX_LISTED_RULES).map(|rule| RuleSummary {
         name: rule.name.clone(),
         key: rule.describe_key(&policy.schema),
         limits: rule.limits.iter().map(Limit::describe).collect(),
     });
-    let most_refused = domain.top_refused_keys(MAX_LISTED_REFUSED_KEYS).into_iter();
+    let most_refused = refusals.iter().filter(|client| client.domain == policy.domain).map(|client| RefusalCount {
+        rule: client.rule.clone().unwrap_or_default(),
+        key: client.label.clone(),
+        count: client.last_5m,
+    });
     PolicyDomainStatus {
         name: policy.domain.clone(),
         rule_count: policy.rules.len(),
         rules: rules.collect(),
-        most_refused: most_refused.map(|(count, (rule, key))| RefusalCount { rule, key, count }).collect(),
+        most_refused: most_refused.take(MAX_LISTED_REFUSED_KEYS).collect(),
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -24,7 +27,7 @@ use crate::{
     clients::{self, HttpClient},
     compat::{DescriptorServiceState, DescriptorTree},
     otp::{OtpDomain, OtpDomains},
-    telemetry::{TelemetryObserver, Tracer},
+    telemetry::{ActivityRecorder, TelemetryObserver, Tracer},
 };
 
 const MIN_SECRET_BYTES: usize = 32;
@@ -93,11 +96,13 @@ impl ActiveConfigFile {
 pub struct PolicyLoader {
     http_client: Arc<HttpClient>,
     tracer: Option<Arc<Tracer>>,
+    activity: Arc<ActivityRecorder>,
     stores: Arc<Stores>,
     counter_name_registry: Arc<CounterNameRegistry>,
     runtime: Handle,
     pub domains: Arc<Domains>,
     pub otp_domains: Arc<OtpDomains>,
+    pub has_last_reload_failed: Arc<AtomicBool>,
     descriptors: Arc<DescriptorServiceState>,
     active_files: Vec<ActiveConfigFile>,
     /// Wakes [`Self::sync_counter_names`] after a reload, which may have left counter names unconfirmed.
@@ -109,6 +114,7 @@ impl PolicyLoader {
         files: WatchedFileVersions,
         http_client: Arc<HttpClient>,
         tracer: Option<Arc<Tracer>>,
+        activity: Arc<ActivityRecorder>,
         descriptors: Arc<DescriptorServiceState>,
         stores: Arc<Stores>,
     ) -> Result<Self, ServeError> {
@@ -117,11 +123,13 @@ impl PolicyLoader {
         let mut loader = Self {
             http_client,
             tracer,
+            activity,
             stores,
             counter_name_registry: registry,
             runtime,
             domains,
             otp_domains,
+            has_last_reload_failed: Arc::default(),
             descriptors,
             active_files: active,
             reload_notifier: reloaded,
@@ -186,6 +194,7 @@ impl PolicyLoader {
     pub fn reload(&mut self, files: &WatchedFileVersions, reread_all: bool) {
         let errors = self.activate_files(files, |_| reread_all);
         self.reload_notifier.notify_one();
+        self.has_last_reload_failed.store(!errors.is_empty(), Ordering::Relaxed);
         for error in &errors {
             tracing::error!(%error, "reload failed; the old policy keeps serving");
         }
@@ -302,7 +311,7 @@ impl PolicyLoader {
             self.runtime.block_on(self.counter_name_registry.register(&policy, previous_names, is_reachable));
         counter_names.names.apply_to(&mut policy);
 
-        let observer = Arc::new(TelemetryObserver::new(&policy, self.tracer.clone()));
+        let observer = Arc::new(TelemetryObserver::new(&policy, self.activity.clone(), self.tracer.clone()));
         let domain = Arc::new(clients::build_domain(policy, observer, &self.http_client)?);
         Ok(ConfigFileContent::Policy {
             otp_domain: OtpDomains::build_domain(&domain, &self.http_client)?,

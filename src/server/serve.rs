@@ -1,6 +1,10 @@
 //! Runs `tidegate serve`: starts the stores, the listeners and the workers, and shuts them down in order.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    fs, io,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tidegate_engine::{
@@ -29,7 +33,10 @@ use super::{
     worker::{PortProtocol, WorkerPool, WorkerServices},
 };
 use crate::{
-    admin::{AdminAccessControl, AdminService, OperatorOverrideSync, api::StoreKind},
+    admin::{
+        AdminAccessControl, AdminService, BudgetKeySearch, Fleet, LocalInstance, OperatorOverrideSync, RedisReports,
+        ServerHealth, api::StoreKind,
+    },
     clients::{AlertCipher, HttpClient},
     compat::{CounterKeyFormat, DescriptorOptions, DescriptorService, DescriptorServiceState},
     frontend::{
@@ -37,7 +44,7 @@ use crate::{
         proto::tidegate::v1::codes_server::CodesServer, serve_envoy_call, serve_http,
     },
     otp::{OtpCipher, OtpDomains, OtpService, SmsQueueConsumers},
-    telemetry::{Tracer, install_metrics},
+    telemetry::{ActivityRecorder, Tracer, install_metrics},
 };
 
 /// Serves until SIGTERM or SIGINT, then lets the requests in flight finish and gives back to the store the quota that
@@ -57,8 +64,11 @@ pub async fn run_server(settings: &ServeSettings) -> Result<(), ServeError> {
     let mut syslog = Some(SyslogSocketState::open(settings.syslog)?);
 
     let consumers = SmsQueueConsumers::start(shared.build_otp_service());
-    let (admin, ()) = tokio::join!(
-        build_admin_api(&consumers, &shared.stores),
+    let name = instance_name(&admin_listener.address()?);
+    let fleet = shared.build_fleet(name, consumers.service().engine.clone(), &loader)?;
+    let (admin, reporting, ()) = tokio::join!(
+        build_admin_api(&consumers, &shared.stores, fleet.clone()),
+        fleet.clone().start_reporting(),
         shared.stores.announce_to_peers(consumers.service().engine.clone())
     );
     let workers = WorkerPool::start(settings.workers, || shared.build_worker_services(syslog.take()))?;
@@ -87,7 +97,7 @@ pub async fn run_server(settings: &ServeSettings) -> Result<(), ServeError> {
     }
     let result = workers.shut_down().await;
     consumers.shut_down().await;
-    shared.stores.shut_down().await;
+    tokio::join!(shared.stores.shut_down(), fleet.stop_reporting(reporting));
     result
 }
 
@@ -102,6 +112,7 @@ struct WorkerSharedState<'s> {
     otp_cipher: Arc<OtpCipher>,
     hold_limiter: Arc<ResponseHoldLimiter>,
     health: Arc<ReadinessReporter>,
+    activity: Arc<ActivityRecorder>,
 }
 
 impl<'s> WorkerSharedState<'s> {
@@ -116,7 +127,10 @@ impl<'s> WorkerSharedState<'s> {
         let options = DescriptorOptions::from_environment().unwrap_or_default();
         let descriptors = DescriptorServiceState::new(options, CounterKeyFormat::Tidegate(hasher.clone()));
         let stores = Stores::start(&settings.stores, &hasher)?;
-        let loader = PolicyLoader::load(files, http_client, tracer, descriptors.clone(), stores.clone()).await?;
+        let activity = ActivityRecorder::new(hasher.clone());
+        let loader =
+            PolicyLoader::load(files, http_client, tracer, activity.clone(), descriptors.clone(), stores.clone())
+                .await?;
         if let Some(name) = &settings.default_domain
             && loader.domains.get(name.as_bytes()).is_none()
         {
@@ -132,8 +146,22 @@ impl<'s> WorkerSharedState<'s> {
             otp_cipher: Arc::new(OtpCipher::new(&secret, previous_secret.as_deref()).map_err(io::Error::other)?),
             hold_limiter: Arc::new(ResponseHoldLimiter::new(settings.max_hold, settings.max_held)),
             health: ReadinessReporter::new(GRPC_SERVICE_NAMES, true).await,
+            activity,
         };
         Ok((shared, loader))
+    }
+
+    fn build_fleet(&self, name: String, engine: Engine, loader: &PolicyLoader) -> io::Result<Arc<Fleet>> {
+        let (readiness, reload_failed) = (self.health.clone(), loader.has_last_reload_failed.clone());
+        let health = Box::new(move || ServerHealth {
+            is_ready: readiness.is_ready(),
+            reload_failed: reload_failed.load(Ordering::Relaxed),
+        });
+        let stores = self.stores.counter_store_stack();
+        let (secret, previous_secret) = (ServeSettings::secret(), ServeSettings::previous_secret());
+        let reports = stores.home_redis().map(|redis| RedisReports::new(redis, &secret, previous_secret.as_deref()));
+        let local = LocalInstance { name, engine, stores, activity: self.activity.clone(), health };
+        Fleet::new(local, reports).map_err(io::Error::other)
     }
 
     /// Builds an engine and the OTP service around it. Their store connections run on the current runtime.
@@ -183,6 +211,14 @@ impl<'s> WorkerSharedState<'s> {
     }
 }
 
+/// Returns the host's name and the admin port, or the admin address where the system does not tell its name this way.
+fn instance_name(admin_address: &str) -> String {
+    match (fs::read_to_string("/proc/sys/kernel/hostname"), admin_address.rsplit_once(':')) {
+        (Ok(host), Some((_, port))) => format!("{}:{port}", host.trim()),
+        _ => admin_address.into(),
+    }
+}
+
 fn start_tracer(endpoint: &str, http_client: &HttpClient) -> Result<Arc<Tracer>, ServeError> {
     let client = http_client.client().map_err(|diagnostic| ServeError::TraceExport(diagnostic.message))?;
     Ok(Arc::new(Tracer::start(endpoint, client)))
@@ -220,7 +256,7 @@ async fn handle_http(handlers: Arc<(Arc<Frontend>, Arc<OtpService>)>, request: H
 
 /// Builds the admin API's state. Operators' overrides are loaded before the first request is served, unless the store
 /// is unreachable.
-async fn build_admin_api(consumers: &Arc<SmsQueueConsumers>, stores: &Stores) -> AdminService {
+async fn build_admin_api(consumers: &Arc<SmsQueueConsumers>, stores: &Stores, fleet: Arc<Fleet>) -> AdminService {
     let engine = consumers.service().engine.clone();
     let store_kind = if stores.is_shared_across_instances() { StoreKind::Redis } else { StoreKind::Memory };
     let stores = stores.admin_stores();
@@ -232,6 +268,8 @@ async fn build_admin_api(consumers: &Arc<SmsQueueConsumers>, stores: &Stores) ->
         store_kind,
         override_sync: overrides,
         otp: consumers.clone(),
+        fleet,
+        budget_key_search: BudgetKeySearch::default(),
         access_control: AdminAccessControl::new(AdminAccessControl::token_from_environment().as_deref()),
     }
 }

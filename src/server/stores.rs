@@ -22,7 +22,7 @@ use crate::otp::{MemoryOtpStore, OtpStore, RedisOtpStore};
 const MAX_QUEUED_RELAYED_OUTCOMES: usize = 16_384;
 
 pub struct Stores {
-    counter_store_stack: StoreStack,
+    counter_store_stack: Arc<StoreStack>,
     memory_otp_store: Arc<MemoryOtpStore>,
     max_queued_codes: NonZeroUsize,
 }
@@ -56,7 +56,7 @@ impl Stores {
             );
         }
         Ok(Arc::new(Self {
-            counter_store_stack: stack,
+            counter_store_stack: stack.into(),
             memory_otp_store: Arc::new(MemoryOtpStore::new(settings.max_keys, settings.max_queued_codes)),
             max_queued_codes: settings.max_queued_codes,
         }))
@@ -94,6 +94,10 @@ impl Stores {
     /// Returns the main store (`--store`) first, and then the region's store (`--region-store`) if there is one.
     pub fn admin_stores(&self) -> Vec<Arc<dyn AdminStore>> {
         self.counter_store_stack.backends()
+    }
+
+    pub fn counter_store_stack(&self) -> Arc<StoreStack> {
+        self.counter_store_stack.clone()
     }
 
     pub fn alert_outboxes(&self, max_keys: NonZeroUsize) -> AlertOutboxes {

@@ -1,6 +1,6 @@
 //! Defines the body of `GET /v1/status`.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 #[derive(Serialize)]
 pub struct StatusResponse {
@@ -9,7 +9,7 @@ pub struct StatusResponse {
     pub domains: Vec<PolicyDomainStatus>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StoreKind {
     Memory,
