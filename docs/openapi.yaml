@@ -401,7 +401,7 @@ paths:
               properties:
                 domain: { type: string }
                 rule: { type: string }
-                limit: { type: [string, "null"], description: "If the rule has several budgets, part of the label of the one to change" }
+                limit: { type: [string, "null"], description: "If the rule has several budgets, the label of the one to change, or a part of it" }
                 ceiling: { type: string, description: "The new ceiling, as an exact decimal. `0` stops all spending, and `policy` restores the policy's ceiling" }
       responses: *budgets
   /v1/policy:
@@ -493,6 +493,74 @@ paths:
                             properties: { rule: { type: string }, key: { type: string }, count: { type: integer } }
         default: { $ref: "#/components/responses/Error" }
 
+  /v1/fleet:
+    get:
+      tags: [Admin]
+      summary: Show all instances that share the store, with their rates and their most refused clients
+      description: Other instances start to publish their figures when this route is called, and stop 15 seconds after the last call
+      security: *token
+      responses:
+        "200":
+          description: The fleet. Times are in seconds
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  store: { enum: [memory, redis] }
+                  store_error: { type: [string, "null"], description: "While this is set, the other fields cover only this instance" }
+                  instances:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        id: { type: string }
+                        name: { type: string, description: The host's name and the admin port }
+                        is_self: { type: boolean }
+                        version: { type: string }
+                        policy_digest: { type: string, description: A digest of all loaded policies together }
+                        state: { enum: [ready, stopping, silent] }
+                        age: { type: integer, description: The age of the instance's last report }
+                        uptime: { type: integer }
+                        store_up: { type: boolean }
+                        reload_failed: { type: boolean }
+                        figures: { enum: [included, awaited, other_secret], description: "Whether the rates, refusals and spenders include this instance" }
+                  unreported_instances: { type: integer, description: "The instances that use the store but send no report, as version 0.1.0 does" }
+                  rates:
+                    type: object
+                    additionalProperties: false
+                    properties:
+                      age: { type: integer, description: The time since the last counted second ended }
+                      seconds: { type: integer, description: "The number of counts in each series, at most 120" }
+                      series:
+                        description: Each request counts once, under `allow` or `error` with no rule, or under the rule that refused it. `tag` and `shadow` are extra. Beyond the 100 busiest series, `rule` is null
+                        type: array
+                        items:
+                          type: object
+                          additionalProperties: false
+                          properties:
+                            domain: { type: string }
+                            rule: { type: [string, "null"] }
+                            verdict: { type: string }
+                            counts: { type: array, items: { type: integer }, description: "One count for each second, oldest first" }
+                  most_refused:
+                    description: At most 20 clients, ordered by `last_10s` and then by `last_5m`
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        domain: { type: string }
+                        rule: { type: [string, "null"] }
+                        label: { type: string, description: "The client, with private values masked" }
+                        key: { type: string, description: "The client, as a search takes it" }
+                        last_10s: { type: integer }
+                        last_5m: { type: integer }
+                        age: { type: integer, description: The time since the last refusal }
+        default: { $ref: "#/components/responses/Error" }
+
   /metrics:
     get: { tags: [Probes], summary: Prometheus metrics, responses: { "200": { description: The metrics in Prometheus's text format } } }
   /healthz:
@@ -573,9 +641,19 @@ components:
                     rule: { type: string }
                     limit: { type: string }
                     key: { type: string }
-                    spent: { type: [number, "null"], description: The spend in the current window. It is null for a budget with a key }
+                    spent: { type: [number, "null"], description: "The spend in the current window, without `leased`. It is null for a budget with a key, and while the store is down" }
+                    leased: { type: [number, "null"], description: What instances have leased and not spent. It is null with no `lease` and whenever `spent` is null }
                     ceiling: { type: number }
+                    policy_ceiling: { type: number, description: The ceiling in the policy file }
                     reset: *whole_or_null
+                    spenders:
+                      description: The ten highest spenders, or null while the store is down. With a key, `spent` is the stored count. Without, it is what running instances have charged, before refunds
+                      type: [array, "null"]
+                      items:
+                        type: object
+                        additionalProperties: false
+                        properties: { label: { type: string }, key: { type: string }, spent: { type: number }, leased: { type: [number, "null"] } }
+                    spenders_complete: { type: boolean, description: "False while the store is being searched for the budget's keys, or an instance's figures are awaited" }
   schemas:
     Attributes: { type: object, additionalProperties: { type: [string, number, boolean, "null"] } }
     Verdict: { enum: [allow, challenge, unavailable, reject, ban, invalid, block] }

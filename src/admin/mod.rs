@@ -5,6 +5,8 @@ mod access_control;
 pub mod api;
 mod bans;
 mod blocks;
+mod budget_key_search;
+mod budget_spend;
 mod budgets;
 mod client_reading;
 mod client_records;
@@ -12,6 +14,7 @@ mod client_selector;
 mod console;
 mod explain;
 mod explain_client;
+mod fleet;
 mod inspect;
 mod key_scan;
 mod labels;
@@ -31,7 +34,9 @@ use std::sync::Arc;
 
 pub use self::{
     access_control::{AdminAccessControl, PeerAddress},
+    budget_key_search::BudgetKeySearch,
     explain::explain_request,
+    fleet::{Fleet, LocalInstance, RedisReports, ServerHealth},
     labels::RecordLabels,
     otp::{OtpAdmin, WrongGuessCount},
     overrides::OperatorOverrideSync,
@@ -52,6 +57,8 @@ pub struct AdminService {
     pub override_sync: Arc<OperatorOverrideSync>,
     pub labels: Arc<RecordLabels>,
     pub otp: Arc<dyn OtpAdmin>,
+    pub fleet: Arc<Fleet>,
+    pub budget_key_search: BudgetKeySearch,
     pub access_control: AdminAccessControl,
 }
 

@@ -40,6 +40,7 @@ fn api_router() -> Router<Arc<AdminService>> {
     Router::new()
         .route("/v1/status", get_only(async |admin: AdminState| Json(admin.status())))
         .route("/v1/policy", get_only(policy))
+        .route("/v1/fleet", get_only(async |admin: AdminState| Json(admin.fleet_status().await)))
         .route("/v1/bans", get_only(bans))
         .route("/v1/budgets", get_only(async |admin: AdminState| Json(admin.list_budgets().await)))
         .route("/v1/dead-letters", get_only(dead_letters))

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use super::{
     CliError,
     admin_client::{AdminClient, parse_response},
-    admin_output::{
-        format_bans, format_block_response, format_budgets, format_dead_letters, format_reset, format_unblock,
-    },
+    admin_output::{format_bans, format_block_response, format_dead_letters, format_reset, format_unblock},
+    budgets::{format_budgets, print_budgets},
     inspect::InspectArgs,
+    instances::format_instances,
     table::replace_control_characters,
 };
 use crate::admin::api::{
@@ -53,10 +53,12 @@ pub enum AdminCommand {
         #[command(flatten)]
         api: AdminClient,
     },
-    /// List the budgets, with the amount that each has spent
+    /// List the budgets, with what each has spent and its highest spenders
     Budgets(AdminClient),
     /// Raise a budget's ceiling, or stop its spending, until its current window ends
     Budget(ChangeBudgetArgs),
+    /// List the instances that share the store, with each one's version, policy digest and health
+    Instances(AdminClient),
     /// List the one-time codes that could not be sent
     DeadLetters {
         domain: Option<String>,
@@ -137,7 +139,8 @@ impl AdminCommand {
                 client.api.print_response(&client.api.post("unblock", &client.to_selector()?).await?, format_unblock)
             }
             Self::Bans { domain, api } => print_all_bans(domain.as_deref(), &api).await,
-            Self::Budgets(api) => api.print_response(&api.get("budgets", &[]).await?, format_budgets),
+            Self::Budgets(api) => print_budgets(&api).await,
+            Self::Instances(api) => api.print_response(&api.get("fleet", &[]).await?, format_instances),
             Self::DeadLetters { domain, api } => api
                 .print_response(&api.get("dead-letters", &[("domain", domain.as_deref())]).await?, format_dead_letters),
             Self::Budget(ChangeBudgetArgs { domain, rule, raise_to, trip, limit, api, .. }) => {

@@ -9,9 +9,8 @@ use super::table::{
     replace_control_characters,
 };
 use crate::admin::api::{
-    AttributeReadStatus, BanRow, BlockClientResponse, BudgetsResponse, ClientCounters, ClientRecords, CountSource,
-    DeadLettersResponse, DecisionSummary, ExplainResponse, LimitCounterRow, ResetCountersResponse, SearchResult,
-    UnblockClientResponse,
+    AttributeReadStatus, BanRow, BlockClientResponse, ClientCounters, ClientRecords, CountSource, DeadLettersResponse,
+    DecisionSummary, ExplainResponse, LimitCounterRow, ResetCountersResponse, SearchResult, UnblockClientResponse,
 };
 
 const NO_COUNTERS_MESSAGE: &str = "No rule has a key of just these attributes.";
@@ -146,20 +145,6 @@ pub fn format_bans(bans: &[BanRow]) -> String {
             format!("{table}\nUnder the old secret: {count}. These hold only while it is TIDEGATE_PREVIOUS_SECRET.")
         }
     }
-}
-
-pub fn format_budgets(response: &BudgetsResponse) -> String {
-    let rows = response.budgets.iter().map(|budget| {
-        [
-            budget.domain.clone(),
-            budget.rule.clone(),
-            budget.limit.clone(),
-            format_or_dash(budget.spent.as_ref()),
-            budget.ceiling.to_string(),
-            format_or_dash(budget.seconds_to_reset.map(|seconds| format_seconds(Some(seconds)))),
-        ]
-    });
-    format_table(["DOMAIN", "RULE", "LIMIT", "SPENT", "CEILING", "WINDOW ENDS IN"], rows)
 }
 
 pub fn format_dead_letters(response: &DeadLettersResponse) -> String {

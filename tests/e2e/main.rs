@@ -23,6 +23,7 @@ mod exact_admission_counts;
 mod explain_command;
 mod ext_authz;
 mod first_time_setup;
+mod fleet;
 mod grpcurl;
 mod limit_actions;
 mod limits_on_redis_cluster;

@@ -37,6 +37,7 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("post", "/v1/search", 200),
     ("get", "/v1/status", 200),
     ("get", "/v1/policy", 200),
+    ("get", "/v1/fleet", 200),
     ("post", "/v1/block", 200),
     ("get", "/v1/bans", 200),
     ("post", "/v1/unblock", 200),

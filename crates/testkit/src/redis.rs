@@ -87,7 +87,7 @@ impl RedisServer {
     /// Returns the sorted keys, except for the keys that instances use to coordinate with each other.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.query(&["KEYS", "*"]);
-        keys.retain(|key| !["#secret", "#events", "#counters:"].iter().any(|marker| key.contains(marker)));
+        keys.retain(|key| !["#secret", "#events", "#fleet", "#counters:"].iter().any(|marker| key.contains(marker)));
         keys.sort();
         keys
     }

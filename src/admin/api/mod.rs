@@ -8,13 +8,16 @@ mod budgets;
 mod clients;
 mod dead_letters;
 mod explain;
+mod fleet;
 mod policy;
 mod search;
 mod status;
 
 use serde::Deserialize;
 
-pub use self::{bans::*, budgets::*, clients::*, dead_letters::*, explain::*, policy::*, search::*, status::*};
+pub use self::{
+    bans::*, budgets::*, clients::*, dead_letters::*, explain::*, fleet::*, policy::*, search::*, status::*,
+};
 
 /// Holds the part of an error response that the CLI prints.
 #[derive(Deserialize)]

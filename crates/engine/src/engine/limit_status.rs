@@ -28,11 +28,22 @@ pub struct LimitStatus<'p> {
     /// Is true if the limit cannot refuse the request, because the cost is negative or the request has just solved the
     /// limit's challenge.
     pub(super) is_enforcement_waived: bool,
+    /// For a budget with no key, this hash stands for the value that sets the price, or else for the client's address.
+    pub(super) spender_hash: u64,
 }
 
 impl<'p> LimitStatus<'p> {
     pub(super) fn new(rule_index: usize, rule: &'p Rule, limit: &'p Limit, effective: EffectiveLimit<'p>) -> Self {
-        Self { rule_index, rule, limit, effective, descriptor_index: 0, reading: None, is_enforcement_waived: false }
+        Self {
+            rule_index,
+            rule,
+            limit,
+            effective,
+            descriptor_index: 0,
+            reading: None,
+            is_enforcement_waived: false,
+            spender_hash: 0,
+        }
     }
 
     pub(super) fn set_reading(&mut self, reading: Option<CounterReading>) {

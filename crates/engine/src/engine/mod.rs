@@ -3,6 +3,7 @@
 
 mod admission;
 mod alert_delivery;
+mod budget_counters;
 mod budgets;
 mod challenge;
 mod charge_guard;
@@ -27,6 +28,7 @@ mod record_labels;
 mod refusal;
 mod relayed_outcomes;
 mod repeat_charges;
+mod request_client;
 mod seen_alert_levels;
 mod shared_flag;
 mod ticket_links;
@@ -40,6 +42,7 @@ use std::{
 
 pub use admission::AdmissionLimiter;
 pub use alert_delivery::{AlertDeliveryResult, AlertDispatcher, AlertSink, SendAlertFuture};
+pub use budget_counters::BudgetCounter;
 pub use budgets::{AlertLevel, BudgetAlert};
 pub use challenge::{CaptchaResult, CaptchaVerifier, VerifyCaptchaFuture};
 pub use client_name::ClientName;
@@ -56,6 +59,7 @@ pub use planner::MAX_COUNTERS_PER_REQUEST;
 pub use record_labels::{NewRecordLabel, RecordLabelQueue};
 pub use refusal::Refusal;
 pub use repeat_charges::{RepeatedBudgetCharge, RepeatedChargeError};
+pub use request_client::RequestClient;
 pub use usage::ReportedUsage;
 pub use verdict::Verdict;
 
@@ -197,12 +201,11 @@ impl Engine {
         (charge_plan, pending)
     }
 
-    /// Runs the periodic background work: reads budgets, decays refusal counts, and checks for missing keys and
-    /// outcomes. One worker calls this method about once a second.
+    /// Runs the periodic background work: reads budgets, and checks for missing keys and outcomes.
+    /// One worker calls this method about once a second.
     pub async fn tick(&self, now: Instant) {
         for domain in self.domains.all() {
             self.read_budgets(&domain).await;
-            domain.decay_refusal_counts(now);
             domain.missing_key_detector.tick(&domain.policy, &*domain.observer, now);
             self.check_outcome_arrival(&domain, now).await;
         }

@@ -43,7 +43,7 @@ pub type NewDigestsByOldDigest = Arc<Mutex<HashMap<String, String>>>;
 pub struct OperatorOverrides {
     blocked_networks: IpAddressSet,
     /// Indexes each block by the attribute name and digest of one of its conditions.
-    blocks_by_attribute: HashMap<String, HashMap<String, Vec<Vec<BlockCondition>>>>,
+    pub(super) blocks_by_attribute: HashMap<String, HashMap<String, Vec<Vec<BlockCondition>>>>,
     pub(super) limits: LimitOverrides,
     rotated_digests: NewDigestsByOldDigest,
 }

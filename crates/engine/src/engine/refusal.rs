@@ -4,6 +4,7 @@ use super::{LimitStatus, Verdict};
 use crate::{
     limit::{WaitTime, ceil_seconds},
     policy::{InvalidRequestReason, Policy, Rule},
+    request::AttributeId,
 };
 
 const SEE_OTHER: u16 = 303;
@@ -15,6 +16,8 @@ pub struct Refusal<'p> {
     pub rule: Option<(usize, &'p Rule)>,
     /// Is true if a limit refused the request, and false if the request was found blocked or invalid during planning.
     pub is_caused_by_limit: bool,
+    /// A block on this attribute refused the request. It is `None` for an operator's block on a network.
+    pub blocked_attribute: Option<AttributeId>,
     pub status: u16,
     pub message: String,
     /// The same request would pass after this many seconds, if no other request were charged in the meantime.
@@ -30,6 +33,7 @@ impl<'p> Refusal<'p> {
             verdict,
             rule,
             is_caused_by_limit: false,
+            blocked_attribute: None,
             status,
             message,
             retry_after_secs: None,
@@ -40,6 +44,10 @@ impl<'p> Refusal<'p> {
     /// Creates a refusal that does not come from a rule.
     pub fn without_rule(verdict: Verdict) -> Self {
         Self::with_defaults(verdict, None)
+    }
+
+    pub(super) fn blocked(attribute: Option<AttributeId>) -> Self {
+        Self { blocked_attribute: attribute, ..Self::without_rule(Verdict::Block) }
     }
 
     pub fn invalid(policy: &'p Policy, rule: Option<usize>, invalid_reason: InvalidRequestReason) -> Self {

@@ -27,7 +27,7 @@ pub use backend::memory::report_live_key_eviction;
 pub use backend::redis::doctor;
 pub use backend::redis::{
     InvalidRedisUrl, LuaScript, PasswordSource, RedisConfigError, RedisConnectionConfig, RedisStore, RedisTlsConfig,
-    RedisUrl,
+    RedisUrl, is_every_redis_node_up,
 };
 pub use builder::{BackendConfig, StoreBuilder};
 pub use charge_plan::{
@@ -36,7 +36,7 @@ pub use charge_plan::{
 };
 pub use expiring_map::ExpiringMap;
 pub use key::{Key, KeyBuilder, escape_name_for_key};
-pub use layer::fallback::RelayedOutcome;
+pub use layer::{fallback::RelayedOutcome, lease::LeaseReport};
 pub use outbox::{AlertEnqueueResult, AlertOutboxes, NewAlert, Outbox, QueuedAlert};
 pub use stack::{StoreStack, WorkerStoreConnections};
 pub use time_source::TimeSource;

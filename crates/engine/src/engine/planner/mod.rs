@@ -7,12 +7,13 @@
 use std::{net::IpAddr, num::NonZeroU64};
 
 use super::{
-    LimitStatus, OperatorOverrides, Refusal, Verdict,
+    LimitStatus, OperatorOverrides, Refusal,
     challenge::CaptchaToken,
     costs,
     decision::PendingDecision,
     key_names::{self, RuleKeyValues, StoreKeyNamer},
     overrides::BlockedValueDigestChange,
+    request_client,
 };
 use crate::{
     limit::MAX_LIMIT_COUNT,
@@ -67,7 +68,10 @@ pub fn plan_request<'p>(
         notes: ChargePlanningNotes::default(),
     };
     match overrides.select_rules(policy, &attributes, hasher, &mut planner.notes.digest_changes) {
-        RuleSelection::Blocked(_) => planner.pending.refuse(Refusal::without_rule(Verdict::Block)),
+        RuleSelection::Blocked(_) => {
+            let attribute = request_client::blocked_attribute(policy, overrides, &attributes, hasher);
+            planner.pending.refuse(Refusal::blocked(attribute));
+        }
         RuleSelection::Undecidable(attribute_error) => planner.refuse_as_invalid(None, attribute_error.into()),
         RuleSelection::Rules { matches, exempt } => {
             planner.is_allow_listed = exempt;
@@ -283,6 +287,8 @@ impl<'d: 'a, 'v, 'a> ChargePlanner<'d, 'v, 'a> {
         }
         self.notes.client_address = self.attributes.client_address_if_read();
         self.notes.attribute_needing_absent_body = self.attributes.attribute_needing_unavailable_body();
+        // This comes after the notes, which must cover only what the rules have read.
+        request_client::hash_spenders(&mut self.pending.limit_statuses, self.attributes);
         PlannedRequest { charge_plan: self.charge_plan, pending_decision: self.pending, notes: self.notes }
     }
 

@@ -50,6 +50,7 @@ use redis::{Cmd, FromRedisValue};
 pub(in crate::store) use self::heartbeat::{EventLogPosition, HeartbeatResult, InstancePresence};
 pub use self::{
     config::{PasswordSource, RedisConfigError, RedisConnectionConfig, RedisTlsConfig},
+    node_health::is_every_redis_node_up,
     script::LuaScript,
     url::{InvalidRedisUrl, RedisUrl},
 };

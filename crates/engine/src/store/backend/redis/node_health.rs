@@ -9,6 +9,11 @@ use crate::store::StoreError;
 /// Maps each node's address to the number of this process's connections to it that are down.
 static DOWN_CONNECTIONS_BY_NODE: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
 
+/// Returns what the metric shows, or `true` if this process uses no Redis.
+pub fn is_every_redis_node_up() -> bool {
+    DOWN_CONNECTIONS_BY_NODE.lock().values().all(|&down_count| down_count == 0)
+}
+
 /// Tracks the health of one connection to a node. The node is logged as down when its first connection fails, and as up
 /// when its last failed connection recovers.
 pub struct RedisNodeHealth {

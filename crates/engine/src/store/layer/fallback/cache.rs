@@ -120,6 +120,10 @@ impl OutageCache {
             .unwrap_or(NonZeroU32::MIN)
     }
 
+    pub fn instances_counted_by_redis(&self) -> u32 {
+        self.instances_reported_by_redis.load(Relaxed)
+    }
+
     pub(super) fn sync_interval(&self) -> Duration {
         (SYNC_INTERVAL_PER_INSTANCE * self.instances_reported_by_redis.load(Relaxed))
             .clamp(MIN_SYNC_INTERVAL, MAX_SYNC_INTERVAL)
