@@ -17,10 +17,10 @@ use super::{
         AttributeValues, BlockClientRequest, BlockClientResponse, ClientRecord, ClientSelector, RecordEffect,
         RecordKind, UnblockClientResponse,
     },
-    client_reading::ClientReading,
     client_selector,
     inspect::wait_seconds_if_finite,
     overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget},
+    search::client_reading::ClientReading,
 };
 
 /// Identifies the client that a block applies to.

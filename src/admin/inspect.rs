@@ -12,8 +12,8 @@ use super::{
     api::{
         ClientCounters, ClientRecords, ClientSelector, InspectClientResponse, LimitCounterRow, RuleMissingKeyAttributes,
     },
-    client_reading::ClientReading,
     client_selector,
+    search::client_reading::ClientReading,
 };
 
 impl AdminService {

@@ -5,18 +5,12 @@ mod access_control;
 pub mod api;
 mod bans;
 mod blocks;
-mod budget_key_search;
-mod budget_spend;
 mod budgets;
-mod client_reading;
-mod client_records;
 mod client_selector;
 mod console;
 mod explain;
-mod explain_client;
 mod fleet;
 mod inspect;
-mod key_scan;
 mod labels;
 mod lift;
 mod loaded_policy;
@@ -24,17 +18,14 @@ mod otp;
 mod overrides;
 mod reset;
 mod routes;
-mod rule_mismatch_reasons;
 mod search;
-mod search_query;
-mod skipped_rules;
 mod status;
 
 use std::sync::Arc;
 
 pub use self::{
     access_control::{AdminAccessControl, PeerAddress},
-    budget_key_search::BudgetKeySearch,
+    budgets::key_search::BudgetKeySearch,
     explain::explain_request,
     fleet::{Fleet, LocalInstance, RedisReports, ServerHealth},
     labels::RecordLabels,

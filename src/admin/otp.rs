@@ -17,8 +17,8 @@ use super::{
         AttributeValues, BanRow, ClientRecord, ClientRecords, DeadLettersResponse, LimitCounterRow, OtpDeadLetterRow,
         RecordEffect, RecordKind,
     },
-    client_reading::ClientReading,
-    key_scan::MAX_SCAN_TIME,
+    search::client_reading::ClientReading,
+    search::key_scan::MAX_SCAN_TIME,
 };
 
 /// The id of a number's wrong guesses is this prefix and the recipient's id.

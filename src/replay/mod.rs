@@ -1,6 +1,7 @@
 //! Replays access logs through the real engine, using the logs' timestamps as the clock, to show what a policy does.
 
 mod distinct_values;
+mod frequent_keys;
 mod html_report;
 mod key_sample;
 mod key_tags;

@@ -9,10 +9,10 @@ use tidegate_engine::{
     policy::{EffectiveLimit, Limit, OverLimitAction, Policy, Rule},
     request::Request,
     store::Key,
-    top_keys::FrequentKeyTracker,
 };
 
 use super::{
+    frequent_keys::FrequentKeyTracker,
     key_sample::SampledMaximumsByKey,
     key_tags::KeyTagger,
     logged_request::LoggedRequest,

@@ -8,7 +8,6 @@
 
 // Each module in this list imports only the modules that are listed above it.
 pub mod log_throttle;
-pub mod top_keys;
 
 pub mod limit;
 

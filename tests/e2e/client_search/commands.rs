@@ -2,14 +2,7 @@
 
 use std::{fmt::Write, process::Command};
 
-use tempfile::TempDir;
-use tidegate_testkit::{
-    e2e::{
-        certificates::TestCertificates,
-        tidegate::{TEST_TIDEGATE_SECRET, tidegate_command},
-    },
-    process::{ChildProcess, free_port},
-};
+use tidegate_testkit::e2e::{certificates::TestCertificates, tidegate::tidegate_command};
 
 use super::*;
 
@@ -88,19 +81,10 @@ fn on_five_thousand_rules_inspect_and_reset_print_only_what_concerns_the_client(
 #[test]
 fn the_commands_work_on_a_cluster_through_admin_tls_with_a_token() {
     let (cluster, certificates) = (RedisCluster::start(3, false), TestCertificates::generate());
-    let folder = TempDir::new().unwrap();
-    std::fs::write(folder.path().join("policy.yaml"), LOGIN_POLICY).unwrap();
     // This instance has no TLS, so the test's own client can reach it to set the ban.
     let plain = TidegateProcess::on_store(LOGIN_POLICY, &cluster.url());
-    let (mut serve, port) = (tidegate_command(), free_port());
-    serve.args(["serve", "--admin-tls", "--store", &cluster.url(), "--store-timeout", "30s"]);
-    serve.args(["--tls-cert", &certificates.certificate_path, "--tls-key", &certificates.private_key_path]);
-    for (flag, port) in [("--grpc", free_port()), ("--http", free_port()), ("--syslog", free_port()), ("--admin", port)]
-    {
-        serve.args([flag, &format!("127.0.0.1:{port}")]);
-    }
-    serve.env("TIDEGATE_CONFIG", folder.path()).env("TIDEGATE_SECRET", TEST_TIDEGATE_SECRET);
-    let _server = ChildProcess::start(serve.env("TIDEGATE_ADMIN_TOKEN", "s3cret"), port);
+    let secure = TidegateProcess::with_admin_tls(LOGIN_POLICY, &cluster.url(), &certificates, "s3cret");
+    let port = secure.admin_port;
 
     let run = |token: &str, arguments: &str| {
         let mut command = tidegate_command();

@@ -1,19 +1,11 @@
 //! Tests signing in to the console.
 
-use tidegate_testkit::e2e::{
-    browser::{Browser, ENTER},
-    tidegate::TidegateProcess,
-};
+use tidegate_testkit::e2e::tidegate::TidegateProcess;
 
-use super::{LOGIN_POLICY, open_console};
+use super::{LOGIN_POLICY, open_console, sign_in};
 
 fn start_with_token(token: &str) -> TidegateProcess {
     TidegateProcess::start(LOGIN_POLICY, |command| command.env("TIDEGATE_ADMIN_TOKEN", token))
-}
-
-fn sign_in(page: &Browser, token: &str) {
-    page.await_text("#sign-in", "Admin token");
-    page.type_in("#token", &format!("{token}{ENTER}"));
 }
 
 #[test]

@@ -24,7 +24,9 @@ fn bans_appear_while_the_page_is_open_and_a_double_click_lifts_one() {
     let [first, second] = start_pair(TEST_POLICY_YAML, &redis);
     let page = open_console(&first, "bans");
     page.await_text("#ban-list", "None.");
-    ["ada", "bob", "eve"].iter().for_each(|user| ban(&second, user));
+    for user in ["ada", "bob", "eve"] {
+        ban(&second, user);
+    }
     page.await_text("#ban-count", "(3)");
     page.click("#ban-order [value=client]");
 
@@ -44,7 +46,9 @@ fn bans_appear_while_the_page_is_open_and_a_double_click_lifts_one() {
 #[ignore = "needs Chromium; scripts/test --all installs it"]
 fn lifting_a_ban_that_is_gone_leaves_a_note_and_the_table() {
     let instance = TidegateProcess::on_memory(TEST_POLICY_YAML);
-    ["ada", "bob"].iter().for_each(|user| ban(&instance, user));
+    for user in ["ada", "bob"] {
+        ban(&instance, user);
+    }
     let page = open_console(&instance, "bans");
     page.await_text("#ban-count", "(2)");
 
@@ -71,7 +75,7 @@ fn many_bans_have_a_filter_an_order_and_pages() {
     instance.run_admin_as_json("block quickstart ip=203.0.113.0/24");
     let page = open_console(&instance, "bans");
     page.await_text("#ban-list .pager", "1–50 of 261");
-    assert!(page.texts(ROWS)[0].starts_with("ip=203.0.113.0/24 block quickstart never"));
+    assert!(page.texts(ROWS)[0].starts_with("ip=203.0.113.0/24 block quickstart by an operator never"));
     page.assert_readable("bans-many");
 
     page.click("#ban-order [value=client]");

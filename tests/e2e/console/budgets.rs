@@ -40,13 +40,13 @@ fn what_is_leased_is_shown_apart_from_what_is_spent() {
     let page = open_console(&first, "now");
     page.await_text("#budgets", "0 of 1,000");
     // An idle instance returns its lease, so one more is spent each time that the page has missed it.
-    let mut spent = second.count_allowed("ada", 24);
+    let (mut spent, mut leased) = (second.count_allowed("ada", 24), 26);
     eventually("both figures are shown", || {
         let row = page.text("#budgets tbody tr");
         if row.contains(&format!(" {spent} of 1,000 ")) && !row.contains("leased") {
-            spent += second.count_allowed("ada", 1);
+            (spent, leased) = (spent + second.count_allowed("ada", 1), 49);
         }
-        row.contains(&format!(" {spent} of 1,000 {} more leased, not spent", 50 - spent))
+        row.contains(&format!(" {spent} of 1,000 {leased} more leased, not spent"))
     });
 }
 

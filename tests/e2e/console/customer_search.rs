@@ -73,7 +73,9 @@ fn one_of_three_accounts_that_are_banned_at_one_address_is_freed() {
     let redis = RedisServer::start();
     let [first, second] = start_pair(LOGIN_POLICY, &redis);
     let logins = ["ada@example.com", "bob@example.com", "bea@example.com"];
-    logins.iter().for_each(|login| get_banned(&second, login, "198.51.100.7"));
+    for login in logins {
+        get_banned(&second, login, "198.51.100.7");
+    }
     get_banned(&second, "bob@example.com", "203.0.113.9");
     let page = open_console(&first, "now");
 

@@ -4,10 +4,17 @@ use std::{fmt::Write, thread, time::Duration};
 
 use serde_json::json;
 use tidegate_testkit::{
-    cluster::RedisCluster, e2e::tidegate::TidegateProcess, process::eventually, redis::RedisServer,
+    cluster::RedisCluster,
+    e2e::{
+        browser::{Browser, ENTER},
+        certificates::TestCertificates,
+        tidegate::TidegateProcess,
+    },
+    process::eventually,
+    redis::RedisServer,
 };
 
-use super::{LOGIN_POLICY, get_banned, open_console, search, start_pair, try_login};
+use super::{LOGIN_POLICY, get_banned, open_console, search, sign_in, start_pair, try_login};
 
 const API_POLICY: &str = "
 domain: quickstart
@@ -110,11 +117,18 @@ fn the_policy_is_shown_as_it_was_written() {
 
 #[test]
 #[ignore = "needs Chromium; scripts/test --all installs it"]
-fn the_console_works_on_a_cluster() {
-    let cluster = RedisCluster::start(3, false);
-    let [first, second] = [(); 2].map(|()| TidegateProcess::on_store(LOGIN_POLICY, &cluster.url()));
+fn the_console_works_on_a_cluster_through_admin_tls() {
+    let (cluster, certificates) = (RedisCluster::start(3, false), TestCertificates::generate());
+    let policy = format!("{LOGIN_POLICY}  - {{ name: spend, key: [ip], limits: [{{ budget: 5/10y }}] }}\n");
+    let first = TidegateProcess::with_admin_tls(&policy, &cluster.url(), &certificates, "s3cret");
+    let second = TidegateProcess::on_store(&policy, &cluster.url());
     (1..=9).for_each(|host| get_banned(&second, "bob", &format!("198.51.100.{host}")));
-    let page = open_console(&first, "now");
+    let page = Browser::open(&format!("https://127.0.0.1:{}/", first.admin_port));
+    sign_in(&page, "s3cret");
+    page.await_text("#budgets tr", "2 of 5 at the highest");
+    page.click_button("spend", "Raise");
+    page.type_in("#confirm input", &format!("7{ENTER}"));
+    page.await_text("#budgets tr", "2 of 7");
     page.await_text("#refused-plot li", "9 in all");
     page.await_text("#ban-count", "(9)");
 
@@ -124,4 +138,6 @@ fn the_console_works_on_a_cluster() {
     page.click_button("198.51.100.4", "Lift");
     eventually("Bob is free there", || try_login(&second, "bob", "198.51.100.4") == "allow");
     page.await_text("#ban-count", "(8)");
+    page.click("nav [href='#policy']");
+    page.await_text("#loaded-policy tr", "{ budget: 5/10y }");
 }

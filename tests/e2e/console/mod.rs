@@ -41,6 +41,11 @@ fn open_console(instance: &TidegateProcess, view: &str) -> Browser {
     Browser::open(&format!("http://127.0.0.1:{}/#{view}", instance.admin_port))
 }
 
+fn sign_in(page: &Browser, token: &str) {
+    page.await_text("#sign-in", "Admin token");
+    page.type_in("#token", &format!("{token}{ENTER}"));
+}
+
 fn search(page: &Browser, query: &str) {
     page.type_in("#query", &format!("{query}{ENTER}"));
 }

@@ -11,7 +11,7 @@ use crate::process::{ChildProcess, eventually, free_port, repository_root, tool_
 pub const PHONE_WIDTH: u32 = 390;
 pub const DESKTOP_WIDTH: u32 = 1280;
 
-/// WebDriver names keys by these characters.
+/// The browser's driver names keys by these characters.
 pub const TAB: &str = "\u{e004}";
 pub const ENTER: &str = "\u{e007}";
 pub const ESCAPE: &str = "\u{e00c}";

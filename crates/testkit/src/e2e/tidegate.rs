@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use super::{
     captcha,
+    certificates::TestCertificates,
     http::{self, HttpMessage},
 };
 use crate::{
@@ -70,6 +71,15 @@ impl TidegateProcess {
         Self::start_with_cli_flags(policy, &["--store", url, "--store-timeout", "30s"])
     }
 
+    /// Works like [`Self::on_store`], but the admin port needs TLS and `token`.
+    pub fn with_admin_tls(policy: &str, url: &str, certificates: &TestCertificates, token: &str) -> Self {
+        Self::start(policy, |command| {
+            command.args(["--store", url, "--store-timeout", "30s", "--admin-tls"]);
+            command.args(["--tls-cert", &certificates.certificate_path, "--tls-key", &certificates.private_key_path]);
+            command.env("TIDEGATE_ADMIN_TOKEN", token)
+        })
+    }
+
     pub fn start_with_cli_flags(policy: &str, flags: &[&str]) -> Self {
         Self::start(policy, |command| command.args(flags))
     }
@@ -91,7 +101,10 @@ impl TidegateProcess {
             command.args([flag, &format!("127.0.0.1:{port}")]);
         }
         let process = ChildProcess::start(configure(&mut command), admin);
-        assert_eq!(http::get(admin, "/readyz").status(), 200);
+        // The tests' own HTTP client has no TLS.
+        if !command.get_args().any(|argument| argument == "--admin-tls") {
+            assert_eq!(http::get(admin, "/readyz").status(), 200);
+        }
         Self {
             process,
             grpc_port: grpc,

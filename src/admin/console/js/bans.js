@@ -94,8 +94,9 @@ function filterAndSort(bans) {
  */
 function rowOf(ban, age) {
   const end = [figure(formatEnd(ban.ends_in, age)), ban.needs_previous_secret && element("small", {}, " under the old secret")];
+  const rule = [ruleName(ban), ban.kind === "block" && element("small", {}, " by an operator")];
   return {
     id: ban.id,
-    cells: [clientLabel(ban.label), word(KINDS[ban.kind].noun), ruleName(ban), end, liftButton(ban, banList)],
+    cells: [clientLabel(ban.label), word(KINDS[ban.kind].noun), rule, end, liftButton(ban, banList)],
   };
 }

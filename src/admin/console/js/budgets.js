@@ -17,7 +17,7 @@ const MAX_SPENDERS = 5;
 export function showBudgets() {
   const section = find("#budgets", HTMLElement);
   const content = find("[data-content]", HTMLElement, section);
-  const table = new Table(content, ["Budget", "Spent", "Spent by", "Window ends", ""]);
+  const table = new Table(content, ["Budget", "Spent", "Spent by", "Resets", ""]);
   const note = content.appendChild(element("p", { className: "hint" }));
   /** @type {Poller<{ budgets: Budget[] }>} */
   const poller = new Poller({ load: () => callApi("budgets"), pauseMs: () => 1000, whileShown: section });

@@ -82,7 +82,7 @@ function summaryOf({ decision, rule, message, retry_after, assumed, counts, tags
   const tone = !isAllowed ? "bad" : assumed || counts !== "store" ? "caution" : "good";
   const local = "Redis is down, so this uses local counts. They are this instance's alone, and may lack bans and earlier use.";
   return [
-    element("p", { className: `verdict ${tone}` }, `${headline}.`),
+    element("p", { className: `verdict ${tone}` }, `${headline}${counts === "local" ? ", going by local counts" : ""}.`),
     counts === "local" && element("p", { className: "bad" }, local),
     assumed && element("p", { className: "caution" }, assumed),
     !isAllowed && element("p", {}, `The verdict is “${decision}”.`, message && ` The client reads: ${message}`),
@@ -96,7 +96,8 @@ function summaryOf({ decision, rule, message, retry_after, assumed, counts, tags
  */
 function counterRows({ rules, counts }, age) {
   /** @param {ExplainedCounter} counter */
-  const describeCount = ({ used, remaining }) => {
+  const describeCount = ({ used, remaining, banned }) => {
+    if (banned && used === 0) return "emptied by the ban";
     if (used === null || remaining === null) return "unknown";
     return counts === "local" ? `${formatNumber(used)} seen here` : `${formatNumber(used)} used, ${formatNumber(remaining)} left`;
   };

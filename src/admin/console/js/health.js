@@ -35,7 +35,7 @@ function describeLostContact(error, lastFleet) {
 /** @param {Fleet} fleet */
 function describeStoreFailure({ store_error }) {
   if (store_error === null) return null;
-  return `This instance cannot read Redis (${store_error}). Spend and bans are unknown, and the rates are its own.`;
+  return `This instance cannot read Redis, so spend and bans are unknown, and the rates are its own. Cause: ${store_error}.`;
 }
 
 /** @param {Fleet} fleet */

@@ -11,7 +11,7 @@ import { Table } from "./table.js";
 export function showInstances(fleet) {
   const section = find("#instances", HTMLElement);
   const content = find("[data-content]", HTMLElement, section);
-  const table = new Table(content, ["Instance", "Health", "Version", "Policy", "Running", "Reported"]);
+  const table = new Table(content, ["Instance", "Health", "Version", "Policy", "Up for", "Reported"]);
   const note = content.appendChild(element("p", { className: "caution" }));
   showInPanel(section, fleet, ({ instances, unreported_instances: unreported }, age) => {
     const ownDigest = instances.find(({ is_self }) => is_self)?.policy_digest;

@@ -1,6 +1,6 @@
 // Shows a poller's value in a section of the page, with its age and any error.
 
-import { messageOf } from "./api.js";
+import { ApiError, messageOf } from "./api.js";
 import { element, find, setChildren } from "./dom.js";
 import { formatAge } from "./format.js";
 
@@ -18,7 +18,9 @@ export function showInPanel(section, poller, show) {
   poller.subscribe(() => {
     const { value, error, age, isStale } = poller;
     section.classList.toggle("stale", isStale);
-    [content.hidden, errorLine.hidden] = [value === null, error === null];
+    // The page's own warning already says that the instance does not answer.
+    const isRepeated = value !== null && error instanceof ApiError && error.status === null;
+    [content.hidden, errorLine.hidden] = [value === null, error === null || isRepeated];
     setChildren(errorLine, error !== null && messageOf(error));
     setChildren(ageLabel, value === null ? !error && "Loading…" : `${isStale ? "Out of date: read" : "Read"} ${formatAge(age)}`);
     if (value !== null && !section.closest("[hidden]")) show(value, age);

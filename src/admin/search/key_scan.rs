@@ -12,7 +12,8 @@ use tidegate_engine::{
     store::{AdminStore, Key, StoreError},
 };
 
-use super::{AdminService, client_reading::ClientReading};
+use super::client_reading::ClientReading;
+use crate::admin::AdminService;
 
 /// No further page of a scan is started after this time.
 pub const MAX_SCAN_TIME: Duration = Duration::from_secs(5);
@@ -35,7 +36,7 @@ impl KeyScan {
 impl AdminService {
     /// Scans for each client's keys under the rules that `rules_of` returns. No store is asked unless one of those
     /// rules has a key that the client's values give only in part.
-    pub(super) async fn scan_for_keys<'r>(
+    pub async fn scan_for_keys<'r>(
         &self,
         readings: &'r [ClientReading],
         rules_of: impl Fn(&'r ClientReading) -> Vec<&'r Rule>,
@@ -48,7 +49,7 @@ impl AdminService {
     }
 
     /// Scans for each client's keys, and tells the store no more of a value than its first character.
-    pub(super) async fn scan_by_first_character(&self, readings: &[ClientReading]) -> Result<KeyScan, StoreError> {
+    pub async fn scan_by_first_character(&self, readings: &[ClientReading]) -> Result<KeyScan, StoreError> {
         let mut texts = BTreeSet::new();
         for reading in readings {
             let counted = reading.policy().rules.iter().flat_map(|rule| rule.key.iter().flatten());

@@ -1,5 +1,8 @@
 //! Lists budgets, and overrides a budget's ceiling until its current window ends.
 
+pub mod key_search;
+mod spend;
+
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -9,15 +12,15 @@ use tidegate_engine::{
     policy::{self, EffectiveLimit, Limit, Policy},
 };
 
-use super::{
+use self::spend::BudgetSpend;
+use crate::admin::{
     AdminError, AdminService,
     api::{BudgetsResponse, SetBudgetCeilingRequest, SpendBudgetRow, SpenderRow},
-    budget_spend::BudgetSpend,
     overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget},
 };
 
 impl AdminService {
-    pub(super) async fn list_budgets(&self) -> BudgetsResponse {
+    pub async fn list_budgets(&self) -> BudgetsResponse {
         self.describe_budgets(&self.sorted_domains(), |_| true).await
     }
 
@@ -35,10 +38,7 @@ impl AdminService {
         }
     }
 
-    pub(super) async fn set_budget_ceiling(
-        &self,
-        change: &SetBudgetCeilingRequest,
-    ) -> Result<BudgetsResponse, AdminError> {
+    pub async fn set_budget_ceiling(&self, change: &SetBudgetCeilingRequest) -> Result<BudgetsResponse, AdminError> {
         let domain = self.find_domain(&change.domain)?;
         let limit = find_budget(&domain.policy, change)?;
         let target = OverriddenClientOrBudget::Budget(limit.counter_prefix.clone());

@@ -13,25 +13,24 @@ use tidegate_engine::{
     store::{Key, StoreError},
 };
 
-use super::{
+use super::{client_reading::ClientReading, key_scan::KeyScan};
+use crate::admin::{
     AdminError, AdminService,
     api::{ClientRecord, ClientRecords, RecordEffect, RecordKind},
-    client_reading::ClientReading,
     inspect::wait_seconds_if_finite,
-    key_scan::KeyScan,
 };
 
 const MAX_RECORDS: usize = 1000;
 
 impl ClientRecords {
-    pub(super) fn from_unsorted(records: Vec<ClientRecord>, is_complete: bool) -> Self {
+    pub fn from_unsorted(records: Vec<ClientRecord>, is_complete: bool) -> Self {
         let mut all = Self { records: Vec::new(), is_complete };
         all.extend(records, true);
         all
     }
 
     /// Adds records in their order of severity, each once, and drops the mildest of too many.
-    pub(super) fn extend(&mut self, records: impl IntoIterator<Item = ClientRecord>, are_complete: bool) {
+    pub fn extend(&mut self, records: impl IntoIterator<Item = ClientRecord>, are_complete: bool) {
         let mut seen = BTreeSet::new();
         self.records.extend(records);
         self.records.retain(|record| seen.insert((record.domain.clone(), record.id.clone())));
@@ -42,11 +41,7 @@ impl ClientRecords {
 }
 
 impl AdminService {
-    pub(super) async fn find_records(
-        &self,
-        reading: &ClientReading,
-        scan: &KeyScan,
-    ) -> Result<ClientRecords, AdminError> {
+    pub async fn find_records(&self, reading: &ClientReading, scan: &KeyScan) -> Result<ClientRecords, AdminError> {
         let policy = reading.policy();
         let keyed_rules = (0..policy.rules.len()).filter(|&index| !policy.rules[index].key.is_empty());
         let keys: BTreeSet<_> = keyed_rules
@@ -89,7 +84,7 @@ impl AdminService {
     }
 
     /// Returns the stored labels of the counters' active bans, by the values in their keys.
-    pub(super) async fn labels_of_bans(
+    pub async fn labels_of_bans(
         &self,
         counters: &[InspectedCounter<'_>],
     ) -> Result<HashMap<String, String>, StoreError> {

@@ -3,14 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use foldhash::HashMap;
-use percent_encoding::percent_decode_str;
 use tidegate_engine::{
     engine::{BudgetCounter, ClientName},
     limit::TimeWindow,
     store::{Key, LeaseReport},
 };
 
-use super::{
+use crate::admin::{
     AdminService,
     fleet::{FleetView, has_lease},
 };
@@ -19,8 +18,6 @@ use crate::telemetry::ClientSpend;
 const MAX_LISTED_SPENDERS: usize = 10;
 /// One question reads about this many counters of the budgets that have a key, however many such budgets there are.
 const MAX_READ_COUNTERS: usize = 4096;
-/// This matches the labels that instances make from a request.
-const LABEL_DIGEST_DIGITS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Spend {
@@ -38,7 +35,7 @@ pub struct BudgetSpend {
 
 impl AdminService {
     /// Returns the spend of each budget, in order. The budgets' shared counters must have just been read.
-    pub(super) async fn budget_spends(&self, budgets: &[BudgetCounter<'_>], fleet: &FleetView) -> Vec<BudgetSpend> {
+    pub async fn budget_spends(&self, budgets: &[BudgetCounter<'_>], fleet: &FleetView) -> Vec<BudgetSpend> {
         if budgets.iter().all(|budget| budget.status.reading.is_none()) {
             return budgets
                 .iter()
@@ -146,14 +143,7 @@ fn highest_first(mut spenders: Vec<(ClientName, Spend)>) -> Vec<(ClientName, Spe
 
 /// Names a counter's client. If no running instance has seen the client, a private value is known only by its digest.
 fn name_of(counter: &Key, reported: &[&ClientSpend]) -> ClientName {
-    let (_, key) = counter.rule_and_values();
-    let label_of_pair = |pair: &str| match pair.split_once("=#") {
-        Some((name, digest)) => format!("{name}=#{digest:.LABEL_DIGEST_DIGITS$}"),
-        None => percent_decode_str(pair).collect::<Vec<_>>().escape_ascii().to_string(),
-    };
-    let label = match reported.iter().find(|spender| spender.key == key) {
-        Some(spender) => spender.label.clone(),
-        None => key.split(',').map(label_of_pair).collect::<Vec<_>>().join(","),
-    };
-    ClientName { label, key: key.into() }
+    let key = counter.attribute_values();
+    let seen = reported.iter().find(|spender| spender.key == key);
+    seen.map_or_else(|| ClientName::from_key(key), |seen| ClientName { label: seen.label.clone(), key: key.into() })
 }

@@ -8,7 +8,7 @@ use tidegate_engine::{
     request::{AttributeId, AttributeKind, AttributeSchema, RequestAttributes, is_phone_prefix},
 };
 
-use super::{api::AttributeValues, client_selector};
+use crate::admin::{api::AttributeValues, client_selector};
 
 pub struct ClientReading {
     pub domain: Arc<Domain>,

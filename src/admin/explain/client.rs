@@ -9,11 +9,11 @@ use tidegate_engine::{
     store::StoreError,
 };
 
-use super::{
+use super::skipped_rules::{SkippedRule, may_be_left_out};
+use crate::admin::{
     AdminError, AdminService,
     api::{ClientRecord, CountSource, DecisionSummary, ExplainResponse, ExplainedCounter, LimitCounterRow, RecordKind},
-    client_reading::ClientReading,
-    skipped_rules::{SkippedRule, may_be_left_out},
+    search::client_reading::ClientReading,
 };
 
 /// Holds what only a running instance's stores know about a client.
@@ -25,7 +25,7 @@ pub struct StoredFindings {
 }
 
 impl AdminService {
-    pub(super) async fn find_for_explanation(
+    pub async fn find_for_explanation(
         &self,
         reading: &ClientReading,
         skipped: &[SkippedRule],

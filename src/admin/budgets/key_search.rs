@@ -15,7 +15,7 @@ use tidegate_engine::{
 };
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
-use super::fleet::WATCH_DURATION;
+use crate::admin::fleet::WATCH_DURATION;
 
 const KEYS_KEPT_PER_BUDGET: usize = 20;
 /// A question waits this long for a new search, which is enough for a small store.
@@ -53,7 +53,7 @@ pub struct BudgetKeySearch(Mutex<Option<RunningSearch>>);
 
 impl BudgetKeySearch {
     /// Returns the keys found so far, and keeps the search running.
-    pub(super) async fn find(&self, engine: &Engine, stores: &Arc<StoreStack>) -> FoundKeys {
+    pub async fn find(&self, engine: &Engine, stores: &Arc<StoreStack>) -> FoundKeys {
         let domains = engine.domains.all();
         let budgets = domains.iter().flat_map(|domain| engine.budget_counters(domain)).filter(has_key);
         let counter_prefixes: HashSet<_> = budgets.map(|budget| budget.key.name().to_owned()).collect();

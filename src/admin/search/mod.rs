@@ -1,20 +1,27 @@
 //! Implements `POST /v1/search`, which finds all that concerns one client in every domain.
 
+pub mod client_reading;
+mod client_records;
+pub mod key_scan;
+mod query;
+
 use std::collections::BTreeSet;
 
 use tidegate_engine::{engine::GivenValue, request::AttributeKind};
 
-use super::{
+use self::{
+    client_reading::{ClientReading, attributes_for_bare_value},
+    query::SearchQuery,
+};
+use crate::admin::{
     AdminError, AdminService,
     api::{AttributeValues, ClientRecord, ClientRecords, FoundClient, SearchRequest, SearchResult},
-    client_reading::{ClientReading, attributes_for_bare_value},
     otp::RECIPIENT_KEY_NAME,
     overrides::OverriddenClientOrBudget,
-    search_query::SearchQuery,
 };
 
 impl AdminService {
-    pub(super) async fn search(&self, request: &SearchRequest) -> Result<SearchResult, AdminError> {
+    pub async fn search(&self, request: &SearchRequest) -> Result<SearchResult, AdminError> {
         let query = self.parse_query(request)?;
         // A search that needs no read must still fail, or else "nothing found" would look like the store's answer.
         for store in &self.stores {

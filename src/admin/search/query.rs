@@ -5,7 +5,7 @@
 
 use percent_encoding::percent_decode_str;
 
-use super::{AdminError, api::AttributeValues};
+use crate::admin::{AdminError, api::AttributeValues};
 
 /// This leaves room for a long token, such as a JWT.
 const MAX_QUERY_BYTES: usize = 16_384;

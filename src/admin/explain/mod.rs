@@ -1,6 +1,10 @@
 //! Implements `POST /v1/explain`, which shows a request's attributes, the rules that apply, and why the other rules do
 //! not apply.
 
+mod client;
+mod rule_mismatch_reasons;
+mod skipped_rules;
+
 use std::sync::Arc;
 
 use tidegate_engine::{
@@ -12,27 +16,25 @@ use tidegate_engine::{
     },
 };
 
-use super::{
+use self::{client::PartialRequest, rule_mismatch_reasons::reason_not_applied, skipped_rules::SkippedRule};
+use crate::admin::{
     AdminError, AdminService,
     api::{
         AttributeReadStatus, AttributeValues, CountSource, DecisionSummary, ExplainRequest, ExplainResponse,
         ExplainedAttribute, ExplainedCounter, ExplainedRule, LimitCounterRow,
     },
-    client_reading::{ClientReading, values_for_request},
     client_selector,
-    explain_client::PartialRequest,
-    rule_mismatch_reasons::reason_not_applied,
-    skipped_rules::SkippedRule,
+    search::client_reading::{ClientReading, values_for_request},
 };
 
 impl AdminService {
-    pub(super) async fn explain_request(&self, input: &ExplainRequest) -> Result<ExplainResponse, AdminError> {
+    pub async fn explain_request(&self, input: &ExplainRequest) -> Result<ExplainResponse, AdminError> {
         explain_request(&self.engine, &self.find_domain(&input.domain)?, input, Some(self)).await
     }
 }
 
 impl DecisionSummary {
-    pub(super) fn from_refusal(refusal: Option<&Refusal<'_>>) -> Self {
+    pub fn from_refusal(refusal: Option<&Refusal<'_>>) -> Self {
         Self {
             verdict: refusal.map_or(Verdict::Allow, |refusal| refusal.verdict).name().into(),
             rule: refusal.and_then(|refusal| refusal.rule).map(|(_, rule)| rule.name.clone()),
