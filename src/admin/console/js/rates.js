@@ -8,8 +8,8 @@ import { drawStackedBars } from "./plot.js";
 /** @typedef {import("./api_types").RateSeries} RateSeries */
 /** @typedef {{ name: Node, className: string, counts: number[] }} Layer */
 
-/** console.css has this many series colours. Further series are summed into one. */
-const COLOURS = 6;
+/** Each plot takes the series colours of console.css in its own order. Green comes last, except for allowed requests. */
+const COLOUR_ORDERS = { refused: [0, 1, 2, 4, 5, 3], flagged: [5, 4, 2, 1, 0, 3], allowed: [3, 5, 1, 4, 2, 0] };
 /** Series are ranked by this many of their latest seconds, so that a present burst comes before a finished one. */
 const RECENT_SECONDS = 5;
 const FLAGGING_VERDICTS = ["tag", "shadow"];
@@ -21,8 +21,9 @@ const idOf = (series) => `${formatRule(series)}: ${series.verdict}`;
 
 /** @param {import("./poller.js").Poller<import("./api_types").Fleet>} fleet */
 export function showRates(fleet) {
-  const refused = new RatePlot("#refused-plot", 0);
-  const [flagged, allowed] = [new RatePlot("#flagged-plot", 5), new RatePlot("#allowed-plot", 3)];
+  const refused = new RatePlot("#refused-plot", COLOUR_ORDERS.refused);
+  const flagged = new RatePlot("#flagged-plot", COLOUR_ORDERS.flagged);
+  const allowed = new RatePlot("#allowed-plot", COLOUR_ORDERS.allowed);
   addEventListener("resize", () => fleet.notify());
   showInPanel(find("#rates", HTMLElement), fleet, ({ rates }, age) => {
     const span = { seconds: rates.seconds, age: rates.age + (fleet.isStale ? age : 0), isStale: fleet.isStale };
@@ -38,15 +39,15 @@ export function showRates(fleet) {
 class RatePlot {
   /** @type {Map<string, number>} A series keeps its colour for as long as it is shown. */
   #colours = new Map();
-  #firstColour;
+  #palette;
 
   /**
    * @param {string} selector
-   * @param {number} firstColour
+   * @param {number[]} palette Series beyond its length are summed into one.
    */
-  constructor(selector, firstColour) {
+  constructor(selector, palette) {
     this.figure = find(selector, HTMLElement);
-    this.#firstColour = firstColour;
+    this.#palette = palette;
   }
 
   /**
@@ -69,7 +70,7 @@ class RatePlot {
   #toLayers(series) {
     const recent = (/** @type {RateSeries} */ { counts }) => sum(counts.slice(-RECENT_SECONDS));
     const ranked = series.toSorted((one, other) => recent(other) - recent(one) || sum(other.counts) - sum(one.counts));
-    const [shown, rest] = [ranked.slice(0, COLOURS), ranked.slice(COLOURS)];
+    const [shown, rest] = [ranked.slice(0, this.#palette.length), ranked.slice(this.#palette.length)];
     this.#colours = new Map([...this.#colours].filter(([id]) => shown.some((one) => idOf(one) === id)));
 
     const layers = shown.map((one) => ({
@@ -85,8 +86,7 @@ class RatePlot {
   /** @param {string} id */
   #colourOf(id) {
     const taken = [...this.#colours.values()];
-    let colour = this.#colours.get(id) ?? this.#firstColour;
-    while (!this.#colours.has(id) && taken.includes(colour)) colour = (colour + 1) % COLOURS;
+    const colour = this.#colours.get(id) ?? this.#palette.filter((free) => !taken.includes(free))[0];
     this.#colours.set(id, colour);
     return colour;
   }
