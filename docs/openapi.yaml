@@ -237,7 +237,9 @@ paths:
                         label: { type: string }
                         attributes: { type: [object, "null"], additionalProperties: { type: string }, description: "What /v1/block and /v1/explain take, or null if the client cannot be blocked by them" }
                         has_records: { type: boolean }
-                  records: &records { description: Whatever refuses the client comes first. Counters at zero are left out, type: array, items: { $ref: "#/components/schemas/Record" } }
+                        exempt: { type: boolean, description: "True if the client is on the policy's `allow` list" }
+                  refusals: { description: What running instances have refused these clients in the last five minutes, type: array, items: { $ref: "#/components/schemas/RefusedClient" } }
+                  records: &records { description: "Whatever refuses the client comes first. A counter at zero, or one that all clients share, is listed only if it refuses the client", type: array, items: { $ref: "#/components/schemas/Record" } }
                   complete: &complete { type: boolean, description: False if the search stopped at its limit of time or records }
         default: { $ref: "#/components/responses/Error" }
   /v1/inspect:
@@ -548,17 +550,7 @@ paths:
                   most_refused:
                     description: At most 20 clients, ordered by `last_10s` and then by `last_5m`
                     type: array
-                    items:
-                      type: object
-                      additionalProperties: false
-                      properties:
-                        domain: { type: string }
-                        rule: { type: [string, "null"] }
-                        label: { type: string, description: "The client, with private values masked" }
-                        key: { type: string, description: "The client, as a search takes it" }
-                        last_10s: { type: integer }
-                        last_5m: { type: integer }
-                        age: { type: integer, description: The time since the last refusal }
+                    items: { $ref: "#/components/schemas/RefusedClient" }
         default: { $ref: "#/components/responses/Error" }
 
   /metrics:
@@ -710,11 +702,22 @@ components:
         banned: { type: boolean }
         ban_ends_in: *whole_or_null
         fits: { type: boolean, description: "Whether the counter has room for the request. Only /v1/explain sets it" }
+    RefusedClient:
+      type: object
+      additionalProperties: false
+      properties:
+        domain: { type: string }
+        rule: { type: [string, "null"] }
+        label: { type: string, description: "The client, with private values masked" }
+        key: { type: string, description: "The client, as a search takes it" }
+        last_10s: { type: integer }
+        last_5m: { type: integer }
+        age: { type: integer, description: The time since the last refusal }
     Record:
       type: object
       additionalProperties: false
       properties:
-        id: { type: [string, "null"], description: "What /v1/lift takes, or null for the policy's own `block`" }
+        id: { type: [string, "null"], description: "What /v1/lift takes, or null for the policy's own `block`, and for a counter that is empty or that all clients share" }
         kind: { enum: [ban, shadow, block, lock, counter] }
         domain: { type: string }
         rule: *text_or_null
@@ -722,7 +725,9 @@ components:
         label: { type: string }
         key: { type: string }
         used: { type: [number, "null"] }
+        leased: { type: [number, "null"], description: "For a limit with a `lease`, what instances are known to hold beyond `used`" }
         capacity: { type: [number, "null"] }
+        in_flight: { type: boolean, description: True if the counter has room again as soon as a request ends }
         ends_in: { type: [integer, "null"], description: "The seconds until a ban ends, a full counter has room, or another counter is empty. Null means never" }
         effect: { enum: [block, ban, reject, challenge, tag, null], description: What the record does to the client's next request }
         shared: { type: boolean, description: "True if other clients share the record, as they share a number's prefix" }
@@ -738,3 +743,4 @@ components:
         key: { type: string, description: "The client. A ban's private values are digests, and a block's are masked" }
         ends_in: { type: [integer, "null"], description: "The seconds until the ban or block ends, or null if it is permanent" }
         needs_previous_secret: { type: boolean, description: True if the ban or block holds only while TIDEGATE_PREVIOUS_SECRET is set }
+        unused: { type: boolean, description: True if the loaded policy no longer has the limit that set the ban }

@@ -1,9 +1,11 @@
 //! Implements `GET /v1/bans`, which lists the active blocks, bans and code locks a page at a time.
 
+use foldhash::HashSet;
 use futures_util::future::try_join_all;
 use tidegate_engine::{
     engine::ClientName,
     limit::{ExpiringFlag, Time},
+    policy::Limit,
     store::{AdminStore, Key, ScanCursor, StoreError},
 };
 
@@ -29,10 +31,13 @@ impl AdminService {
         let mut next = Some((index, from));
         if let Some(store) = self.stores.get(index) {
             let (page, now) = (store.find_bans(from).await?, store.current_time().await?);
-            let mut described = Vec::new();
+            let (domains, mut described) = (self.engine.domains.all(), Vec::new());
+            let limits = domains.iter().flat_map(|domain| &domain.policy.rules).flat_map(|rule| &rule.limits);
+            let used_prefixes: HashSet<_> = limits.filter_map(Limit::ban_prefix).collect();
             for (key, state) in &page.bans {
                 let row = BanRow::from_stored_ban(key, state, now).filter(is_wanted);
-                described.extend(row.map(|row| self.describe_digests(&**store, key, row)));
+                let is_unused = !used_prefixes.contains(key.limit_name());
+                described.extend(row.map(|row| self.describe_digests(&**store, key, BanRow { is_unused, ..row })));
             }
             rows.extend(try_join_all(described).await?);
             next = Some(page.next_cursor.map_or((index + 1, START_OF_SCAN), |next| (index, next)));
@@ -55,7 +60,7 @@ impl AdminService {
             let needs_previous_secret = !digests.is_empty() && self.is_outdated_secret(entry.secret_id.as_deref());
             let (label, ends_in) = (self.name_block(&entry).label, wait_seconds_if_finite(time_left));
             let (kind, domain, key) = (RecordKind::Block, entry.domain, entry.label);
-            Some(BanRow { id, kind, domain, rule: None, label, key, ends_in, needs_previous_secret })
+            Some(BanRow { id, kind, domain, rule: None, label, key, ends_in, needs_previous_secret, is_unused: false })
         });
         rows.collect()
     }
@@ -97,6 +102,7 @@ impl BanRow {
             key: values.into(),
             ends_in: wait_seconds_if_finite(time_left),
             needs_previous_secret: false,
+            is_unused: false,
         })
     }
 }

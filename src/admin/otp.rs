@@ -215,6 +215,7 @@ fn lock_row(guesses: &WrongGuessCount, domain: String, rule: Option<String>, nam
         key: name.key,
         ends_in: Some(ceil_seconds(guesses.expires_in)),
         needs_previous_secret: false,
+        is_unused: false,
     }
 }
 
@@ -229,6 +230,8 @@ fn guesses_record(row: BanRow, count: u64, max_wrong_guesses: u64) -> ClientReco
         label,
         key,
         used: Some(count.into()),
+        leased: None,
+        counts_requests_in_flight: false,
         capacity: Some(max_wrong_guesses.into()),
         ends_in,
         effect: is_locked.then_some(RecordEffect::Ban),

@@ -10,7 +10,8 @@ use super::table::{
 };
 use crate::admin::api::{
     AttributeReadStatus, BanRow, BlockClientResponse, ClientCounters, ClientRecords, CountSource, DeadLettersResponse,
-    DecisionSummary, ExplainResponse, LimitCounterRow, ResetCountersResponse, SearchResult, UnblockClientResponse,
+    DecisionSummary, ExplainResponse, LimitCounterRow, RecordKind, RefusedClientRow, ResetCountersResponse,
+    SearchResult, UnblockClientResponse,
 };
 
 const NO_COUNTERS_MESSAGE: &str = "No rule has a key of just these attributes.";
@@ -18,31 +19,44 @@ const LOCAL_COUNTS_MESSAGE: &str = "The store is down, so this uses local counts
                                     since it started. The store may hold higher counts, and bans.";
 /// A list of shared counters that is longer than this leaves out the empty ones.
 const MAX_COUNTERS_IN_FULL_LIST: usize = 40;
+const MAX_RULES_IN_FULL_LIST: usize = 40;
 
-pub fn format_search(SearchResult { clients, found }: &SearchResult) -> String {
-    if !found.records.is_empty() {
-        return format_records(found);
-    }
-    if clients.is_empty() {
+pub fn format_search(SearchResult { clients, refusals, found }: &SearchResult) -> String {
+    if clients.is_empty() && found.records.is_empty() {
         return "No policy has an attribute that can read this.".into();
     }
-    let readings = clients.iter().map(|client| [client.domain.clone(), client.label.clone()]);
-    format!("{}\n{}", format_records(found), format_table(["DOMAIN", "READ AS"], readings))
+    let mut sections = vec![format_records(found)];
+    if found.records.is_empty() {
+        let readings = clients.iter().map(|client| [client.domain.clone(), client.label.clone()]);
+        sections.push(format_table(["DOMAIN", "READ AS"], readings));
+    }
+    let exempt = clients.iter().filter(|client| client.is_exempt);
+    sections.extend(exempt.map(|client| format!("The client is on the `allow` list of {}.", client.domain)));
+    // Where a record refuses the client, the past adds nothing.
+    if found.records.iter().all(|record| record.effect.is_none()) && !refusals.is_empty() {
+        let rows = refusals.iter().map(|RefusedClientRow { domain, rule, label, last_5m, .. }| {
+            [domain.clone(), format_or_dash(rule.as_ref()), label.clone(), last_5m.to_string()]
+        });
+        sections.push(format_table(["DOMAIN", "RULE", "CLIENT", "REFUSED IN 5 MINUTES"], rows));
+    }
+    sections.join("\n")
 }
 
 pub fn format_records(ClientRecords { records, is_complete }: &ClientRecords) -> String {
     let rows = records.iter().map(|record| {
         let used = record.used.as_ref().zip(record.capacity.as_ref());
+        let leased = record.leased.as_ref().map(|leased| format!(" (+{leased} leased)")).unwrap_or_default();
+        let no_id = if record.kind == RecordKind::Block { "(the policy's `block`)" } else { "-" };
         [
             record.domain.clone(),
             json_name(record.kind),
             format_or_dash(record.rule.as_ref()),
             format_or_dash(record.limit.as_ref()),
             record.label.clone() + if record.is_shared { " (shared)" } else { "" },
-            format_or_dash(used.map(|(used, capacity)| format!("{used} of {capacity}"))),
+            format_or_dash(used.map(|(used, capacity)| format!("{used}{leased} of {capacity}"))),
             format_or_dash(record.effect.map(json_name)),
-            format_seconds(record.ends_in),
-            record.id.clone().unwrap_or_else(|| "(the policy's `block`)".into()),
+            if record.counts_requests_in_flight { "in flight".into() } else { format_seconds(record.ends_in) },
+            record.id.clone().unwrap_or_else(|| no_id.into()),
         ]
     });
     let table = format_table(["DOMAIN", "KIND", "RULE", "LIMIT", "CLIENT", "USED", "EFFECT", "FOR", "ID"], rows);
@@ -134,6 +148,7 @@ pub fn format_unblock(response: &UnblockClientResponse) -> String {
 pub fn format_bans(bans: &[BanRow]) -> String {
     let rows = bans.iter().map(|ban| {
         let time_left = format_seconds(ban.ends_in) + if ban.needs_previous_secret { " (old secret)" } else { "" };
+        let time_left = time_left + if ban.is_unused { " (unused)" } else { "" };
         let label = if ban.label == ban.key { String::new() } else { ban.label.clone() };
         [ban.domain.clone(), json_name(ban.kind), format_or_dash(ban.rule.as_ref()), ban.key.clone(), time_left, label]
     });
@@ -179,7 +194,12 @@ pub fn format_explain(response: &ExplainResponse) -> String {
     });
     let undeclared =
         response.undeclared_attributes.iter().map(|name| [name.clone(), "(not declared, so ignored)".into()]);
-    let rules = response.rules.iter().map(|rule| match &rule.reason_not_applied {
+    let lists_all_rules = response.rules.len() <= MAX_RULES_IN_FULL_LIST;
+    let listed: Vec<_> = response.rules.iter().filter(|rule| rule.applies || lists_all_rules).collect();
+    let unlisted_count = response.rules.len() - listed.len();
+    let unlisted =
+        (unlisted_count > 0).then(|| [format!("{unlisted_count} more"), "no".into(), "--json says why".into()]);
+    let rules = listed.iter().map(|rule| match &rule.reason_not_applied {
         None => [rule.name.clone(), "yes".into(), format_or_dash(rule.key.as_ref())],
         Some(reason) => [rule.name.clone(), "no".into(), reason.clone()],
     });
@@ -187,7 +207,7 @@ pub fn format_explain(response: &ExplainResponse) -> String {
     let mut sections = vec![
         opening.join("\n"),
         format_table(["ATTRIBUTE", "AS READ"], attributes.chain(undeclared)),
-        format_table(["RULE", "APPLIES", ""], rules),
+        format_table(["RULE", "APPLIES", ""], rules.chain(unlisted)),
     ];
     sections.extend(counters.peek().is_some().then(|| format_explained_counters(counters, is_local)));
     sections.join("\n\n")

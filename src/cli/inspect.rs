@@ -41,7 +41,7 @@ impl InspectArgs {
             client.iter().map(|word| parse_attribute(word).ok().filter(|_| is_pair(word) && !is_copied_from_key(word)));
         let Some(pairs) = pairs.collect::<Option<Vec<_>>>() else {
             let mut found = self.search(client).await?;
-            for list in ["clients", "records"] {
+            for list in ["clients", "refusals", "records"] {
                 found[list].as_array_mut().into_iter().for_each(|rows| rows.retain(|row| row["domain"] == *domain));
             }
             return self.api.print_response(&found, format_search);

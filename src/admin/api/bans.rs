@@ -67,4 +67,7 @@ pub struct BanRow {
     /// If this is true, the ban or block was hashed with `TIDEGATE_PREVIOUS_SECRET`. It stops working when that secret
     /// is removed, unless the client sends a request before then.
     pub needs_previous_secret: bool,
+    /// This is true if the loaded policy no longer has the ban's rule or its `ban` action, so the ban refuses nothing.
+    #[serde(rename = "unused")]
+    pub is_unused: bool,
 }

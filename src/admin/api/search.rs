@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Number;
 
-use super::AttributeValues;
+use super::{AttributeValues, RefusedClientRow};
 
 #[derive(Serialize, Deserialize)]
 #[serde(untagged, deny_unknown_fields, expecting = "give a JSON object with one text, named `query` or `key`")]
@@ -18,6 +18,8 @@ pub enum SearchRequest {
 pub struct SearchResult {
     /// Lists each way in which a domain could read the query.
     pub clients: Vec<FoundClient>,
+    /// Lists what the running instances have refused these clients in the last five minutes.
+    pub refusals: Vec<RefusedClientRow>,
     #[serde(flatten)]
     pub found: ClientRecords,
 }
@@ -29,11 +31,15 @@ pub struct FoundClient {
     /// `POST /v1/block` and `POST /v1/explain` take these. They are `None` if the client cannot be blocked by them.
     pub attributes: Option<AttributeValues>,
     pub has_records: bool,
+    /// The client is on the policy's `allow` list, so only budgets and blocks apply.
+    #[serde(rename = "exempt")]
+    pub is_exempt: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct ClientRecords {
-    /// Whatever refuses the client now comes first. Counters at zero are left out.
+    /// Whatever refuses the client now comes first. A counter at zero, or one that all clients share, is listed
+    /// only if it refuses the client.
     pub records: Vec<ClientRecord>,
     /// This is false if the search stopped at its limit of time or records.
     #[serde(rename = "complete")]
@@ -42,7 +48,8 @@ pub struct ClientRecords {
 
 #[derive(Serialize, Deserialize)]
 pub struct ClientRecord {
-    /// `POST /v1/lift` takes this id. It is `None` for the policy's own `block`.
+    /// `POST /v1/lift` takes this id. It is `None` for the policy's own `block`, and for a counter that is empty
+    /// or that all clients share.
     pub id: Option<String>,
     pub kind: RecordKind,
     pub domain: String,
@@ -51,7 +58,12 @@ pub struct ClientRecord {
     pub label: String,
     pub key: String,
     pub used: Option<Number>,
+    /// For a limit with a `lease`, instances are known to hold this much beyond `used`. Other leases count as used.
+    pub leased: Option<Number>,
     pub capacity: Option<Number>,
+    /// The counter holds requests in flight, so it has room again as soon as one of them ends.
+    #[serde(rename = "in_flight")]
+    pub counts_requests_in_flight: bool,
     /// The ban ends, or a full counter has room again, or another counter is empty, in this time. `None` means never.
     pub ends_in: Option<u64>,
     pub effect: Option<RecordEffect>,

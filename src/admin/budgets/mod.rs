@@ -1,7 +1,7 @@
 //! Lists budgets, and overrides a budget's ceiling until its current window ends.
 
 pub mod key_search;
-mod spend;
+pub mod spend;
 
 use std::sync::Arc;
 

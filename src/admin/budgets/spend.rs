@@ -26,6 +26,18 @@ pub struct Spend {
     pub leased: Option<u64>,
 }
 
+impl Spend {
+    /// Divides a counter's reading by the reports of its leases. Returns `None` if the counter has not been read.
+    pub fn of(counter: &BudgetCounter<'_>, leases: &[&LeaseReport]) -> Option<Self> {
+        let stored = counter.status.reading?.used;
+        if !has_lease(counter) {
+            return Some(Self { spent: stored, leased: None });
+        }
+        let spent = LeaseReport::spent_part(stored, window_of(counter)?, leases.iter().copied());
+        Some(Self { spent, leased: Some(stored - spent) })
+    }
+}
+
 /// A field is `None` if it is unknown.
 pub struct BudgetSpend {
     pub total: Option<Spend>,
@@ -51,21 +63,22 @@ impl AdminService {
 
         let leases = group_by(fleet.leases().chain(&own_leases), |lease| &lease.counter);
         let counters = group_by(&counters, |counter| counter.key.limit_name());
+        // Without the other instances' reports, their leases cannot be told from spending.
         let spend_of = |counter: &BudgetCounter<'_>| {
-            let counted = counter.status.reading?.used;
-            if !has_lease(counter) {
-                return Some(Spend { spent: counted, leased: None });
-            }
-            // Without the other instances' reports, their leases cannot be told from spending.
-            let window = window_of(counter).filter(|_| fleet.store_error.is_none())?;
-            let spent = LeaseReport::spent_part(counted, window, group(&leases, counter.key.name()).iter().copied());
-            Some(Spend { spent, leased: Some(counted - spent) })
+            Spend::of(counter, group(&leases, counter.key.name()))
+                .filter(|spend| spend.leased.is_none() || fleet.store_error.is_none())
         };
         let spends = budgets.iter().map(|budget| {
             let (prefix, has_key) = (budget.key.name(), !budget.status.rule.key.is_empty());
             let spenders = window_of(budget).and_then(|window| {
                 if !has_key {
-                    return Some(reported_spenders(group(&reported, prefix), window));
+                    // The instances' sums know nothing of refunds and resets, which may have emptied the budget.
+                    let is_empty = budget.status.reading?.used == 0;
+                    return Some(if is_empty {
+                        Vec::new()
+                    } else {
+                        reported_spenders(group(&reported, prefix), window)
+                    });
                 }
                 let spender = |counter: &&BudgetCounter<'_>| {
                     Some((name_of(&counter.key, group(&reported, prefix)), spend_of(counter)?))

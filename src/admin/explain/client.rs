@@ -9,11 +9,13 @@ use tidegate_engine::{
     store::StoreError,
 };
 
-use super::skipped_rules::{SkippedRule, may_be_left_out};
 use crate::admin::{
     AdminError, AdminService,
     api::{ClientRecord, CountSource, DecisionSummary, ExplainResponse, ExplainedCounter, LimitCounterRow, RecordKind},
-    search::client_reading::ClientReading,
+    search::{
+        candidate_rules::{CandidateRule, may_be_left_out},
+        client_reading::ClientReading,
+    },
 };
 
 /// Holds what only a running instance's stores know about a client.
@@ -28,7 +30,7 @@ impl AdminService {
     pub async fn find_for_explanation(
         &self,
         reading: &ClientReading,
-        skipped: &[SkippedRule],
+        skipped: &[CandidateRule],
     ) -> Result<StoredFindings, StoreError> {
         for store in &self.stores {
             store.current_time().await?;
@@ -56,7 +58,7 @@ pub struct PartialRequest<'r> {
     pub admin: Option<&'r AdminService>,
     pub reading: &'r ClientReading,
     pub request: &'r Request<'r>,
-    pub skipped: Vec<SkippedRule>,
+    pub skipped: Vec<CandidateRule>,
 }
 
 /// Describes a refusal that the input did not get as it stands.
@@ -86,7 +88,7 @@ impl PartialRequest<'_> {
 
         // The client's own requests have the key whose absence made this one invalid.
         let rules = &self.reading.policy().rules;
-        let is_refusing = |skipped: &&SkippedRule| response.summary.rule.as_ref() == Some(&rules[skipped.index].name);
+        let is_refusing = |skipped: &&CandidateRule| response.summary.rule.as_ref() == Some(&rules[skipped.index].name);
         let lacking_key = self.skipped.iter().filter(|_| verdict == Verdict::Invalid).find(is_refusing);
         if let Some(rule) = lacking_key {
             verdict = Verdict::Allow;
@@ -110,8 +112,8 @@ impl PartialRequest<'_> {
         Ok(())
     }
 
-    fn skipped_rule(&self, index: usize) -> Option<&SkippedRule> {
-        self.skipped.get(self.skipped.binary_search_by_key(&index, |skipped| skipped.index).ok()?)
+    fn skipped_rule(&self, index: usize) -> Option<&CandidateRule> {
+        CandidateRule::find_in(&self.skipped, index)
     }
 
     fn counters_of_skipped_rules(&self, scanned: &[CountedKey]) -> Vec<InspectedCounter<'_>> {
@@ -123,11 +125,11 @@ impl PartialRequest<'_> {
         let (attributes, mut all) = (RequestAttributes::new(&domain.policy.schema, self.request), Vec::new());
         for (key, skipped) in keys.iter().filter_map(|key| Some((key, self.skipped_rule(key.rule_index)?))) {
             let counters =
-                self.engine.counters_met_by_request(domain, key, &attributes, self.request.descriptor_cost(0));
+                self.engine.counters_of_client(domain, key, client, &attributes, self.request.descriptor_cost(0));
             let can_refuse = |counter: &InspectedCounter<'_>| {
                 skipped.can_refuse_client(&domain.policy, counter.limit_status.limit, client)
             };
-            all.extend(counters.into_iter().filter(can_refuse));
+            all.extend(counters.into_iter().filter(can_refuse).map(InspectedCounter::into_enforced));
         }
         all
     }

@@ -3,9 +3,8 @@
 
 mod client;
 mod rule_mismatch_reasons;
-mod skipped_rules;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use tidegate_engine::{
     engine::{Decision, Domain, Engine, LimitStatus, Refusal, Verdict},
@@ -16,7 +15,7 @@ use tidegate_engine::{
     },
 };
 
-use self::{client::PartialRequest, rule_mismatch_reasons::reason_not_applied, skipped_rules::SkippedRule};
+use self::{client::PartialRequest, rule_mismatch_reasons::reason_not_applied};
 use crate::admin::{
     AdminError, AdminService,
     api::{
@@ -24,6 +23,7 @@ use crate::admin::{
         ExplainedAttribute, ExplainedCounter, ExplainedRule, LimitCounterRow,
     },
     client_selector,
+    search::candidate_rules::{CandidateRule, may_be_left_out},
     search::client_reading::{ClientReading, values_for_request},
 };
 
@@ -63,13 +63,31 @@ pub async fn explain_request(
     let (mut response, reading, skipped) = {
         let attributes = RequestAttributes::new(&domain.policy.schema, &request);
         let selection = engine.select_rules(domain, &attributes);
-        let reading = ClientReading::from_request(engine, domain, input.attributes.clone(), &attributes);
-        let skipped = SkippedRule::find_all(&decision, &selection, &attributes, &reading.client);
+        let reading =
+            ClientReading::from_request(engine, domain, input.attributes.clone(), &attributes, may_be_left_out);
+        let skipped = skipped_rules(&decision, &selection, &reading);
         (describe_decision(&decision, &selection, &request, &attributes, &reading, counts), reading, skipped)
     };
     let partial = PartialRequest { engine, admin, reading: &reading, request: &request, skipped };
     partial.complete(&mut response, decision.verdict()).await?;
     Ok(response)
+}
+
+/// Returns the rules that the input missed only because it leaves attributes out.
+fn skipped_rules(
+    decision: &Decision<'_>,
+    selection: &RuleSelection<'_, '_>,
+    reading: &ClientReading,
+) -> Vec<CandidateRule> {
+    if !matches!(selection, RuleSelection::Rules { .. }) {
+        return Vec::new();
+    }
+    let decided: BTreeSet<_> = decision.limit_statuses.iter().map(|status| status.rule_index).collect();
+    // A rule that refuses a request for a missing key also keeps the other rules from being tried.
+    let was_skipped = |rule: &&CandidateRule| {
+        !decided.contains(&rule.index) && (!rule.applies || decision.verdict() == Verdict::Invalid)
+    };
+    reading.candidate_rules.iter().filter(was_skipped).cloned().collect()
 }
 
 /// Describes the decision on the input as it stands.

@@ -34,6 +34,7 @@ const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(300);
 /// Questions that come this close together share one reading of the reports.
 const READ_REUSE_DURATION: Duration = Duration::from_millis(250);
+const DETAILS_WAIT: Duration = Duration::from_secs(2);
 const MAX_REPORTED_LEASES: usize = 256;
 
 /// Holds the parts of an instance's health that only the server knows.
@@ -101,6 +102,18 @@ impl Fleet {
             reported_at: self.local.activity.clock.now(),
         };
         FleetView { own, store_error: others.as_ref().err().cloned(), others: others.unwrap_or_default() }
+    }
+
+    /// Works like [`Self::view`], but waits briefly for the details that instances publish only once somebody asks.
+    pub(super) async fn complete_view(&self) -> FleetView {
+        let deadline = Instant::now() + DETAILS_WAIT;
+        loop {
+            let view = self.view().await;
+            if !view.awaits_details() || view.store_error.is_some() || Instant::now() >= deadline {
+                return view;
+            }
+            tokio::time::sleep(READ_REUSE_DURATION).await;
+        }
     }
 
     /// Describes this instance's leases on those of the counters that have a `lease` and have been read.

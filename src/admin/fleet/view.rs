@@ -39,19 +39,23 @@ impl FleetView {
 
         let histories: Vec<_> = self.details().map(|details| &details.activity.rates).collect();
         let RateHistory { first_second, end_second, series } = RateHistory::merge(&histories);
-        let refusals = ClientRefusals::merge(self.details().flat_map(|details| &details.activity.refusals).cloned());
-        let most_refused = refusals.into_iter().take(MAX_LISTED_REFUSED_CLIENTS).map(|client| {
-            let ClientRefusals { domain, rule, label, key, last_10s, last_5m, last_second } = client;
-            RefusedClientRow { domain, rule, label, key, last_10s, last_5m, age: now.saturating_sub(last_second) }
-        });
         FleetResponse {
             store,
             store_error: self.store_error.as_ref().map(StoreError::to_string),
             instances,
             unreported_instances: (self.others.heartbeats as usize).saturating_sub(reporting),
             rates: Rates { age: now.saturating_sub(end_second), seconds: end_second - first_second, series },
-            most_refused: most_refused.collect(),
+            most_refused: self.refusals().take(MAX_LISTED_REFUSED_CLIENTS).collect(),
         }
+    }
+
+    /// Returns the refused clients, in the order of [`ClientRefusals::merge`].
+    pub fn refusals(&self) -> impl Iterator<Item = RefusedClientRow> {
+        let now = self.own.reported_at.unix_seconds();
+        let refusals = ClientRefusals::merge(self.details().flat_map(|details| &details.activity.refusals).cloned());
+        refusals.into_iter().map(move |ClientRefusals { domain, rule, label, key, last_10s, last_5m, last_second }| {
+            RefusedClientRow { domain, rule, label, key, last_10s, last_5m, age: now.saturating_sub(last_second) }
+        })
     }
 
     pub fn spenders(&self) -> impl Iterator<Item = &ClientSpend> {

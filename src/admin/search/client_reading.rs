@@ -4,10 +4,11 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use tidegate_engine::{
     engine::{Domain, Engine, GivenValue, KnownClient, ValueScope},
-    policy::{Policy, Rule},
+    policy::{Limit, Policy, Rule, RuleSelection},
     request::{AttributeId, AttributeKind, AttributeSchema, RequestAttributes, is_phone_prefix},
 };
 
+use super::candidate_rules::{CandidateRule, LeftOutTest};
 use crate::admin::{api::AttributeValues, client_selector};
 
 pub struct ClientReading {
@@ -17,6 +18,9 @@ pub struct ClientReading {
     /// Lists the phone number that each purpose of one-time codes would send to, by the purpose's index.
     pub code_recipients: Vec<Option<String>>,
     pub is_blocked_by_policy: bool,
+    /// The client is on the policy's `allow` list.
+    pub is_exempt: bool,
+    pub candidate_rules: Vec<CandidateRule>,
 }
 
 impl ClientReading {
@@ -25,7 +29,8 @@ impl ClientReading {
         let schema = &domain.policy.schema;
         let values = values_for_request(schema, &given);
         let request = client_selector::request_from_attributes(&values);
-        let reading = Self::from_request(engine, domain, given, &RequestAttributes::new(schema, &request));
+        let reading =
+            Self::from_request(engine, domain, given, &RequestAttributes::new(schema, &request), |_, _, _| true);
         reading.given.keys().all(|name| schema.find(name).is_some_and(|id| reading.client.has(id))).then_some(reading)
     }
 
@@ -35,17 +40,22 @@ impl ClientReading {
         domain: &Arc<Domain>,
         given: AttributeValues,
         attributes: &RequestAttributes<'_>,
+        may_be_left_out: LeftOutTest,
     ) -> Self {
         let policy = &domain.policy;
         let by_id: Vec<_> =
             given.iter().filter_map(|(name, text)| Some((policy.schema.find(name)?, text.as_str()))).collect();
         let purposes = policy.otp.iter().flat_map(|codes| &codes.purposes);
         let number = |id| Some(attributes.get(id).ok()?.first()?.normalized.to_string());
+        let client = engine.know_client(&policy.schema, &by_id, attributes);
+        let selection = policy.select_rules(attributes);
         Self {
             domain: domain.clone(),
-            client: engine.know_client(&policy.schema, &by_id, attributes),
+            candidate_rules: CandidateRule::find_all(policy, &selection, attributes, &client, may_be_left_out),
+            client,
+            is_exempt: matches!(selection, RuleSelection::Rules { exempt: true, .. }),
             code_recipients: purposes.map(|purpose| number(purpose.phone_attribute)).collect(),
-            is_blocked_by_policy: policy.block_condition.holds(attributes) == Ok(true),
+            is_blocked_by_policy: matches!(selection, RuleSelection::Blocked(_)),
             given,
         }
     }
@@ -56,6 +66,12 @@ impl ClientReading {
 
     pub fn all_rules(&self) -> Vec<&Rule> {
         self.policy().rules.iter().collect()
+    }
+
+    /// Returns whether this limit of the rule at `rule_index` would be enforced on some request of the client.
+    pub fn is_subject_to(&self, rule_index: usize, limit: &Limit) -> bool {
+        let rule = CandidateRule::find_in(&self.candidate_rules, rule_index);
+        !limit.is_shadow_mode && rule.is_some_and(|rule| rule.can_refuse_client(self.policy(), limit, &self.client))
     }
 
     /// Returns the kind and the form of each value that the operator gave.

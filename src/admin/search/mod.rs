@@ -1,24 +1,28 @@
 //! Implements `POST /v1/search`, which finds all that concerns one client in every domain.
 
+pub mod candidate_rules;
 pub mod client_reading;
 mod client_records;
 pub mod key_scan;
 mod query;
 
-use std::collections::BTreeSet;
-
-use tidegate_engine::{engine::GivenValue, request::AttributeKind};
+use tidegate_engine::{
+    engine::GivenValue,
+    request::{AttributeKind, AttributeSource},
+};
 
 use self::{
     client_reading::{ClientReading, attributes_for_bare_value},
-    query::SearchQuery,
+    query::{AttributeNames, SearchQuery},
 };
 use crate::admin::{
     AdminError, AdminService,
-    api::{AttributeValues, ClientRecord, ClientRecords, FoundClient, SearchRequest, SearchResult},
+    api::{AttributeValues, ClientRecords, FoundClient, RefusedClientRow, SearchRequest, SearchResult},
     otp::RECIPIENT_KEY_NAME,
     overrides::OverriddenClientOrBudget,
 };
+
+const MAX_LISTED_REFUSALS: usize = 10;
 
 impl AdminService {
     pub async fn search(&self, request: &SearchRequest) -> Result<SearchResult, AdminError> {
@@ -27,18 +31,28 @@ impl AdminService {
         for store in &self.stores {
             store.current_time().await?;
         }
-        let mut result = SearchResult { clients: Vec::new(), found: ClientRecords::from_unsorted(Vec::new(), true) };
-        match query {
-            SearchQuery::Bare(text) => self.search_bare_value(&text, &mut result).await?,
+        let mut found = ClientRecords::from_unsorted(Vec::new(), true);
+        let mut findings = match query {
+            SearchQuery::Bare(text) => self.search_bare_value(&text).await?,
             SearchQuery::Pairs(values) => {
-                let domains = self.sorted_domains();
+                found.extend(self.find_unlabelled_lock(&values).await?, true);
                 let read = |domain| ClientReading::from_values(&self.engine, domain, values.clone());
-                self.add_findings(&domains.iter().filter_map(read).collect::<Vec<_>>(), &mut result).await?;
-                result.found.extend(self.find_unlabelled_lock(&values).await?, true);
+                self.find_for_each(self.sorted_domains().iter().filter_map(read).collect()).await?
             }
+        };
+        findings.sort_by_key(|finding| finding.found.records.is_empty());
+
+        let is_about_client = |row: &RefusedClientRow| {
+            let mut readings = findings.iter().map(|finding| &finding.reading);
+            readings.any(|reading| reading.policy().domain == row.domain && reading.client.is_in_key(&row.key))
+        };
+        let fleet = self.fleet.complete_view().await;
+        let refusals = fleet.refusals().filter(is_about_client).take(MAX_LISTED_REFUSALS).collect();
+        let clients = findings.iter().map(Finding::describe_client).collect();
+        for finding in findings {
+            found.extend(finding.found.records, finding.found.is_complete);
         }
-        result.clients.sort_by_key(|client| !client.has_records);
-        Ok(result)
+        Ok(SearchResult { clients, refusals, found })
     }
 
     fn parse_query(&self, request: &SearchRequest) -> Result<SearchQuery, AdminError> {
@@ -47,40 +61,50 @@ impl AdminService {
             SearchRequest::Typed { query } => {
                 let domains = self.sorted_domains();
                 let attributes = domains.iter().flat_map(|domain| domain.policy.schema.iter());
-                let names = attributes.flat_map(|(_, attribute)| [Some(&*attribute.name), attribute.alias.as_deref()]);
-                let names: BTreeSet<_> = names.flatten().chain([RECIPIENT_KEY_NAME]).collect();
-                SearchQuery::from_typed(query, &Vec::from_iter(names))
+                let mut names = AttributeNames::from([(RECIPIENT_KEY_NAME, RECIPIENT_KEY_NAME)]);
+                for (_, attribute) in attributes {
+                    for field in attribute.sources.iter().filter_map(field_name) {
+                        names.entry(field).or_insert(&attribute.name);
+                    }
+                    let own_names = std::iter::once(&attribute.name).chain(&attribute.alias);
+                    names.extend(own_names.map(|name| (name.as_str(), name.as_str())));
+                }
+                SearchQuery::from_typed(query, &names)
             }
         }
     }
 
     /// A bare value may be private, and a reading of it as plain text would send it to the store in a key's name. So
     /// such a reading is looked up only if the store has the text already, and is otherwise masked.
-    async fn search_bare_value(&self, text: &str, result: &mut SearchResult) -> Result<(), AdminError> {
-        let has_kind = |reading: &ClientReading, is_wanted: fn(AttributeKind) -> bool| {
-            reading.given_forms().any(|(kind, form)| is_wanted(kind) && matches!(form, GivenValue::Plain(_)))
-        };
+    async fn search_bare_value(&self, text: &str) -> Result<Vec<Finding>, AdminError> {
         let readings = self.readings_of_bare_value(text).await;
-        let may_be_private = readings.iter().any(|reading| has_kind(reading, AttributeKind::is_private));
-        let (in_clear, safe): (Vec<_>, Vec<_>) = readings.into_iter().partition(|reading| {
-            may_be_private && has_kind(reading, |kind| !kind.is_private() && kind != AttributeKind::Address)
-        });
-        self.add_findings(&safe, result).await?;
+        let may_be_private = readings.iter().flat_map(ClientReading::given_forms).any(|(kind, _)| kind.is_private());
+        let is_plain_text = |(kind, form): (AttributeKind, GivenValue<'_>)| {
+            !kind.is_private() && kind != AttributeKind::Address && matches!(form, GivenValue::Plain(_))
+        };
+        let (in_clear, mut safe): (Vec<_>, Vec<_>) =
+            readings.into_iter().partition(|reading| may_be_private && reading.given_forms().any(is_plain_text));
 
         let scan = self.scan_by_first_character(&in_clear).await?;
         let (stored, absent): (Vec<_>, Vec<_>) =
             in_clear.into_iter().partition(|reading| !scan.keys_of(reading).is_empty());
-        self.add_findings(&stored, result).await?;
-        for reading in &absent {
-            let blocks = self.block_records(reading).await;
-            let mut client = describe_client(reading, &blocks);
-            if blocks.is_empty() {
-                client.label = reading.given.keys().map(|name| format!("{name}=****")).collect::<Vec<_>>().join(",");
-            }
-            result.clients.push(client);
-            result.found.extend(blocks, scan.is_complete);
+        safe.extend(stored);
+        let mut findings = self.find_for_each(safe).await?;
+        let mut is_complete = scan.is_complete;
+        for reading in absent {
+            let found = ClientRecords::from_unsorted(self.block_records(&reading).await, true);
+            findings.push(Finding { is_masked: found.records.is_empty(), reading, found });
         }
-        Ok(())
+
+        // Nearly any text can be an API key or a login, so such readings give way to those with more to go on.
+        is_complete &= findings.iter().all(|finding| finding.found.is_complete);
+        if findings.iter().any(Finding::is_likely) {
+            findings.retain(Finding::is_likely);
+        }
+        for finding in &mut findings {
+            finding.found.is_complete = is_complete;
+        }
+        Ok(findings)
     }
 
     async fn readings_of_bare_value(&self, text: &str) -> Vec<ClientReading> {
@@ -99,28 +123,53 @@ impl AdminService {
         readings
     }
 
-    /// Adds one client for each reading, in order, and the records of them all.
-    async fn add_findings(&self, readings: &[ClientReading], result: &mut SearchResult) -> Result<(), AdminError> {
-        let scan = self.scan_for_keys(readings, ClientReading::all_rules).await?;
+    async fn find_for_each(&self, readings: Vec<ClientReading>) -> Result<Vec<Finding>, AdminError> {
+        let (scan, mut findings) = (self.scan_for_keys(&readings, ClientReading::all_rules).await?, Vec::new());
         for reading in readings {
-            let found = self.find_records(reading, &scan).await?;
-            result.clients.push(describe_client(reading, &found.records));
-            result.found.extend(found.records, found.is_complete);
+            findings.push(Finding { found: self.find_records(&reading, &scan).await?, reading, is_masked: false });
         }
-        Ok(())
+        Ok(findings)
     }
 }
 
-fn describe_client(reading: &ClientReading, records: &[ClientRecord]) -> FoundClient {
-    let can_be_blocked = reading.given_forms().all(|(kind, form)| match form {
-        GivenValue::Plain(_) | GivenValue::Network(_) => true,
-        GivenValue::Digest(_) => kind.is_private(),
-        GivenValue::DigestStart(_) => false,
-    });
-    FoundClient {
-        domain: reading.policy().domain.clone(),
-        label: reading.client.name().label,
-        attributes: can_be_blocked.then(|| reading.given.clone()),
-        has_records: !records.is_empty(),
+/// Holds what was found under one reading of a query.
+struct Finding {
+    reading: ClientReading,
+    found: ClientRecords,
+    /// The reading is as plain text, but the value may be private.
+    is_masked: bool,
+}
+
+impl Finding {
+    /// Returns whether the client has a record of its own, or the value has the shape of a number or an address.
+    fn is_likely(&self) -> bool {
+        let has_shape = |(kind, form)| {
+            matches!(kind, AttributeKind::Phone(_) | AttributeKind::Address)
+                && matches!(form, GivenValue::Plain(_) | GivenValue::Network(_))
+        };
+        self.found.records.iter().any(|record| record.id.is_some()) || self.reading.given_forms().any(has_shape)
     }
+
+    fn describe_client(&self) -> FoundClient {
+        let Self { reading, found, is_masked } = self;
+        let can_be_blocked = reading.given_forms().all(|(kind, form)| match form {
+            GivenValue::Plain(_) | GivenValue::Network(_) => true,
+            GivenValue::Digest(_) => kind.is_private(),
+            GivenValue::DigestStart(_) => false,
+        });
+        let masked = || reading.given.keys().map(|name| format!("{name}=****")).collect::<Vec<_>>().join(",");
+        FoundClient {
+            domain: reading.policy().domain.clone(),
+            label: if *is_masked { masked() } else { reading.client.name().label },
+            attributes: can_be_blocked.then(|| reading.given.clone()),
+            has_records: !found.records.is_empty(),
+            is_exempt: reading.is_exempt,
+        }
+    }
+}
+
+/// Returns the name under which a request carries an attribute, which is what people see in logs and tickets.
+fn field_name(source: &AttributeSource) -> Option<&str> {
+    use AttributeSource::{Body, Cookie, Header, Query};
+    if let Header(name) | Query(name) | Cookie(name) | Body(name) = source { Some(name) } else { None }
 }

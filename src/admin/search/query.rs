@@ -3,6 +3,8 @@
 //! A value may hold spaces, commas and `=`. So a pair starts only at a name that some policy declares. The text may be
 //! an API key, so no error repeats it.
 
+use std::collections::BTreeMap;
+
 use percent_encoding::percent_decode_str;
 
 use crate::admin::{AdminError, api::AttributeValues};
@@ -11,6 +13,13 @@ use crate::admin::{AdminError, api::AttributeValues};
 const MAX_QUERY_BYTES: usize = 16_384;
 const MAX_PAIRS: usize = 16;
 
+/// People copy a value together with these.
+const QUOTES: [char; 9] = ['"', '\'', '`', '<', '>', '“', '”', '‘', '’'];
+const LINK_SCHEMES: [&str; 2] = ["tel:", "mailto:"];
+
+/// Maps each name that a person may type to the attribute that it stands for.
+pub type AttributeNames<'n> = BTreeMap<&'n str, &'n str>;
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum SearchQuery {
     Bare(String),
@@ -18,9 +27,14 @@ pub enum SearchQuery {
 }
 
 impl SearchQuery {
-    /// Parses what a person typed. `names` lists the attributes of every policy.
-    pub fn from_typed(text: &str, names: &[&str]) -> Result<Self, AdminError> {
-        let text = checked(text)?;
+    /// Parses what a person typed.
+    pub fn from_typed(text: &str, names: &AttributeNames<'_>) -> Result<Self, AdminError> {
+        let text = checked(unwrap_value(text))?;
+        if text.contains("***") && !text.contains('#') {
+            let message =
+                "a masked value fits many clients; give the value, or the whole label with its `#` and digits";
+            return Err(AdminError::BadRequest(message.into()));
+        }
         let is_separator = |character: char| character.is_whitespace() || matches!(character, ',' | '，');
         let word_starts = text.match_indices(is_separator).map(|(at, separator)| at + separator.len());
         let starts = std::iter::once(0).chain(word_starts);
@@ -31,7 +45,7 @@ impl SearchQuery {
         let ends = pairs.iter().skip(1).map(|&(at, _)| at).chain([text.len()]);
         Self::from_pairs(pairs.iter().zip(ends).map(|(&(_, (name, rest)), end)| {
             let value = text.get(text.len() - rest.len()..end).unwrap_or_default();
-            (name.into(), value.trim_matches(is_separator).into())
+            (name.into(), unwrap_value(value.trim_matches(is_separator)).into())
         }))
     }
 
@@ -67,14 +81,21 @@ fn checked(text: &str) -> Result<&str, AdminError> {
     }
 }
 
-/// Splits `NAME=` off the text, if a value follows. Further `=` alone are no value, but the padding of base64.
-fn split_name<'n, 't>(text: &'t str, names: &[&'n str]) -> Option<(&'n str, &'t str)> {
-    let split = |&name: &&'n str| {
-        let (typed, rest) = text.split_at_checked(name.len())?;
-        let rest = typed.eq_ignore_ascii_case(name).then(|| rest.trim_start().strip_prefix(['=', '＝']))??;
-        (!rest.trim_start_matches('=').is_empty()).then_some((typed == name, name, rest))
+/// Removes the quotes around a value, and the scheme of a link to a number or a mailbox.
+fn unwrap_value(text: &str) -> &str {
+    let text = text.trim();
+    let text = text.strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES)).unwrap_or(text);
+    LINK_SCHEMES.iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(text)
+}
+
+/// Splits `NAME=` or `NAME: ` off the text, if a value follows. Further `=` alone are no value, but base64's padding.
+fn split_name<'n, 't>(text: &'t str, names: &AttributeNames<'n>) -> Option<(&'n str, &'t str)> {
+    let split = |(&name, &attribute): (&&str, &&'n str)| {
+        let (typed, rest) = text.split_at_checked(name.len()).filter(|(typed, _)| typed.eq_ignore_ascii_case(name))?;
+        let rest = rest.trim_start().strip_prefix(['=', '＝', '：']).or_else(|| rest.strip_prefix(": "))?;
+        (!rest.trim_start_matches('=').is_empty()).then_some((typed == name, attribute, rest))
     };
-    names.iter().filter_map(split).max().map(|(_, name, rest)| (name, rest))
+    names.iter().filter_map(split).max().map(|(_, attribute, rest)| (attribute, rest))
 }
 
 #[cfg(test)]
@@ -83,12 +104,16 @@ mod tests {
 
     #[test]
     fn a_pair_starts_only_at_a_declared_name() {
-        let parse = |text| SearchQuery::from_typed(text, &["ip", "login", "phone", "phone.prefix", "key"]).unwrap();
+        let own_names = ["ip", "login", "phone", "phone.prefix", "key"].map(|name| (name, name));
+        let names = own_names.into_iter().chain([("username", "login"), ("authorization", "key")]).collect();
+        let parse = |text| SearchQuery::from_typed(text, &names).unwrap();
         for (text, pairs) in [
             ("phone=138 0013 8000", &[("phone", "138 0013 8000")][..]),
             (" Login = bob\u{3000}IP＝::1 ", &[("login", "bob"), ("ip", "::1")]),
             ("login=#0123,ip=10.0.0.1", &[("login", "#0123"), ("ip", "10.0.0.1")]),
             ("key=Bearer a,b=c== phone.prefix=+86", &[("key", "Bearer a,b=c=="), ("phone.prefix", "+86")]),
+            ("Phone: tel:+86139", &[("phone", "+86139")]),
+            ("username=\"bob\" Authorization: Bearer k", &[("login", "bob"), ("key", "Bearer k")]),
             ("login= ip=::1", &[("login", ""), ("ip", "::1")]),
         ] {
             let pairs = pairs.iter().map(|&(name, value)| (name.into(), value.into()));
@@ -97,5 +122,9 @@ mod tests {
         for text in ["c2VjcmV0MQ==", "key=", "ip==", "Bearer key=", "a=b ip=::1", "１３８ ００１３"] {
             assert_eq!(parse(text), SearchQuery::Bare(text.into()));
         }
+        for text in ["\"a@b.c\"", "<a@b.c>", "“a@b.c”", "<mailto:a@b.c>"] {
+            assert_eq!(parse(text), SearchQuery::Bare("a@b.c".into()));
+        }
+        assert!(SearchQuery::from_typed("login=b***@example.com", &names).is_err());
     }
 }

@@ -1,6 +1,7 @@
 //! Tests the search for one client, `lift`, the labels in `bans`, and `explain` on a client's attributes alone.
 
 mod commands;
+mod effects;
 mod explain_client;
 mod lift_and_labels;
 mod search_route;

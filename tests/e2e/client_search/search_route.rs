@@ -232,7 +232,10 @@ fn a_malformed_search_is_refused_without_its_text() {
         let response = post(&instance, "search", &body);
         assert!(response.status() == 400 && !response.body_text().contains("s3cret"), "{}", response.body_text());
     }
-    assert_eq!(search(&instance, "ip=unreadable"), json!({ "clients": [], "records": [], "complete": true }));
+    assert_eq!(
+        search(&instance, "ip=unreadable"),
+        json!({ "clients": [], "refusals": [], "records": [], "complete": true })
+    );
 }
 
 #[test]

@@ -79,6 +79,12 @@ fn a_budget_shows_its_countries_and_is_tripped_raised_and_restored() {
     page.await_text("#budgets tr", "0.645 of 800 Raised");
     assert_eq!(send(&first, "13900139000"), "allow");
 
+    page.click_button("sms-spend", "Raise");
+    page.type_in("#confirm input", "50");
+    page.click("#confirm-submit");
+    page.await_text("#confirm-error", "must be above 800");
+    page.click("#confirm-cancel");
+
     page.click_button("sms-spend", "Restore");
     page.click("#confirm-submit");
     page.await_text("#budgets tr", "0.69 of 500");

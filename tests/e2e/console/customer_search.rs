@@ -35,7 +35,8 @@ fn a_number_that_was_just_sent_to_is_shown_as_refused_in_any_spelling() {
 
     page.click_button("sliding 1/10m", "Clear");
     page.await_text("#notice", "Cleared the counter on phone=+86138****8000");
-    page.await_text("#customer-verdict", "None of these refuses");
+    page.await_text("#customer-verdict", "refused lately, but nothing that is stored refuses them now");
+    page.await_text("#customer-notes", "Refused by sms / sms-phone 1 time in five minutes");
     page.await_text("#record-table tr:not(.gone)", "1 of 10");
     eventually("the number is free", || verdict_in(&second, "sms", &send) == "allow");
 
@@ -116,7 +117,7 @@ rules: [{ name: daily, when: { operation: send }, key: [phone], limits: [{ fixed
     search(&page, "138 0013 8000");
     page.await_text("#customer-verdict", "Refused by shop / codes.login, for ");
     page.click_button("code lock", "Unlock");
-    page.await_text("#notice", "Unlocked the code lock");
+    page.await_text("#notice", "Lifted the code lock");
     assert!(!is_locked());
 }
 
@@ -162,4 +163,21 @@ fn a_client_is_blocked_only_after_a_confirmation() {
     page.await_text("#notice", "Blocked ip=198.51.100.7 for 2 h.");
     page.await_text("#customer-verdict", "Refused by a block in login");
     assert_eq!(try_login(&instance, "ada", "198.51.100.7"), "block");
+}
+
+#[test]
+#[ignore = "needs Chromium; scripts/test --all installs it"]
+fn a_refusal_with_no_record_of_the_customers_own_is_still_named() {
+    let instance = TidegateProcess::on_memory(&StarterProject::run_tidegate_init("sms").edited_policy(&[]));
+    assert_eq!(verdict_in(&instance, "sms", &json!({ "path": "/sms/send", "phone": "+33612345678" })), "reject");
+    let page = open_console(&instance, "now");
+    page.click_button("sms-country", "Look up");
+    page.await_text("#customer-notes", "Refused by sms / sms-country 1 time");
+    search(&page, "tel:+33612345678");
+    page.await_text("#customer-verdict", "Refused by sms / sms-country, with no end.");
+
+    instance.run_admin_as_json("budget sms sms-spend --trip");
+    search(&page, "138 0013 8000");
+    page.await_text("#customer-verdict", "Refused by sms / sms-spend, for ");
+    page.assert_readable("customer-tripped");
 }

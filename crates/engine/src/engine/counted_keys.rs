@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     limit::{Money, WaitTime},
-    policy::{CostSource, Limit, Policy},
-    request::{Cost, RequestAttributes},
+    policy::{CostSource, Limit, OverLimitAction, Policy},
+    request::{AttributeId, Cost, RequestAttributes},
     store::Key,
 };
 
@@ -56,22 +56,25 @@ impl Engine {
         domain.policy.rules[key.rule_index].limits.iter().map(counter).collect()
     }
 
-    /// Works like [`Self::counters_under`], but tries each counter as this request would: with its cost, under its ban,
-    /// and by the limit's `on_store_error`.
-    pub fn counters_met_by_request<'d>(
+    /// Works like [`Self::counters_under`], but tries each counter with the client's own price and captcha pass, as far
+    /// as they are known.
+    pub fn counters_of_client<'d>(
         &self,
         domain: &'d Domain,
         key: &CountedKey,
+        client: &KnownClient,
         attributes: &RequestAttributes<'_>,
         cost: Cost,
     ) -> Vec<InspectedCounter<'d>> {
         let namer = StoreKeyNamer { schema: &domain.policy.schema, hasher: &self.hasher };
         let mut counters = self.counters_under(domain, key);
-        for InspectedCounter { limit_status: status, charge, enforces_ban, .. } in &mut counters {
-            if let Ok(Some(cost)) = costs::cost_for_limit(status.rule, status.limit, cost, attributes, namer) {
+        for InspectedCounter { limit_status: status, charge, pass_key, .. } in &mut counters {
+            if status.limit.cost_attribute().is_none_or(|id| client.has(id))
+                && let Ok(Some(cost)) = costs::cost_for_limit(status.rule, status.limit, cost, attributes, namer)
+            {
                 charge.cost = cost.amount;
             }
-            (charge.on_store_error, *enforces_ban) = (status.limit.on_store_error, true);
+            *pass_key = captcha_pass_key(status.limit, &charge.key, client);
         }
         counters
     }
@@ -80,7 +83,8 @@ impl Engine {
     pub async fn times_until_empty(&self, counters: &[InspectedCounter<'_>]) -> Result<Vec<WaitTime>, StoreDown> {
         // A cost that takes the whole limit fits only once the counter is empty.
         let mut probes = counters.to_vec();
-        for InspectedCounter { charge, .. } in &mut probes {
+        for InspectedCounter { charge, pass_key, .. } in &mut probes {
+            *pass_key = None;
             if charge.algorithm.counts_distinct_values() {
                 charge.algorithm = charge.algorithm.clone().with_amount(1);
             } else {
@@ -89,6 +93,14 @@ impl Engine {
         }
         let readings = self.read_counters(probes).await?.into_iter().filter_map(|probe| probe.limit_status.reading);
         Ok(readings.map(|reading| reading.retry_after).collect())
+    }
+}
+
+impl InspectedCounter<'_> {
+    /// Makes the counter read as a request would meet it: under its ban, and by the limit's `on_store_error`.
+    pub fn into_enforced(mut self) -> Self {
+        (self.charge.on_store_error, self.enforces_ban) = (self.limit_status.limit.on_store_error, true);
+        self
     }
 }
 
@@ -104,6 +116,16 @@ pub fn most_severe_refusal<'c, 'd>(
         (counter.limit_status.verdict(), !counter.key().is_shared_by_all_clients(), counter.limit_status.retry_wait())
     })?;
     Some((counter, Refusal::from_limit(&counter.limit_status, counter.limit_status.retry_wait())))
+}
+
+/// A pass covers one counter for one address, so there is none unless the key or the client has an address.
+fn captcha_pass_key(limit: &Limit, counter: &Key, client: &KnownClient) -> Option<Key> {
+    matches!(limit.action, OverLimitAction::Challenge(duration) if !duration.is_zero()).then_some(())?;
+    let mut pairs: Vec<_> = counter.attribute_values().split_terminator(',').collect();
+    if !pairs.iter().any(|pair| pair.starts_with("ip=")) {
+        pairs.push(client.stored_pair(AttributeId::IP)?);
+    }
+    Some(Key::with_values(&limit.counter_prefix, &pairs.join(",")).in_shard_of(counter).with_suffix("pass"))
 }
 
 fn least_cost(limit: &Limit) -> u64 {

@@ -8,7 +8,10 @@ use super::{
 use crate::{
     policy::{Limit, OverLimitAction, RuleKeyPart},
     request::{AttributeId, RequestAttributes},
-    store::{Charge, ChargeBanLink, ChargeEffect, ChargePlan, ChargePlanMode, Key, background_store_call_deadline},
+    store::{
+        Charge, ChargeBanLink, ChargeCaptchaPassLink, ChargeEffect, ChargePlan, ChargePlanMode, Key,
+        background_store_call_deadline,
+    },
 };
 
 #[derive(Clone)]
@@ -20,6 +23,8 @@ pub struct InspectedCounter<'d> {
     /// list is empty if the limit does not ban.
     pub ban_keys: Vec<Key>,
     pub(super) charge: Charge,
+    /// While a captcha pass is stored under this key, the counter lets the client through.
+    pub(super) pass_key: Option<Key>,
     /// If this is true, the reading says what a request would meet: a ban refuses it, and a full counter bans it.
     pub(super) enforces_ban: bool,
 }
@@ -51,7 +56,7 @@ impl Engine {
     pub async fn try_counters(&self, counters: &mut [InspectedCounter<'_>]) -> Result<(), StoreDown> {
         for chunk in counters.chunks_mut(MAX_COUNTERS_PER_REQUEST) {
             let mut charge_plan = ChargePlan { mode: ChargePlanMode::DryRun, ..ChargePlan::default() };
-            for InspectedCounter { limit_status, charge, ban_keys: flags, enforces_ban, .. } in chunk.iter() {
+            for InspectedCounter { limit_status, charge, ban_keys: flags, pass_key, enforces_ban, .. } in chunk.iter() {
                 let ban = flags.split_first().map(|(flag, legacy_keys)| ChargeBanLink {
                     ban_key_index: charge_plan.add_ban_with_legacy_keys(flag.clone(), legacy_keys.to_vec()),
                     durations: match &limit_status.limit.action {
@@ -59,7 +64,11 @@ impl Engine {
                         _ => None,
                     },
                 });
-                charge_plan.charges.push(Charge { ban, ..charge.clone() });
+                let captcha_pass = pass_key.clone().map(|key| ChargeCaptchaPassLink {
+                    pass_key_index: charge_plan.add_ban_or_pass_key(key),
+                    grant_for: None,
+                });
+                charge_plan.charges.push(Charge { ban, captcha_pass, ..charge.clone() });
             }
             let charge_plan = charge_plan.into();
             let readings = self.store.apply(&charge_plan, background_store_call_deadline()).await;
@@ -145,6 +154,7 @@ impl Engine {
             masked_key: charge.key.attribute_values().into(),
             ban_keys: ban_keys.collect(),
             charge: Charge { is_eviction_exempt: limit.budget.is_some(), ..charge },
+            pass_key: None,
             enforces_ban: false,
         }
     }

@@ -112,6 +112,8 @@ export interface Ban {
   /** This is null for a ban that never ends. */
   ends_in: number | null;
   needs_previous_secret: boolean;
+  /** The loaded policy no longer has the limit that set the ban. */
+  unused: boolean;
 }
 
 /** The body of `POST /v1/search`: what a person typed, or the `key` of a row. */
@@ -120,7 +122,9 @@ export type SearchRequest = { query: string } | { key: string };
 export interface SearchResult {
   /** Lists each way in which a domain could read the query. */
   clients: Client[];
-  /** Whatever refuses the client now comes first. Counters at zero are left out. */
+  /** Lists what running instances have refused these clients in the last five minutes. */
+  refusals: RefusedClient[];
+  /** Whatever refuses the client now comes first. */
   records: ClientRecord[];
   /** This is false if the search stopped at its limit of time or records. */
   complete: boolean;
@@ -133,10 +137,12 @@ export interface Client {
   attributes: Record<string, string> | null;
   /** This is true if any record was found under this reading. */
   has_records: boolean;
+  /** The client is on the policy's `allow` list. */
+  exempt: boolean;
 }
 
 export interface ClientRecord {
-  /** `POST /v1/lift` takes this id, and frees exactly this record. It is null for the policy's own `block`. */
+  /** `POST /v1/lift` takes this id, and frees exactly this record. It is null if there is nothing of the client's to free. */
   id: string | null;
   kind: BanKind | "counter";
   domain: string;
@@ -145,7 +151,11 @@ export interface ClientRecord {
   label: string;
   key: string;
   used: number | null;
+  /** For a limit with a `lease`, instances are known to hold this much beyond `used`. */
+  leased: number | null;
   capacity: number | null;
+  /** The counter has room again as soon as a request ends. */
+  in_flight: boolean;
   /** The ban ends, or a full counter has room again, or another counter is empty, in this time. Null means never. */
   ends_in: number | null;
   /** Says what the record does to the client's next request, such as `reject`, `ban`, `challenge` or `tag`. */

@@ -94,7 +94,8 @@ function filterAndSort(bans) {
  */
 function rowOf(ban, age) {
   const end = [figure(formatEnd(ban.ends_in, age)), ban.needs_previous_secret && element("small", {}, " under the old secret")];
-  const rule = [ruleName(ban), ban.kind === "block" && element("small", {}, " by an operator")];
+  const unused = ban.unused && element("div", { className: "hint" }, "Refuses nothing: the policy no longer has this ban");
+  const rule = [ruleName(ban), unused, ban.kind === "block" && element("small", {}, " by an operator")];
   return {
     id: ban.id,
     cells: [clientLabel(ban.label), word(KINDS[ban.kind].noun), rule, end, liftButton(ban, banList)],

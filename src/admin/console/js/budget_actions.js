@@ -26,12 +26,17 @@ export function ceilingButtons(budget, onChange) {
 
   const raise = () => {
     const amount = element("input", { name: "ceiling", required: true, inputMode: "decimal" });
+    const raiseTo = async () => {
+      const text = amount.value.trim();
+      if (Number(text) <= ceiling) throw new Error(`Give the whole new ceiling, which must be above ${formatNumber(ceiling)}.`);
+      return setCeiling(text);
+    };
     confirmAction({
       title: `Raise ${name}?`,
-      text: `The new ceiling holds ${reach}.`,
+      text: `The ceiling is ${formatNumber(ceiling)} now. The new one holds ${reach}.`,
       fields: { "New ceiling": amount },
       verb: "Raise",
-      action: () => setCeiling(amount.value.trim()),
+      action: raiseTo,
     });
   };
   const trip = () =>
@@ -48,9 +53,10 @@ export function ceilingButtons(budget, onChange) {
       verb: "Restore",
       action: () => setCeiling("policy"),
     });
+  // A button whose label is unchanged keeps its old action, so the labels have the numbers that the actions use.
   return [
-    button("Raise…", raise, name),
+    button("Raise…", raise, `${name} from ${ceiling}`),
     ceiling > 0 && button("Trip…", trip, name),
-    ceiling !== policy_ceiling && button("Restore…", restore, name),
+    ceiling !== policy_ceiling && button("Restore…", restore, `${name} to ${policy_ceiling}`),
   ];
 }

@@ -74,6 +74,6 @@ function spendersOf({ key, spenders, spenders_complete }) {
     .slice(0, MAX_SPENDERS)
     .map(({ label, spent }) => element("li", {}, clientLabel(label), " ", element("b", {}, figure(formatNumber(spent)))));
   const isSearching = Boolean(key) && !spenders_complete;
-  const remark = isSearching ? "Still searching the store" : !key && entries.length > 0 && "As running instances charged it, before refunds";
+  const remark = isSearching ? "Still searching the store" : !key && entries.length > 0 && "As running instances charged it, before refunds and resets";
   return [entries.length > 0 && element("ul", {}, ...entries), remark && element("small", {}, remark)];
 }

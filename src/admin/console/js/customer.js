@@ -4,7 +4,7 @@ import { SLOW_CALL_TIMEOUT_MS, callApi } from "./api.js";
 import { askToBlock } from "./block.js";
 import { button, element, find, onSubmit, setChildren } from "./dom.js";
 import { explainClient, hideExplanation } from "./explain.js";
-import { clientLabel, figure, formatDuration, formatEnd, formatNumber, formatRule, ruleName, word } from "./format.js";
+import { clientLabel, figure, formatAge, formatCount, formatDuration, formatEnd, formatNumber, formatRule, ruleName, word } from "./format.js";
 import { KINDS, liftButton } from "./lift.js";
 import { goToView } from "./navigation.js";
 import { showInPanel } from "./panel.js";
@@ -35,6 +35,7 @@ export function startCustomerSearch() {
   onSubmit(find("#search", HTMLFormElement), () => search({ query: queryInput.value }));
   showInPanel(section, result, (found, age) => {
     setChildren(find("#customer-verdict", HTMLElement), verdictOf(found, age));
+    setChildren(find("#customer-notes", HTMLElement), ...notesOn(found, age));
     recordTable.show(found.records.map((record) => recordRow(record, age)), "");
     const withRecords = found.clients.filter(({ has_records }) => has_records);
     readingTable.show((withRecords.length > 0 ? withRecords : found.clients).map(readingRow), "");
@@ -69,7 +70,7 @@ function search(newRequest) {
  * @param {SearchResult} found
  * @param {number} age
  */
-function verdictOf({ clients, records, complete }, age) {
+function verdictOf({ clients, refusals, records, complete }, age) {
   /** @type {(tone: string, text: string) => HTMLElement} */
   const verdict = (tone, text) => element("span", { className: tone }, text);
   const cutShort = "The search stopped at its limit, so there may be more. Add another value, as in login=bob ip=198.51.100.7.";
@@ -77,15 +78,39 @@ function verdictOf({ clients, records, complete }, age) {
   if (refusing.length > 0) {
     const [longest] = refusing.toSorted((one, other) => (other.ends_in ?? Infinity) - (one.ends_in ?? Infinity));
     const cause = longest.rule ? formatRule(longest) : `a block in ${longest.domain}`;
-    const length = longest.ends_in === null ? "with no end" : `for ${formatDuration(longest.ends_in - age)}`;
+    const wait = longest.ends_in === null ? "with no end" : `for ${formatDuration(longest.ends_in - age)}`;
+    const length = longest.in_flight ? "until a request in flight ends" : wait;
     const others = refusing.length > 1 ? `, and by ${formatNumber(refusing.length - 1)} more below` : "";
     const verb = longest.effect === "challenge" ? "Challenged" : "Refused";
     return verdict("bad", `${verb} by ${cause}, ${length}${others}.${complete ? "" : ` ${cutShort}`}`);
   }
   if (!complete) return verdict("caution", cutShort);
   if (clients.length === 0) return verdict("caution", "No attribute of the policy can have this value.");
+  if (refusals.length > 0) return verdict("caution", "This customer was refused lately, but nothing that is stored refuses them now.");
   if (records.length === 0) return verdict("", "Nothing is stored about this customer. Check the spelling, or search by address.");
   return verdict("good", "None of these refuses the customer now.");
+}
+
+/**
+ * @param {SearchResult} found
+ * @param {number} age
+ */
+function notesOn({ clients, refusals }, age) {
+  const exemptions = clients
+    .filter(({ exempt }) => exempt)
+    .map(({ domain }) => `On the “allow” list of ${domain}, so only budgets and blocks apply there.`);
+  const history = refusals.map((refusal) => {
+    const count = `${formatCount(refusal.last_5m, "time")} in five minutes`;
+    return `Refused by ${formatRule(refusal)} ${count}, last ${formatAge(refusal.age + age)}.`;
+  });
+  return [...exemptions, ...history].map((note) => element("li", {}, note));
+}
+
+/** @param {ClientRecord} record */
+function useOf({ used, leased, capacity }) {
+  if (used === null || capacity === null) return null;
+  const lease = leased ? `${formatNumber(leased)} more leased, not spent` : "This may include leased quota";
+  return [figure(`${formatNumber(used)} of ${formatNumber(capacity)}`), leased !== null && element("div", { className: "hint" }, lease)];
 }
 
 /**
@@ -93,17 +118,17 @@ function verdictOf({ clients, records, complete }, age) {
  * @param {number} age
  */
 function recordRow(record, age) {
-  const { id, kind, limit, label, used, capacity, effect, shared } = record;
+  const { id, kind, domain, rule, limit, label, effect, shared } = record;
   return {
-    id: id ?? `policy block in ${record.domain} on ${record.key}`,
+    id: id ?? JSON.stringify([domain, rule, limit]),
     cells: [
       word(KINDS[kind].noun),
       [ruleName(record), limit && element("div", { className: "hint" }, limit)],
-      [clientLabel(label), shared && element("div", { className: "hint" }, "Other clients share this")],
-      used !== null && capacity !== null && figure(`${formatNumber(used)} of ${formatNumber(capacity)}`),
+      [clientLabel(label), shared && label && element("div", { className: "hint" }, "Other clients share this")],
+      useOf(record),
       effect && figure(effect, HARMLESS_EFFECTS.includes(effect) ? "caution" : "bad"),
-      figure(formatEnd(record.ends_in, age)),
-      id === null ? element("small", {}, "Set in the policy") : liftButton({ ...record, id }, result),
+      record.in_flight ? "when a request ends" : figure(formatEnd(record.ends_in, age)),
+      id !== null ? liftButton({ ...record, id }, result) : kind === "block" && element("small", {}, "Set in the policy"),
     ],
   };
 }

@@ -77,7 +77,9 @@ function explain() {
 /** @param {Explanation} explained */
 function summaryOf({ decision, rule, message, retry_after, assumed, counts, tags }) {
   const isAllowed = decision === "allow";
-  const verb = isAllowed ? "Allowed" : decision === "challenge" ? "Challenged" : "Refused";
+  // With attributes left out, some rules were not tried.
+  const passed = assumed ? "No refusal was found" : "Allowed";
+  const verb = isAllowed ? passed : decision === "challenge" ? "Challenged" : "Refused";
   const headline = `${verb}${rule ? ` by ${rule}` : ""}${retry_after === null ? "" : `, for ${formatDuration(retry_after)}`}`;
   const tone = !isAllowed ? "bad" : assumed || counts !== "store" ? "caution" : "good";
   const local = "Redis is down, so this uses local counts. They are this instance's alone, and may lack bans and earlier use.";
@@ -135,5 +137,5 @@ function skippedRows({ rules }) {
   const skipped = rules.filter(({ applies, counters }) => !applies && counters.length === 0);
   const rows = skipped.slice(0, MAX_SKIPPED_RULES).map(({ name, reason }) => ({ id: name, cells: [word(name), reason] }));
   const more = skipped.length - rows.length;
-  return more ? [...rows, { id: "", cells: [`${formatNumber(more)} more`, "`tidegate explain` lists them all."] }] : rows;
+  return more ? [...rows, { id: "", cells: [`${formatNumber(more)} more`, "`tidegate explain --json` lists them all."] }] : rows;
 }

@@ -14,7 +14,7 @@ export const KINDS = {
   ban: { noun: "ban", verb: "Lift", done: "Lifted" },
   shadow: { noun: "shadow ban", verb: "Lift", done: "Lifted" },
   block: { noun: "block", verb: "Lift", done: "Lifted" },
-  lock: { noun: "code lock", verb: "Unlock", done: "Unlocked" },
+  lock: { noun: "code lock", verb: "Unlock", done: "Lifted" },
   counter: { noun: "counter", verb: "Clear", done: "Cleared" },
 };
 

@@ -1,30 +1,37 @@
-//! Finds the rules that an explained request misses only because the operator left attributes out, such as its path.
+//! Finds the rules that a client's requests may meet, when the operator has left attributes out, such as the path.
 
 use std::collections::BTreeSet;
 
 use tidegate_engine::{
-    engine::{Decision, KnownClient, ValueScope, Verdict},
+    engine::{KnownClient, ValueScope},
     policy::{Condition, EffectiveLimit, Limit, OtpConfig, Policy, Rule, RuleSelection},
     request::{AttributeId, AttributeSchema, RequestAttributes},
 };
 
-pub struct SkippedRule {
+/// Says whether the client's requests may have an attribute that the operator did not give.
+pub type LeftOutTest = fn(&AttributeSchema, &KnownClient, AttributeId) -> bool;
+
+#[derive(Clone)]
+pub struct CandidateRule {
     pub index: usize,
-    /// The rule would apply if the input had these attributes. The list is empty if the input has them all, but some
-    /// only as digests.
+    /// The rule would apply if the input had these attributes. One that it has only as a digest is not listed.
     pub missing: Vec<AttributeId>,
+    /// The rule applies to the input as it stands.
+    pub applies: bool,
     /// The client is on the policy's `allow` list, so only budgets apply.
     is_exempt: bool,
 }
 
-impl SkippedRule {
+impl CandidateRule {
+    /// Returns the rules in the policy's order.
     pub fn find_all(
-        decision: &Decision<'_>,
+        policy: &Policy,
         selection: &RuleSelection<'_, '_>,
         attributes: &RequestAttributes<'_>,
         client: &KnownClient,
+        may_be_left_out: LeftOutTest,
     ) -> Vec<Self> {
-        let (policy, &RuleSelection::Rules { exempt: is_exempt, .. }) = (decision.policy, selection) else {
+        let &RuleSelection::Rules { exempt: is_exempt, .. } = selection else {
             return Vec::new();
         };
         let is_left_out = |id| {
@@ -33,23 +40,25 @@ impl SkippedRule {
         };
         let replacing = policy.rules.iter().filter(|rule| !rule.replaced_rules.is_empty());
         let replaced = replacing.filter(|rule| rule.replaces_others(attributes)).flat_map(|rule| &rule.replaced_rules);
-        let decided = decision.limit_statuses.iter().map(|status| status.rule_index);
-        let settled: BTreeSet<_> = decided.chain(replaced.copied()).collect();
-        let unsettled = policy.rules.iter().enumerate().filter(|(index, rule)| {
-            !settled.contains(index)
+        let replaced: BTreeSet<_> = replaced.collect();
+        let enforced = policy.rules.iter().enumerate().filter(|(index, rule)| {
+            !replaced.contains(index)
                 && !rule.is_shadow_mode
                 && !rule.limits.is_empty()
                 && (!is_exempt || rule.has_budget())
         });
-        let skipped = unsettled.filter_map(|(index, rule)| {
-            // A rule that refuses a request for a missing key also keeps the other rules from being tried.
-            let mut missing = rule
-                .attributes_needed(attributes, is_left_out)
-                .filter(|needed| !needed.is_empty() || decision.verdict() == Verdict::Invalid)?;
+        let candidates = enforced.filter_map(|(index, rule)| {
+            let mut missing = rule.attributes_needed(attributes, is_left_out)?;
+            let applies = missing.is_empty();
             missing.retain(|&id| !client.has(id));
-            Some(Self { index, missing, is_exempt })
+            Some(Self { index, missing, applies, is_exempt })
         });
-        skipped.collect()
+        candidates.collect()
+    }
+
+    /// Finds a rule by its index in a list that is in the policy's order.
+    pub fn find_in(candidates: &[Self], index: usize) -> Option<&Self> {
+        candidates.get(candidates.binary_search_by_key(&index, |candidate| candidate.index).ok()?)
     }
 
     /// Returns whether a refusal by this limit would say anything about the client. A limit of zero closes a path to
