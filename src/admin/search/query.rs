@@ -14,7 +14,7 @@ const MAX_QUERY_BYTES: usize = 16_384;
 const MAX_PAIRS: usize = 16;
 
 /// People copy a value together with these.
-const QUOTES: [char; 9] = ['"', '\'', '`', '<', '>', '“', '”', '‘', '’'];
+const QUOTES: [char; 7] = ['"', '\'', '`', '“', '”', '‘', '’'];
 const LINK_SCHEMES: [&str; 2] = ["tel:", "mailto:"];
 
 /// Maps each name that a person may type to the attribute that it stands for.
@@ -81,10 +81,12 @@ fn checked(text: &str) -> Result<&str, AdminError> {
     }
 }
 
-/// Removes the quotes around a value, and the scheme of a link to a number or a mailbox.
+/// Removes one pair of quotes around a value, the brackets around a mailbox, and the scheme of a link.
 fn unwrap_value(text: &str) -> &str {
     let text = text.trim();
     let text = text.strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES)).unwrap_or(text);
+    let mailbox = text.strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).filter(|inner| inner.contains('@'));
+    let text = mailbox.unwrap_or(text);
     LINK_SCHEMES.iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(text)
 }
 
@@ -119,7 +121,7 @@ mod tests {
             let pairs = pairs.iter().map(|&(name, value)| (name.into(), value.into()));
             assert_eq!(parse(text), SearchQuery::Pairs(pairs.collect()), "{text}");
         }
-        for text in ["c2VjcmV0MQ==", "key=", "ip==", "Bearer key=", "a=b ip=::1", "１３８ ００１３"] {
+        for text in ["c2VjcmV0MQ==", "key=", "ip==", "Bearer key=", "a=b ip=::1", "<b>", "１３８ ００１３"] {
             assert_eq!(parse(text), SearchQuery::Bare(text.into()));
         }
         for text in ["\"a@b.c\"", "<a@b.c>", "“a@b.c”", "<mailto:a@b.c>"] {
