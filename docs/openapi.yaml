@@ -730,6 +730,7 @@ components:
         in_flight: { type: boolean, description: True if the counter has room again as soon as a request ends }
         ends_in: { type: [integer, "null"], description: "The seconds until a ban ends, a full counter has room, or another counter is empty. Null means never" }
         effect: { enum: [block, ban, reject, challenge, tag, null], description: What the record does to the client's next request }
+        depends_on: { type: array, items: { type: string }, description: "The effect holds only for some values of these attributes, which the search did not have" }
         shared: { type: boolean, description: "True if other clients share the record, as they share a number's prefix" }
     Ban:
       type: object

@@ -112,6 +112,7 @@ impl AdminService {
             counts_requests_in_flight: false,
             ends_in,
             effect: Some(RecordEffect::Block),
+            depends_on: Vec::new(),
             is_shared,
         };
         let overrides = self.override_sync.active_overrides().await.into_iter();

@@ -235,6 +235,7 @@ fn guesses_record(row: BanRow, count: u64, max_wrong_guesses: u64) -> ClientReco
         capacity: Some(max_wrong_guesses.into()),
         ends_in,
         effect: is_locked.then_some(RecordEffect::Ban),
+        depends_on: Vec::new(),
         is_shared: false,
     }
 }

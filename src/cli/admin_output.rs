@@ -1,5 +1,7 @@
 //! Turns the admin API's responses into the text that the commands print without `--json`.
 
+use std::collections::BTreeSet;
+
 use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::Number;
@@ -60,8 +62,12 @@ pub fn format_records(ClientRecords { records, is_complete }: &ClientRecords) ->
         ]
     });
     let table = format_table(["DOMAIN", "KIND", "RULE", "LIMIT", "CLIENT", "USED", "EFFECT", "FOR", "ID"], rows);
+    let with_effect = records.iter().filter(|record| record.effect.is_some());
+    let deciding: BTreeSet<_> = with_effect.flat_map(|record| &record.depends_on).map(String::as_str).collect();
+    let caveat = format!("The effect depends on the request's {}.", Vec::from_iter(deciding.clone()).join(", "));
     let lines = [
         Some(if records.is_empty() { "Found no counter, ban, block or code lock." } else { &table }),
+        (!deciding.is_empty()).then_some(&*caveat),
         records.iter().any(|record| record.id.is_some()).then_some("To free one of these, run: tidegate lift ID"),
         (!is_complete).then_some("The search stopped at its limit, so there may be more. Give more attributes."),
     ];

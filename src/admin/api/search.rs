@@ -67,6 +67,8 @@ pub struct ClientRecord {
     /// The ban ends, or a full counter has room again, or another counter is empty, in this time. `None` means never.
     pub ends_in: Option<u64>,
     pub effect: Option<RecordEffect>,
+    /// The effect holds only for some values of these attributes, which the search did not have.
+    pub depends_on: Vec<String>,
     /// Other clients share this record, as they share a number's prefix or a blocked network.
     #[serde(rename = "shared")]
     pub is_shared: bool,

@@ -74,6 +74,20 @@ impl ClientReading {
         !limit.is_shadow_mode && rule.is_some_and(|rule| rule.can_refuse_client(self.policy(), limit, &self.client))
     }
 
+    /// Names the attributes that the operator did not give, and that decide whether the rule applies to the client. A
+    /// path or method is named only if it decides between the rule and one that replaces it.
+    pub fn deciding_attributes(&self, rule_index: usize) -> Vec<String> {
+        let (schema, rules) = (&self.policy().schema, &self.policy().rules);
+        let Some(rule) = CandidateRule::find_in(&self.candidate_rules, rule_index) else { return Vec::new() };
+        let own = rule.missing.iter().filter(|&&id| ValueScope::of(schema, id) != ValueScope::Request);
+        let replacing = self.candidate_rules.iter().filter(|other| {
+            rules[other.index].replaced_rules.contains(&rule_index)
+                && other.missing.iter().all(|id| rule.missing.contains(id))
+        });
+        let ids: BTreeSet<_> = own.chain(replacing.flat_map(|other| &other.missing)).collect();
+        ids.into_iter().map(|&id| schema[id].name.clone()).collect()
+    }
+
     /// Returns the kind and the form of each value that the operator gave.
     pub fn given_forms(&self) -> impl Iterator<Item = (AttributeKind, GivenValue<'_>)> {
         let schema = &self.policy().schema;

@@ -71,11 +71,14 @@ impl AdminService {
                 counts_requests_in_flight: false,
                 ends_in: None,
                 effect: None,
+                depends_on: reading.deciding_attributes(counter.limit_status.rule_index),
                 is_shared: reading.client.shares_key(values),
             }
         };
         let is_enforced = |counter: &InspectedCounter<'_>| {
-            reading.is_subject_to(counter.limit_status.rule_index, counter.limit_status.limit)
+            let status = &counter.limit_status;
+            reading.is_subject_to(status.rule_index, status.limit)
+                && reading.client.is_counted_under(status.rule, counter.key().attribute_values())
         };
         let mut records = self.block_records(reading).await;
         for counter in &counters {

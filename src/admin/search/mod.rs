@@ -44,7 +44,10 @@ impl AdminService {
 
         let is_about_client = |row: &RefusedClientRow| {
             let mut readings = findings.iter().map(|finding| &finding.reading);
-            readings.any(|reading| reading.policy().domain == row.domain && reading.client.is_in_key(&row.key))
+            readings.any(|ClientReading { domain, client, .. }| {
+                let is_others = client.is_individual() && client.shares_key(&row.key);
+                domain.policy.domain == row.domain && client.is_in_key(&row.key) && !is_others
+            })
         };
         let fleet = self.fleet.complete_view().await;
         let refusals = fleet.refusals().filter(is_about_client).take(MAX_LISTED_REFUSALS).collect();

@@ -3,7 +3,7 @@
 //! A value may hold spaces, commas and `=`. So a pair starts only at a name that some policy declares. The text may be
 //! an API key, so no error repeats it.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use percent_encoding::percent_decode_str;
 
@@ -29,7 +29,8 @@ pub enum SearchQuery {
 impl SearchQuery {
     /// Parses what a person typed.
     pub fn from_typed(text: &str, names: &AttributeNames<'_>) -> Result<Self, AdminError> {
-        let text = checked(unwrap_value(text))?;
+        let text = decode_url_escapes(checked(text)?);
+        let text = checked(unwrap_value(&text))?;
         if text.contains("***") && !text.contains('#') {
             let message =
                 "a masked value fits many clients; give the value, or the whole label with its `#` and digits";
@@ -81,12 +82,19 @@ fn checked(text: &str) -> Result<&str, AdminError> {
     }
 }
 
-/// Removes one pair of quotes around a value, the brackets around a mailbox, and the scheme of a link.
+/// Decodes a mailbox or a number that was copied from a URL or a form. Any other `%` may belong to the value.
+fn decode_url_escapes(text: &str) -> Cow<'_, str> {
+    let is_escaped = text.contains("%40") || text.starts_with("%2B") || text.contains("=%2B");
+    if is_escaped { percent_decode_str(text).decode_utf8_lossy() } else { text.into() }
+}
+
+/// Removes one pair of quotes around a value, the name and brackets around a mailbox, and the scheme of a link.
 fn unwrap_value(text: &str) -> &str {
     let text = text.trim();
     let text = text.strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES)).unwrap_or(text);
-    let mailbox = text.strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).filter(|inner| inner.contains('@'));
-    let text = mailbox.unwrap_or(text);
+    let name_and_mailbox = text.strip_suffix('>').and_then(|rest| rest.split_once('<'));
+    let mailbox = name_and_mailbox.filter(|(name, mailbox)| !name.contains('=') && mailbox.contains('@'));
+    let text = mailbox.map_or(text, |(_, mailbox)| mailbox);
     LINK_SCHEMES.iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(text)
 }
 
@@ -116,6 +124,8 @@ mod tests {
             ("key=Bearer a,b=c== phone.prefix=+86", &[("key", "Bearer a,b=c=="), ("phone.prefix", "+86")]),
             ("Phone: tel:+86139", &[("phone", "+86139")]),
             ("username=\"bob\" Authorization: Bearer k", &[("login", "bob"), ("key", "Bearer k")]),
+            ("phone=%2B86139", &[("phone", "+86139")]),
+            ("ip=::1 login=<a@b.c>", &[("ip", "::1"), ("login", "a@b.c")]),
             ("login= ip=::1", &[("login", ""), ("ip", "::1")]),
         ] {
             let pairs = pairs.iter().map(|&(name, value)| (name.into(), value.into()));
@@ -124,7 +134,7 @@ mod tests {
         for text in ["c2VjcmV0MQ==", "key=", "ip==", "Bearer key=", "a=b ip=::1", "<b>", "１３８ ００１３"] {
             assert_eq!(parse(text), SearchQuery::Bare(text.into()));
         }
-        for text in ["\"a@b.c\"", "<a@b.c>", "“a@b.c”", "<mailto:a@b.c>"] {
+        for text in ["\"a@b.c\"", "<a@b.c>", "“a@b.c”", "<mailto:a@b.c>", "Ada <a@b.c>", "a%40b.c"] {
             assert_eq!(parse(text), SearchQuery::Bare("a@b.c".into()));
         }
         assert!(SearchQuery::from_typed("login=b***@example.com", &names).is_err());

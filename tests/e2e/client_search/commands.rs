@@ -21,14 +21,15 @@ fn inspect_finds_a_logins_bans_at_every_address_with_or_without_a_domain() {
         await_labels(instance, 2);
         for client in ["login=bob", "Bob", "quickstart login=bob", "quickstart bob"] {
             let lines = lines(instance, &format!("inspect {client}"));
-            assert_eq!(lines.len(), 5, "{lines:?}");
+            assert_eq!(lines.len(), 6, "{lines:?}");
             for (line, ip) in lines[1..].iter().zip([OFFICE, "203.0.113.9"]) {
                 assert!(
                     line.starts_with(&format!("quickstart ban pair sliding 1/hour, ban ip={ip},login=b***#")),
                     "{line}"
                 );
             }
-            assert!(lines[3].contains(" 1 of 1 tag ") && lines[4].ends_with("tidegate lift ID"), "{lines:?}");
+            assert!(lines[3].contains(" 1 of 1 tag ") && lines[5].ends_with("tidegate lift ID"), "{lines:?}");
+            assert_eq!(lines[4], "The effect depends on the request's ip.");
         }
         let json = instance.run_admin_as_json("inspect quickstart login=bob");
         assert_eq!([&json["counters"][0]["rule"], &json["incomplete"][0]["rule"]], ["account", "pair"]);

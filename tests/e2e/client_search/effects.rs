@@ -91,3 +91,28 @@ rules: [{ name: spend, key: [user], limits: [{ budget: 1000/10y, lease: 50 }] }]
         assert_eq!(effects(instance, "user=ada"), json!([["spend", 24, null]]));
     }
 }
+
+#[test]
+fn other_clients_records_are_not_taken_for_the_clients_own() {
+    let policy = "
+domain: quickstart
+attributes: { api_key: { type: secret }, user: {}, plan: {}, phone: { type: phone, region: CN } }
+rules:
+  - { name: api, when: { path: /api }, key: [api_key|ip], limits: [{ fixed: 1/10y }] }
+  - { name: free, when: { path: /plan }, key: [user], limits: [{ fixed: 1/10y }] }
+  - { name: gold, when: { path: /plan, plan: gold }, key: [user], replaces: [free], limits: [{ fixed: 9/10y }] }
+  - { name: prefix, when: { path: /send }, key: [phone.prefix], limits: [{ fixed: 1/10y }] }
+";
+    let instance = TidegateProcess::on_memory(policy);
+    for path in ["/api", "/plan", "/send"] {
+        let request = json!({ "path": path, "ip": OFFICE, "user": "ada", "phone": "13800138000" });
+        assert_eq!([(); 2].map(|()| instance.verdict(&request)), ["allow", "reject"]);
+    }
+    assert_eq!(effects(&instance, OFFICE), json!([["api", 1, "reject"]]));
+    assert_eq!(effects(&instance, &format!("api_key=good ip={OFFICE}")), json!([["api", 1, null]]));
+
+    let deciding = |query| columns(&search(&instance, query)["records"], &["depends_on"]);
+    assert_eq!([deciding("user=ada"), deciding("user=ada plan=gold")], [json!([[[]]]), json!([[["path"]]])]);
+    assert_eq!(search(&instance, "13800138001")["refusals"], json!([]));
+    assert_eq!(search(&instance, "phone.prefix=+861380013")["refusals"][0]["last_5m"], 1);
+}

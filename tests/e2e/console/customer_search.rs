@@ -83,6 +83,7 @@ fn one_of_three_accounts_that_are_banned_at_one_address_is_freed() {
     search(&page, "198.51.100.7");
     page.await_text("#record-table", "a***@example.com");
     eventually("each ban has a name", || page.text("#record-table").matches("b***@example.com").count() >= 2);
+    page.await_text("#customer-verdict", "That depends on the request's login");
     page.assert_readable("customer-address");
 
     search(&page, "BOB@example.com");
@@ -173,6 +174,7 @@ fn a_refusal_with_no_record_of_the_customers_own_is_still_named() {
     let page = open_console(&instance, "now");
     page.click_button("sms-country", "Look up");
     page.await_text("#customer-notes", "Refused by sms / sms-country 1 time");
+    page.await_text("#customer-verdict", "Search by the value itself.");
     search(&page, "tel:+33612345678");
     page.await_text("#customer-verdict", "Refused by sms / sms-country, with no end.");
 

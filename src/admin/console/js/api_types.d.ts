@@ -160,6 +160,8 @@ export interface ClientRecord {
   ends_in: number | null;
   /** Says what the record does to the client's next request, such as `reject`, `ban`, `challenge` or `tag`. */
   effect: string | null;
+  /** The effect holds only for some values of these attributes, which the search did not have. */
+  depends_on: string[];
   /** Other clients share this record, as they share a number's prefix or a blocked network. */
   shared: boolean;
 }

@@ -82,10 +82,15 @@ function verdictOf({ clients, refusals, records, complete }, age) {
     const length = longest.in_flight ? "until a request in flight ends" : wait;
     const others = refusing.length > 1 ? `, and by ${formatNumber(refusing.length - 1)} more below` : "";
     const verb = longest.effect === "challenge" ? "Challenged" : "Refused";
-    return verdict("bad", `${verb} by ${cause}, ${length}${others}.${complete ? "" : ` ${cutShort}`}`);
+    const names = longest.depends_on.join(" and ");
+    const caveat = names && ` That depends on the request's ${names}, so it may not be this customer.`;
+    return verdict("bad", `${verb} by ${cause}, ${length}${others}.${caveat}${complete ? "" : ` ${cutShort}`}`);
   }
   if (!complete) return verdict("caution", cutShort);
   if (clients.length === 0) return verdict("caution", "No attribute of the policy can have this value.");
+  if (clients.some(({ label }) => label.includes("=#"))) {
+    return verdict("caution", "A digest cannot be tried against rules on a country, a line type or a list. Search by the value itself.");
+  }
   if (refusals.length > 0) return verdict("caution", "This customer was refused lately, but nothing that is stored refuses them now.");
   if (records.length === 0) return verdict("", "Nothing is stored about this customer. Check the spelling, or search by address.");
   return verdict("good", "None of these refuses the customer now.");
