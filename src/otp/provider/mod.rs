@@ -15,6 +15,7 @@ mod log_only_sender;
 mod tencent;
 mod twilio;
 mod webhook;
+mod yunpian;
 
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ pub use self::{
 
 /// A policy may name these types of provider. Error messages list the types in this order.
 pub const PROVIDER_TYPES: &[SmsProviderType] =
-    &[webhook::TYPE, twilio::TYPE, aliyun::TYPE, tencent::TYPE, log_only_sender::TYPE];
+    &[webhook::TYPE, twilio::TYPE, aliyun::TYPE, tencent::TYPE, yunpian::TYPE, log_only_sender::TYPE];
 
 /// A provider that has its secrets and is ready to send.
 trait SmsSender: Send + Sync {

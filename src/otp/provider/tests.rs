@@ -7,7 +7,7 @@ use tidegate_engine::policy::{self, OnDuplicateKey};
 
 use super::{
     aliyun::AliyunApi, config::ProviderConfig, http::HttpApi, signing::AccessKey, tencent::TencentApi,
-    twilio::TwilioApi, *,
+    twilio::TwilioApi, yunpian::YunpianApi, *,
 };
 
 fn parse_config<C: ProviderConfig>(provider_type: &SmsProviderType, yaml: &str) -> C {
@@ -117,6 +117,43 @@ fn tencent_signature_matches_the_official_sdk() {
         "{}",
         body_text(&request)
     );
+}
+
+fn sample_yunpian_api() -> YunpianApi {
+    let config = parse_config(&yunpian::TYPE, "{ token_env: T, sign_name: 【潮门 Shop】 }");
+    YunpianApi { config, api_key: "test-secret".into() }
+}
+
+#[test]
+fn yunpian_request_matches_the_official_sdk_and_has_one_signature() {
+    let request = |sms: Sms<'_>| build_at_fixed_time(|client, _| sample_yunpian_api().build_request(client, &sms));
+    for text in ["{code}", "【潮门 Shop】{code}"] {
+        let request = request(sample_sms(text));
+        assert_eq!(request.url().as_str(), "https://sms.yunpian.com/v2/sms/single_send.json");
+        assert_eq!(request.headers()["content-type"], "application/x-www-form-urlencoded;charset=utf-8");
+        assert_eq!(
+            body_text(&request),
+            "apikey=test-secret&mobile=13800138000&text=%E3%80%90%E6%BD%AE%E9%97%A8+Shop%E3%80%91123456&uid=id-1"
+        );
+    }
+    assert!(body_text(&request(Sms { to: "+13055550123", ..sample_sms("") })).contains("&mobile=%2B13055550123&"));
+}
+
+#[test]
+fn yunpian_responses_are_classified_by_their_codes() {
+    use SmsSendError::{BadNumber, Declined, PossiblySent, Unavailable};
+    for (status, response, expected) in [
+        (200, json!({ "code": 0, "sid": 1 }), Ok(())),
+        (400, json!({ "code": 56, "detail": "13800138000" }), Err(BadNumber("56".into()))),
+        (400, json!({ "code": 22 }), Err(Declined("22".into()))),
+        (400, json!({ "code": 3 }), Err(Unavailable("error 3".into()))),
+        (400, json!({ "code": -5 }), Err(Unavailable("error -5".into()))),
+        (400, json!({ "code": -53 }), Err(PossiblySent("error -53".into()))),
+        (200, Value::Null, Err(PossiblySent("it answered 200 OK".into()))),
+    ] {
+        let status = StatusCode::from_u16(status).unwrap();
+        assert_eq!(sample_yunpian_api().interpret_response(&sample_sms(""), status, &response), expected);
+    }
 }
 
 #[test]

@@ -60,6 +60,24 @@ codes:
 }
 
 #[test]
+fn yunpian_delivers_a_signed_text_whose_code_works() {
+    let yunpian = MockServer::with_handler(|_| (200, json!({ "code": 0, "sid": 1 }).to_string()));
+    let policy = format!(
+        "
+domain: shop
+attributes: {{ phone: {{ type: phone }} }}
+providers: {{ yunpian: {{ type: yunpian, url: 'http://127.0.0.1:{}', token_env: KEY, sign_name: Shop }} }}
+codes: {{ login: {{ to: phone, text: '{{code}}', providers: yunpian }} }}",
+        yunpian.port
+    );
+    let tidegate = TidegateProcess::start(&policy, |command| command.env("KEY", "hunter2"));
+    assert_eq!(tidegate.await_final_delivery_state(&tidegate.send_code("+8613800138000"))["provider"], "yunpian");
+    let request = &yunpian.received()[0];
+    let rest = request.body_text().strip_prefix("apikey=hunter2&mobile=13800138000&text=%E3%80%90Shop%E3%80%91");
+    assert_eq!(tidegate.verify_code("+8613800138000", &rest.unwrap()[..6]).status(), 200);
+}
+
+#[test]
 fn the_example_prints_its_code_with_a_warning() {
     let policy = std::fs::read_to_string(repository_root().join("examples/codes.yaml")).unwrap();
     let tidegate = TidegateProcess::on_memory(&policy.replace("domain: codes", "domain: shop"));
