@@ -7,7 +7,7 @@ use tidegate_engine::{
     engine::{NewRecordLabel, ReportedUsage},
     limit::WaitTime,
     policy::{OtpConfig, Outcome},
-    request::{Request, RequestAttributes, RequestField, extract_plus_and_digits},
+    request::{Request, RequestAttributes, RequestField, extract_plus_and_digits, mask_phone},
     store::CounterPlacement,
 };
 
@@ -51,13 +51,16 @@ impl OtpService {
             self.store.verify(recipient.store_ids.under_current_secret, code_digest, decided.purpose, deadline)
         };
         let store_result = self.with_migrated_records(recipient.store_ids, decided.deadline, verify).await;
+        let (domain, purpose) = (decided.otp_domain.name(), decided.purpose.name.as_str());
         if let Ok(Err(OtpRejection::LastWrongCode)) = store_result {
+            tracing::warn!(domain, purpose, to = mask_phone(&recipient.number), "number locked by wrong codes");
             self.label_new_lock(decided, recipient);
         }
         let tickets = store_result.map_err(|error| OtpRejection::log_and_return_unavailable(&error))??;
 
-        let (domain, purpose) = (decided.otp_domain.name().to_owned(), decided.purpose.name.clone());
-        let labels = [("domain", domain), ("purpose", purpose), ("country", recipient.country.to_owned())];
+        tracing::info!(domain, purpose, to = mask_phone(&recipient.number), "code verified");
+        let labels = [("domain", domain), ("purpose", purpose), ("country", recipient.country)];
+        let labels = labels.map(|(name, value)| (name, value.to_owned()));
         metrics::counter!("tidegate_codes_verified_total", &labels).increment(1);
         Ok(tickets)
     }

@@ -126,3 +126,19 @@ fn neither_redis_nor_the_log_shows_a_code_or_a_number() {
     }
     assert!(!stored.contains("13800138000") && !stored.contains(&codes_sent_to(&provider, "+8613800138000")[0]));
 }
+
+#[test]
+fn a_verification_and_a_lock_each_log_one_masked_line() {
+    let provider = MockServer::with_handler(|_| (200, String::new()));
+    let tidegate = TidegateProcess::on_memory(&otp_policy(&[&provider], ["", "attempts: 2"], ""));
+    let code = tidegate.deliver_code("+8613800138000", &provider);
+    assert_eq!(tidegate.verify_code("+8613800138000", &code).status(), 200);
+    tidegate.deliver_code("+8613900139000", &provider);
+    assert_eq!([(); 4].map(|()| tidegate.verify_code("+8613900139000", "wrong").status()), [400, 400, 429, 429]);
+
+    for (event, number) in [("code verified", "+86138****8000"), ("number locked", "+86139****9000")] {
+        eventually("the line is logged", || !tidegate.log_lines_containing(event).is_empty());
+        let lines = tidegate.log_lines_containing(event);
+        assert!(lines.len() == 1 && lines[0].ends_with(&format!("purpose=\"login\" to=\"{number}\"")), "{lines:?}");
+    }
+}
