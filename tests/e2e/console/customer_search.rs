@@ -89,8 +89,13 @@ fn one_of_three_accounts_that_are_banned_at_one_address_is_freed() {
     search(&page, "BOB@example.com");
     page.await_text("#record-table", "203.0.113.9");
     assert!(!page.text("#record-table").contains("a***"));
-    page.click_button("198.51.100.7", "Lift");
+    page.point_at_button("198.51.100.7", "Lift");
+    let position = || page.evaluate("document.querySelector('#record-table tbody').getBoundingClientRect().top");
+    let position_before = position();
+    page.click_mouse(1);
     page.await_text("#notice", "Lifted the ban");
+    page.await_text("#record-table tr.gone", "198.51.100.7");
+    assert_eq!(position(), position_before, "the shorter headline has not moved the rows");
     eventually("Bob is free", || try_login(&second, "bob@example.com", "198.51.100.7") == "allow");
     assert_eq!([logins[0], logins[2]].map(|login| try_login(&second, login, "198.51.100.7")), ["ban", "ban"]);
     assert_eq!(try_login(&second, "bob@example.com", "203.0.113.9"), "ban");

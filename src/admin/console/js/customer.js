@@ -34,7 +34,9 @@ const result = new Poller({
 export function startCustomerSearch() {
   onSubmit(find("#search", HTMLFormElement), () => search({ query: queryInput.value }));
   showInPanel(section, result, (found, age) => {
-    setChildren(find("#customer-verdict", HTMLElement), verdictOf(found, age));
+    const verdict = find("#customer-verdict", HTMLElement);
+    verdict.style.height = recordTable.isInUse ? `${verdict.getBoundingClientRect().height}px` : "";
+    setChildren(verdict, verdictOf(found, age));
     setChildren(find("#customer-notes", HTMLElement), ...notesOn(found, age));
     recordTable.show(found.records.map((record) => recordRow(record, age)), "");
     const withRecords = found.clients.filter(({ has_records }) => has_records);
@@ -106,9 +108,10 @@ function notesOn({ clients, refusals }, age) {
     .map(({ domain }) => `On the “allow” list of ${domain}, so only budgets and blocks apply there.`);
   const history = refusals.map((refusal) => {
     const count = `${formatCount(refusal.last_5m, "time")} in five minutes`;
-    return `Refused by ${formatRule(refusal)} ${count}, last ${formatAge(refusal.age + age)}.`;
+    const text = `Refused by ${formatRule(refusal)} ${count}, last ${formatAge(refusal.age + age)}, as `;
+    return element("li", {}, text, clientLabel(refusal.label));
   });
-  return [...exemptions, ...history].map((note) => element("li", {}, note));
+  return [...exemptions.map((text) => element("li", {}, text)), ...history];
 }
 
 /** @param {ClientRecord} record */

@@ -39,7 +39,8 @@ export class Pager {
   show(total) {
     this.offset = Math.min(this.offset, Math.floor(Math.max(0, total - 1) / PAGE_SIZE) * PAGE_SIZE);
     const end = Math.min(total, this.offset + PAGE_SIZE);
-    this.#bar.hidden = total <= PAGE_SIZE;
+    // The bar keeps its space, so that the rows below do not move when a list shrinks to one page.
+    this.#bar.style.visibility = total <= PAGE_SIZE ? "hidden" : "";
     this.#previous.ariaDisabled = String(this.offset === 0);
     this.#next.ariaDisabled = String(end === total);
     setChildren(this.#position, `${formatNumber(this.offset + 1)}–${formatNumber(end)} of ${formatNumber(total)}`);

@@ -29,12 +29,17 @@ export class Table {
     parent.append(this.#table, this.#emptyNote);
   }
 
+  /** While this is true, nothing above the table may change its height either. */
+  get isInUse() {
+    return this.#body.matches(":hover, :has(:focus-visible)");
+  }
+
   /**
    * @param {Row[]} rows
    * @param {string} emptyText This is shown if there are no rows.
    */
   show(rows, emptyText) {
-    const [isInUse, ids] = [this.#body.matches(":hover, :has(:focus-visible)"), new Set(rows.map(({ id }) => id))];
+    const [isInUse, ids] = [this.isInUse, new Set(rows.map(({ id }) => id))];
     for (const [id, node] of this.#rows) {
       node.classList.toggle("gone", !ids.has(id));
       if (ids.has(id)) continue;
