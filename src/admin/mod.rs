@@ -88,6 +88,14 @@ impl AdminService {
         })
     }
 
+    /// A lookup that needs no read must still fail in an outage, or "nothing found" would look like the store's answer.
+    async fn require_stores_up(&self) -> Result<(), StoreError> {
+        for store in &self.stores {
+            store.current_time().await?;
+        }
+        Ok(())
+    }
+
     fn sorted_domains(&self) -> Vec<Arc<Domain>> {
         let mut all = self.engine.domains.all();
         all.sort_by(|one, other| one.policy.domain.cmp(&other.policy.domain));

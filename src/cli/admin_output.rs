@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Number;
 
 use super::table::{
-    format_counters, format_explained_counters, format_or_dash, format_seconds, format_table,
+    format_counters, format_explained_counters, format_or_dash, format_seconds, format_spend, format_table,
     replace_control_characters,
 };
 use crate::admin::api::{
@@ -46,8 +46,7 @@ pub fn format_search(SearchResult { clients, refusals, found }: &SearchResult) -
 
 pub fn format_records(ClientRecords { records, is_complete }: &ClientRecords) -> String {
     let rows = records.iter().map(|record| {
-        let used = record.used.as_ref().zip(record.capacity.as_ref());
-        let leased = record.leased.as_ref().map(|leased| format!(" (+{leased} leased)")).unwrap_or_default();
+        let used = format_spend(record.used.as_ref(), record.leased.as_ref());
         let no_id = if record.kind == RecordKind::Block { "(the policy's `block`)" } else { "-" };
         [
             record.domain.clone(),
@@ -55,7 +54,7 @@ pub fn format_records(ClientRecords { records, is_complete }: &ClientRecords) ->
             format_or_dash(record.rule.as_ref()),
             format_or_dash(record.limit.as_ref()),
             record.label.clone() + if record.is_shared { " (shared)" } else { "" },
-            format_or_dash(used.map(|(used, capacity)| format!("{used}{leased} of {capacity}"))),
+            format_or_dash(record.capacity.as_ref().map(|capacity| format!("{used} of {capacity}"))),
             format_or_dash(record.effect.map(json_name)),
             if record.counts_requests_in_flight { "in flight".into() } else { format_seconds(record.ends_in) },
             record.id.clone().unwrap_or_else(|| no_id.into()),

@@ -2,12 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::Number;
-
 use super::{
     CliError,
     admin_client::{AdminClient, parse_response},
-    table::{format_or_dash, format_seconds, format_table},
+    table::{format_or_dash, format_seconds, format_spend, format_table},
 };
 use crate::admin::api::{BudgetsResponse, SpendBudgetRow};
 
@@ -52,10 +50,6 @@ fn format_spenders(response: &BudgetsResponse) -> String {
         text += "\nSome spenders may be missing, because the search for them has not ended. Ask again shortly.";
     }
     text
-}
-
-fn format_spend(spent: Option<&Number>, leased: Option<&Number>) -> String {
-    format_or_dash(spent) + &leased.map(|leased| format!(" (+{leased} leased)")).unwrap_or_default()
 }
 
 fn lacks_spenders(response: &BudgetsResponse) -> bool {

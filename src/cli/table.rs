@@ -59,3 +59,7 @@ fn counter_cells(counter: &LimitCounterRow, fits: bool) -> [String; 6] {
     let (used, remaining) = (format_or_dash(counter.used.as_ref()), format_or_dash(counter.remaining.as_ref()));
     [counter.rule.clone(), counter.limit.clone(), counter.key.clone(), used, remaining, state]
 }
+
+pub fn format_spend(spent: Option<&serde_json::Number>, leased: Option<&serde_json::Number>) -> String {
+    format_or_dash(spent) + &leased.map(|leased| format!(" (+{leased} leased)")).unwrap_or_default()
+}

@@ -32,9 +32,7 @@ impl AdminService {
         reading: &ClientReading,
         skipped: &[CandidateRule],
     ) -> Result<StoredFindings, StoreError> {
-        for store in &self.stores {
-            store.current_time().await?;
-        }
+        self.require_stores_up().await?;
         if !reading.client.is_individual() {
             return Ok(StoredFindings::default());
         }

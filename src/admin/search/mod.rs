@@ -27,13 +27,14 @@ const MAX_LISTED_REFUSALS: usize = 10;
 impl AdminService {
     pub async fn search(&self, request: &SearchRequest) -> Result<SearchResult, AdminError> {
         let query = self.parse_query(request)?;
-        // A search that needs no read must still fail, or else "nothing found" would look like the store's answer.
-        for store in &self.stores {
-            store.current_time().await?;
-        }
+        self.require_stores_up().await?;
         let mut found = ClientRecords::from_unsorted(Vec::new(), true);
         let mut findings = match query {
-            SearchQuery::Bare(text) => self.search_bare_value(&text).await?,
+            SearchQuery::Bare(text) => {
+                let findings;
+                (findings, found.is_complete) = self.search_bare_value(&text).await?;
+                findings
+            }
             SearchQuery::Pairs(values) => {
                 found.extend(self.find_unlabelled_lock(&values).await?, true);
                 let read = |domain| ClientReading::from_values(&self.engine, domain, values.clone());
@@ -78,8 +79,9 @@ impl AdminService {
     }
 
     /// A bare value may be private, and a reading of it as plain text would send it to the store in a key's name. So
-    /// such a reading is looked up only if the store has the text already, and is otherwise masked.
-    async fn search_bare_value(&self, text: &str) -> Result<Vec<Finding>, AdminError> {
+    /// such a reading is looked up only if the store has the text already, and is otherwise masked. Also returns
+    /// whether every scan ended.
+    async fn search_bare_value(&self, text: &str) -> Result<(Vec<Finding>, bool), AdminError> {
         let readings = self.readings_of_bare_value(text).await;
         let may_be_private = readings.iter().flat_map(ClientReading::given_forms).any(|(kind, _)| kind.is_private());
         let is_plain_text = |(kind, form): (AttributeKind, GivenValue<'_>)| {
@@ -93,21 +95,17 @@ impl AdminService {
             in_clear.into_iter().partition(|reading| !scan.keys_of(reading).is_empty());
         safe.extend(stored);
         let mut findings = self.find_for_each(safe).await?;
-        let mut is_complete = scan.is_complete;
         for reading in absent {
             let found = ClientRecords::from_unsorted(self.block_records(&reading).await, true);
             findings.push(Finding { is_masked: found.records.is_empty(), reading, found });
         }
 
+        let is_complete = scan.is_complete && findings.iter().all(|finding| finding.found.is_complete);
         // Nearly any text can be an API key or a login, so such readings give way to those with more to go on.
-        is_complete &= findings.iter().all(|finding| finding.found.is_complete);
         if findings.iter().any(Finding::is_likely) {
             findings.retain(Finding::is_likely);
         }
-        for finding in &mut findings {
-            finding.found.is_complete = is_complete;
-        }
-        Ok(findings)
+        Ok((findings, is_complete))
     }
 
     async fn readings_of_bare_value(&self, text: &str) -> Vec<ClientReading> {

@@ -7,7 +7,7 @@ use tidegate_testkit::{
     redis::RedisServer,
 };
 
-use super::{open_console, start_pair, verdict_in};
+use super::{open_console, start_pair};
 
 fn budget_policy(key: &str, limits: &str) -> String {
     let rule = format!("{{ name: spend, {key} limits: [{limits}] }}");
@@ -55,8 +55,8 @@ fn what_is_leased_is_shown_apart_from_what_is_spent() {
 fn a_budget_shows_its_countries_and_is_tripped_raised_and_restored() {
     let redis = RedisServer::start();
     let [first, second] = start_pair(&StarterProject::run_tidegate_init("sms").edited_policy(&[]), &redis);
-    let send = |instance, phone: &str| {
-        verdict_in(instance, "sms", &json!({ "path": "/sms/send", "phone": phone, "ip": "198.51.100.7" }))
+    let send = |instance: &TidegateProcess, phone: &str| {
+        instance.verdict_in("sms", &json!({ "path": "/sms/send", "phone": phone, "ip": "198.51.100.7" }))
     };
     assert_eq!([send(&first, "13800138000"), send(&second, "+85251234567")], ["allow", "allow"]);
     let page = open_console(&first, "now");

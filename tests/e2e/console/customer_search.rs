@@ -9,7 +9,7 @@ use tidegate_testkit::{
     redis::RedisServer,
 };
 
-use super::{LOGIN_POLICY, explain, get_banned, open_console, search, start_pair, try_login, verdict_in};
+use super::{LOGIN_POLICY, explain, get_banned, open_console, search, start_pair, try_login};
 
 #[test]
 #[ignore = "needs Chromium; scripts/test --all installs it"]
@@ -18,7 +18,7 @@ fn a_number_that_was_just_sent_to_is_shown_as_refused_in_any_spelling() {
     let policy = StarterProject::run_tidegate_init("sms").edited_policy(&[("sliding: 1/60s", "sliding: 1/10m")]);
     let [first, second] = start_pair(&policy, &redis);
     let send = json!({ "method": "POST", "path": "/sms/send", "phone": "13800138000", "ip": "198.51.100.7" });
-    assert_eq!([(); 2].map(|()| verdict_in(&second, "sms", &send)), ["allow", "reject"]);
+    assert_eq!([(); 2].map(|()| second.verdict_in("sms", &send)), ["allow", "reject"]);
 
     let page = open_console(&first, "customer");
     page.await_text("#search-hint", "in any spelling");
@@ -38,7 +38,7 @@ fn a_number_that_was_just_sent_to_is_shown_as_refused_in_any_spelling() {
     page.await_text("#customer-verdict", "refused lately, but nothing that is stored refuses them now");
     page.await_text("#customer-notes", "Refused by sms / sms-phone 1 time in five minutes");
     page.await_text("#record-table tr:not(.gone)", "1 of 10");
-    eventually("the number is free", || verdict_in(&second, "sms", &send) == "allow");
+    eventually("the number is free", || second.verdict_in("sms", &send) == "allow");
 
     search(&page, "139 0013 9000");
     page.await_text("#customer-verdict", "Nothing is stored");
@@ -175,7 +175,7 @@ fn a_client_is_blocked_only_after_a_confirmation() {
 #[ignore = "needs Chromium; scripts/test --all installs it"]
 fn a_refusal_with_no_record_of_the_customers_own_is_still_named() {
     let instance = TidegateProcess::on_memory(&StarterProject::run_tidegate_init("sms").edited_policy(&[]));
-    assert_eq!(verdict_in(&instance, "sms", &json!({ "path": "/sms/send", "phone": "+33612345678" })), "reject");
+    assert_eq!(instance.verdict_in("sms", &json!({ "path": "/sms/send", "phone": "+33612345678" })), "reject");
     let page = open_console(&instance, "now");
     page.click_button("sms-country", "Look up");
     page.await_text("#customer-notes", "Refused by sms / sms-country 1 time");

@@ -8,7 +8,7 @@ mod fleet;
 mod keyboard;
 mod stale_figures;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tidegate_testkit::{
     e2e::{
         browser::{Browser, ENTER},
@@ -58,13 +58,8 @@ fn explain(page: &Browser, attributes: &str) {
     page.click("#explain button");
 }
 
-fn verdict_in(instance: &TidegateProcess, domain: &str, attributes: &Value) -> String {
-    let response = instance.post_check(&json!({ "domain": domain, "attributes": attributes })).json();
-    response["decision"].as_str().unwrap().into()
-}
-
 fn try_login(instance: &TidegateProcess, login: &str, ip: &str) -> String {
-    verdict_in(instance, "login", &json!({ "method": "POST", "path": "/login", "login": login, "ip": ip }))
+    instance.verdict_in("login", &json!({ "method": "POST", "path": "/login", "login": login, "ip": ip }))
 }
 
 fn get_banned(instance: &TidegateProcess, login: &str, ip: &str) {

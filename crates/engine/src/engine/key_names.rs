@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use smallvec::SmallVec;
 
+use super::planner::MAX_COUNTERS_PER_REQUEST;
 use crate::{
     policy::RuleKeyPart,
     request::{AttributeId, AttributeSchema, AttributeValue, KeyedHasher, NormalizedValue},
@@ -56,6 +57,14 @@ impl StoreKeyNamer<'_> {
     /// Returns the values' current store key, followed by any keys that older releases used for the same values.
     pub fn current_and_legacy_keys(self, prefix: &str, values: &[(AttributeId, &AttributeValue<'_>)]) -> Vec<Key> {
         std::iter::once(self.key(prefix, values)).chain(self.legacy_keys(prefix, values)).collect()
+    }
+
+    /// Returns the combination of the parts' values that `key` was built from. A request may have several.
+    pub fn find_values_of_key<'v, 'a>(self, parts: &[RuleKeyPart<'v, 'a>], key: &Key) -> Option<RuleKeyValues<'v, 'a>> {
+        let count = parts.iter().fold(1_usize, |product, part| product.saturating_mul(part.values.len()));
+        (0..count.min(MAX_COUNTERS_PER_REQUEST))
+            .map(|index| nth_key_value_combination(parts, index))
+            .find(|values| self.key(key.limit_name(), values) == *key)
     }
 
     /// Builds a key from the values exactly as given, without mapping equivalent values to one form.

@@ -4,10 +4,7 @@ use std::{sync::OnceLock, time::Instant};
 
 use tokio::sync::mpsc;
 
-use super::{
-    ClientName, Decision, Domain, Engine,
-    key_names::{StoreKeyNamer, nth_key_value_combination},
-};
+use super::{ClientName, Decision, Domain, Engine, key_names::StoreKeyNamer};
 use crate::{
     limit::WaitTime,
     policy::Rule,
@@ -85,8 +82,6 @@ impl Engine {
             (RequestAttributes::new(schema, request), StoreKeyNamer { schema, hasher: &self.hasher });
         let parts = rule.key_for(&attributes).ok()??;
         parts.iter().find(|part| schema[part.attribute].kind.is_private())?;
-        (0..parts.iter().map(|part| part.values.len()).product())
-            .map(|combination| namer.client_name(&nth_key_value_combination(&parts, combination)))
-            .find(|name| name.key == key.attribute_values())
+        Some(namer.client_name(&namer.find_values_of_key(&parts, key)?))
     }
 }

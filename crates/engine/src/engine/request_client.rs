@@ -11,7 +11,6 @@ use smallvec::{SmallVec, smallvec};
 use super::{
     ClientName, Decision, LimitStatus, OperatorOverrides, Refusal, Verdict,
     key_names::{self, RuleKeyValues, StoreKeyNamer},
-    planner::MAX_COUNTERS_PER_REQUEST,
 };
 use crate::{
     policy::{ConditionAlternative, CostSource, Limit, Policy, Rule, RuleSelection},
@@ -46,12 +45,7 @@ impl<'d> RequestClient<'d> {
             ClientSource::Attributes(ids) => first_values(ids, &attributes),
             ClientSource::Counter(rule, key) => {
                 let parts = rule.key_for(&attributes).ok().flatten().unwrap_or_default();
-                let count = parts.iter().fold(1_usize, |product, part| product.saturating_mul(part.values.len()));
-                let combination = |index| key_names::nth_key_value_combination(&parts, index);
-                let mut combinations = (0..count.min(MAX_COUNTERS_PER_REQUEST)).map(combination);
-                combinations
-                    .find(|values| namer.key(key.limit_name(), values) == **key)
-                    .unwrap_or_else(|| combination(0))
+                namer.find_values_of_key(&parts, key).unwrap_or_else(|| key_names::nth_key_value_combination(&parts, 0))
             }
         };
         namer.client_name(&values)

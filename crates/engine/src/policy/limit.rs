@@ -42,6 +42,11 @@ impl Limit {
         self.algorithm.has_concurrency_slots()
     }
 
+    /// Returns the prefix of the keys of the bans that this limit sets, or `None` if it sets none.
+    pub fn ban_prefix(&self) -> Option<&str> {
+        if let OverLimitAction::Ban { flag_prefix, .. } = &self.action { Some(flag_prefix) } else { None }
+    }
+
     /// Returns the attribute that the limit's cost or distinct value is read from, if there is one.
     pub fn cost_attribute(&self) -> Option<AttributeId> {
         match &self.cost {

@@ -5,7 +5,7 @@
 
 use smallvec::SmallVec;
 
-use super::{IfKeyMissing, Limit, OverLimitAction, Policy, Rule, condition::combine_any_or_all};
+use super::{IfKeyMissing, Policy, Rule, condition::combine_any_or_all};
 use crate::request::{AttributeError, AttributeId, AttributeSchema, AttributeValue, Request, RequestAttributes};
 
 #[expect(clippy::large_enum_variant, reason = "the large variant is the common case, and lives on the stack")]
@@ -244,13 +244,6 @@ impl Rule {
             }
         }
         first_error.map_or(Ok(Some(parts)), |attribute_error| Err(attribute_error.into()))
-    }
-}
-
-impl Limit {
-    /// Returns the prefix of the keys of the bans that this limit sets, or `None` if it sets none.
-    pub fn ban_prefix(&self) -> Option<&str> {
-        if let OverLimitAction::Ban { flag_prefix, .. } = &self.action { Some(flag_prefix) } else { None }
     }
 }
 

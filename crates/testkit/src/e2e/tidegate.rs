@@ -161,7 +161,11 @@ impl TidegateProcess {
 
     /// Returns the verdict on a request to the domain `quickstart`.
     pub fn verdict(&self, attributes: &Value) -> String {
-        let response = self.post_check(&json!({ "domain": "quickstart", "attributes": attributes })).json();
+        self.verdict_in("quickstart", attributes)
+    }
+
+    pub fn verdict_in(&self, domain: &str, attributes: &Value) -> String {
+        let response = self.post_check(&json!({ "domain": domain, "attributes": attributes })).json();
         response["decision"].as_str().unwrap().into()
     }
 
