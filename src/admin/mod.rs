@@ -19,6 +19,8 @@ mod otp;
 mod overrides;
 mod reset;
 mod routes;
+#[expect(dead_code, reason = "no route calls it yet")]
+mod rule_key;
 mod search;
 mod status;
 

@@ -49,7 +49,7 @@ impl AdminService {
         let mut counters = self.engine.read_counters(counters).await?;
         let incomplete = rules_missing_key_attributes(policy, &named_ids, &counters);
         counters.retain(|counter| is_chosen(&counter.limit_status.rule.name));
-        let is_kept = |counter: &InspectedCounter<'_>| rule.is_none() && counter.limit_status.limit.budget.is_some();
+        let is_kept = |counter: &InspectedCounter<'_>| rule.is_none() && counter.limit_status.limit.counts_money();
         let (kept, cleared): (Vec<_>, Vec<_>) = counters.into_iter().partition(is_kept);
 
         request

@@ -27,9 +27,9 @@ impl DescriptorQuota {
     }
 
     pub fn to_limit_algorithm(self) -> Algorithm {
-        Algorithm::Fixed(FixedWindowLimit {
-            amount: self.requests_per_unit.into(),
-            calendar: WindowCalendar::Epoch(self.window_seconds),
-        })
+        Algorithm::Fixed(FixedWindowLimit::new(
+            self.requests_per_unit.into(),
+            WindowCalendar::Epoch(self.window_seconds),
+        ))
     }
 }

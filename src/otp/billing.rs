@@ -38,7 +38,7 @@ impl Prepayment {
     /// Returns `None` if no budget was charged.
     pub fn from_decision(decision: &Decision<'_>) -> Option<Self> {
         let charges = decision.limit_statuses.iter().zip(&decision.charge_plan.charges);
-        let budgets = charges.filter(|(status, _)| status.limit.budget.is_some());
+        let budgets = charges.filter(|(status, _)| status.limit.counts_money());
         let (status, charge) =
             budgets.min_by_key(|(status, _)| !matches!(status.limit.cost, CostSource::Provider(_)))?;
         Some(match status.limit.cost {

@@ -76,7 +76,7 @@ impl OtpService {
         if purpose.route(plan.channel, recipient.country).is_empty() {
             let codes = decision.policy.otp.as_ref().filter(|_| plan.channel == Channel::Voice);
             let unserved = codes.map_or(purpose.phone_attribute, |codes| codes.channel_attribute);
-            return Err(OtpRejection::Invalid(InvalidRequestReason::Unpriced(unserved)));
+            return Err(OtpRejection::Invalid(InvalidRequestReason::Unlisted(unserved)));
         }
         let awaits_verification =
             decision.settlement_configs().any(|settlement| settlement.lists_outcome(Outcome::VERIFIED));

@@ -53,7 +53,7 @@ pub struct TelemetryObserver {
 impl TelemetryObserver {
     pub fn new(policy: &Policy, activity: Arc<ActivityRecorder>, tracer: Option<Arc<Tracer>>) -> Self {
         let budgets = policy.rules.iter().flat_map(|rule| {
-            let budgets = rule.limits.iter().filter(|limit| limit.budget.is_some());
+            let budgets = rule.limits.iter().filter(|limit| limit.is_budget());
             budgets.map(move |limit| {
                 (limit.counter_prefix.as_str().into(), BudgetGauges::new(&policy.domain, rule, limit))
             })

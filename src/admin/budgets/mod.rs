@@ -79,7 +79,7 @@ fn find_budget<'p>(policy: &'p Policy, change: &SetBudgetCeilingRequest) -> Resu
     let rule = with_budgets.clone().find(|rule| rule.name == change.rule).ok_or_else(|| {
         AdminError::NotFound(format!("no rule `{}` has a budget; `tidegate budgets` lists them", change.rule))
     })?;
-    let budgets = rule.limits.iter().filter(|limit| limit.budget.is_some());
+    let budgets = rule.limits.iter().filter(|limit| limit.is_budget());
     let wanted = change.limit.as_deref().unwrap_or_default();
     // A whole label may be part of another, as `budget 50/day` is of `budget 50/day, tag`.
     let is_whole_label = budgets.clone().any(|limit| limit.describe() == wanted);

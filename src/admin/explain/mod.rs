@@ -84,7 +84,7 @@ fn skipped_rules(
     // No further attribute would give a price to a value that has none.
     let has_unpriced_value = matches!(
         decision.refusal.as_ref().and_then(|refusal| refusal.invalid_reason),
-        Some(InvalidRequestReason::Unpriced(id)) if attributes.get(id).is_ok_and(|values| !values.is_empty())
+        Some(InvalidRequestReason::Unlisted(id)) if attributes.get(id).is_ok_and(|values| !values.is_empty())
     );
     if has_unpriced_value || !matches!(selection, RuleSelection::Rules { .. }) {
         return Vec::new();

@@ -45,7 +45,7 @@ impl CandidateRule {
             !replaced.contains(index)
                 && !rule.is_shadow_mode
                 && !rule.limits.is_empty()
-                && (!is_exempt || rule.has_budget())
+                && (!is_exempt || rule.counts_money())
         });
         let candidates = enforced.filter_map(|(index, rule)| {
             let mut missing = rule.attributes_needed(attributes, is_left_out)?;
@@ -64,8 +64,8 @@ impl CandidateRule {
     /// Returns whether a refusal by this limit would say anything about the client. A limit of zero closes a path to
     /// everybody, unless its rule picks out clients, as by their country.
     pub fn can_refuse_client(&self, policy: &Policy, limit: &Limit, client: &KnownClient) -> bool {
-        let is_closed = EffectiveLimit::without_overrides(limit).amount() == 0;
-        (!self.is_exempt || limit.budget.is_some())
+        let is_closed = EffectiveLimit::of_each_plan(limit).any(|plan| plan.amount() == 0);
+        (!self.is_exempt || limit.counts_money())
             && (!is_closed
                 || self.missing.is_empty()
                 || tests_client(&policy.rules[self.index], &policy.schema, client))

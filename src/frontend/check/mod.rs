@@ -91,7 +91,7 @@ impl<'d> CheckResponseBody<'d> {
             Some(LimitSummary {
                 rule: &limit_status.rule.name,
                 limit: &limit_status.limit.label,
-                remaining: if limit_status.limit.budget.is_some() {
+                remaining: if limit_status.limit.counts_money() {
                     RemainingQuota::Money(Money(remaining))
                 } else {
                     RemainingQuota::Count(remaining)

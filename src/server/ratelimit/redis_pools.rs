@@ -58,11 +58,7 @@ impl RedisPools {
 
     pub fn build_health_probe(&self, key_prefix: String) -> RedisHealthProbe {
         let never_written = Key::verbatim(key_prefix + "tidegate_probe_");
-        let read = Charge::new(
-            never_written,
-            Algorithm::Fixed(FixedWindowLimit { amount: 0, calendar: WindowCalendar::Epoch(1) }),
-            0,
-        );
+        let read = Charge::new(never_written, Algorithm::Fixed(FixedWindowLimit::new(0, WindowCalendar::Epoch(1))), 0);
         RedisHealthProbe {
             backends: self.stack.backends(),
             charge_plan: ChargePlan::from_charges(vec![read], ChargePlanMode::Decide),

@@ -117,7 +117,7 @@ pub(super) struct PolicyActivity {
 
 impl PolicyActivity {
     pub fn new(policy: &Policy, recorder: Arc<ActivityRecorder>) -> Self {
-        let budgets = policy.rules.iter().flat_map(|rule| &rule.limits).filter(|limit| limit.budget.is_some());
+        let budgets = policy.rules.iter().flat_map(|rule| &rule.limits).filter(|limit| limit.is_budget());
         Self {
             recorder,
             rule_names: policy.rules.iter().map(|rule| RuleName::new(&policy.domain, Some(&rule.name))).collect(),

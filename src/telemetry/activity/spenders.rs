@@ -35,7 +35,7 @@ pub(super) struct BudgetCharge<'d> {
 
 impl<'d> BudgetCharge<'d> {
     pub fn of(decision: &Decision<'_>, status: &'d LimitStatus<'d>, charge: &'d Charge) -> Option<Self> {
-        let reading = status.limit.budget.as_ref().and(status.reading.as_ref())?;
+        let reading = status.reading.as_ref().filter(|_| status.limit.is_budget())?;
         let is_kept = match charge.effect {
             ChargeEffect::Charge => decision.refusal.is_none(),
             effect => effect == ChargeEffect::Attempt,

@@ -31,9 +31,12 @@ impl BudgetCounter<'_> {
 impl Engine {
     /// Returns each budget with the counter that all clients share. A budget with a key never charges that counter.
     pub fn budget_counters<'d>(&self, domain: &'d Domain) -> Vec<BudgetCounter<'d>> {
-        let counters = domain.budgets().map(|(index, rule, limit)| BudgetCounter {
-            status: LimitStatus::new(index, rule, limit, self.effective_limit(domain, limit)),
-            key: KeyBuilder::new(&limit.counter_prefix).finish(),
+        let counters = domain.budgets().map(|(index, rule, limit)| {
+            let key = KeyBuilder::new(&limit.counter_prefix).finish();
+            BudgetCounter {
+                status: LimitStatus::new(index, rule, limit, self.effective_limit(domain, limit, &key)),
+                key,
+            }
         });
         counters.collect()
     }

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     limit::{Money, Time, TimeWindow, WaitTime},
-    policy::{Budget, EffectiveLimit, Limit},
+    policy::{EffectiveLimit, Limit},
     store::{
         AlertEnqueueResult, AlertOutboxes, Charge, ChargePlan, ChargePlanMode, CounterReading, Key, NewAlert,
         StoreError,
@@ -108,13 +108,13 @@ impl BudgetWatcher {
         describe_key: impl Fn() -> String,
     ) {
         let (counter, LimitStatus { rule, limit, effective, .. }) = (&charge.key, limit_status);
-        let (Some(budget), Some(reading)) = (&limit.budget, limit_status.reading) else {
+        let (Some(percentages), Some(reading)) = (&limit.alert_percentages, limit_status.reading) else {
             return;
         };
         let (ceiling, reading_before) =
             (effective.amount(), CounterReading { used: reading.used.saturating_sub(newly_spent), ..reading });
-        for level in alert_levels_reached(budget, ceiling, reading) {
-            let window = effective.algorithm().window(reading.read_at).unwrap_or(TimeWindow::ALWAYS);
+        for level in alert_levels_reached(percentages, ceiling, reading) {
+            let window = reading.window;
             let level_hash = self.hasher.hash_one((counter, level, ceiling, window.start));
             let is_crossed = level == AlertLevel::Ceiling || !level.is_reached(ceiling, reading_before);
             if !self
@@ -163,7 +163,7 @@ impl BudgetWatcher {
     /// ceiling has changed. The amount includes costs reported after a response and quota that regions have reserved.
     fn spent_since_last_read(&self, counter: &Key, limit_status: &LimitStatus<'_>) -> Option<u64> {
         let reading = limit_status.reading?;
-        let window_end = limit_status.effective.algorithm().window(reading.read_at)?.end;
+        let window_end = reading.window.end;
         let current = BudgetSnapshot { window_end, ceiling: limit_status.effective.amount(), spent: reading.used };
         let last = self.last_snapshots.lock().insert(counter.clone(), current)?;
         ((last.window_end, last.ceiling) == (current.window_end, current.ceiling))
@@ -206,9 +206,8 @@ impl AlertLevel {
     }
 }
 
-fn alert_levels_reached(budget: &Budget, ceiling: u64, reading: CounterReading) -> impl Iterator<Item = AlertLevel> {
-    let levels =
-        budget.alert_percentages.iter().map(|&percent| AlertLevel::Percent(percent)).chain([AlertLevel::Ceiling]);
+fn alert_levels_reached(percentages: &[u8], ceiling: u64, reading: CounterReading) -> impl Iterator<Item = AlertLevel> {
+    let levels = percentages.iter().map(|&percent| AlertLevel::Percent(percent)).chain([AlertLevel::Ceiling]);
     levels.filter(move |level| level.is_reached(ceiling, reading))
 }
 

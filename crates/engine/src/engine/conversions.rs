@@ -13,7 +13,7 @@ use crate::{
     policy::{InvalidRequestReason, Limit, Outcome, Policy},
     request::{AttributeId, AttributeValue, Request, RequestAttributes},
     store::{
-        Charge, ChargeEffect, ChargePlan, ChargeReceipts, CounterPlacement, Key, escape_name_for_key,
+        Charge, ChargeEffect, ChargePlan, ChargeReceipts, CounterPlacement, Key, Receipt, escape_name_for_key,
         ticket::{self, ticket_text},
     },
 };
@@ -142,6 +142,7 @@ impl Engine {
                 effect: ChargeEffect::ReceiptOnly,
                 enforced: false,
                 needs_receipt: true,
+                plan: charge.plan,
                 placement: kind.placement,
                 ..Charge::new(key, charge.algorithm.clone(), counted)
             }
@@ -164,10 +165,11 @@ pub(super) fn count_verified_send(domain: &Domain, settlement: &ChargePlan) {
 
 /// Returns the receipts with their counters' own keys if they are from a recipient's ticket, and `None` otherwise.
 pub(super) fn resolve_recipient_receipts(receipts: &ChargeReceipts) -> Option<ChargeReceipts> {
-    let resolve = |(reference, counted): &(Key, u64)| {
+    let resolve = |receipt: &Receipt| {
+        let reference = &receipt.key;
         let name = reference.name().strip_suffix(COUNTER_REFERENCE_SUFFIX)?.strip_suffix('#')?;
         let (limit_name, values) = name.split_at(reference.limit_name().len().min(name.len()));
-        Some((Key::with_values(limit_name, values.trim_start_matches(':')), *counted))
+        Some(Receipt { key: Key::with_values(limit_name, values.trim_start_matches(':')), ..*receipt })
     };
     let counted_costs = receipts.counted_costs.iter().map(resolve).collect::<Option<_>>()?;
     Some(ChargeReceipts { counted_costs, ..*receipts })

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::key_names::StoreKeyNamer;
 use crate::{
     limit::{MAX_LIMIT_COUNT, Money},
-    policy::{CostSource, IfKeyMissing, InvalidRequestReason, Limit, Policy, Rule},
+    policy::{AmountUnit, CostSource, IfKeyMissing, InvalidRequestReason, Limit, Policy, Rule},
     request::{AttributeError, AttributeId, Cost, NormalizedValue, RequestAttributes},
 };
 
@@ -19,11 +19,11 @@ pub fn cost_for_limit(
     attributes: &RequestAttributes<'_>,
     namer: StoreKeyNamer<'_>,
 ) -> Result<Option<Cost>, InvalidRequestReason> {
-    let to_limit_units = |amount: u64| match limit.budget {
+    let to_limit_units = |amount: u64| match limit.unit {
         _ if amount > MAX_LIMIT_COUNT => Err(InvalidRequestReason::InvalidCost),
         // A cost that exceeds every possible budget is capped at a value that still exceeds them all.
-        Some(_) => Ok(amount.saturating_mul(Money::MICROS_PER_UNIT).min(MAX_LIMIT_COUNT + 1)),
-        None => Ok(amount),
+        AmountUnit::Money => Ok(amount.saturating_mul(Money::MICROS_PER_UNIT).min(MAX_LIMIT_COUNT + 1)),
+        AmountUnit::Count | AmountUnit::Bytes => Ok(amount),
     };
     let amount = match &limit.cost {
         CostSource::Caller => to_limit_units(caller_cost.amount)?,
@@ -39,8 +39,8 @@ pub fn cost_for_limit(
         }
         CostSource::Prices(prices) => max_cost_across_interpretations(rule, prices.attribute, attributes, |value| {
             value
-                .map_or(prices.default_price, |value| prices.price_for(value))
-                .ok_or(InvalidRequestReason::Unpriced(prices.attribute))
+                .map_or(prices.default, |value| prices.number_for(value))
+                .ok_or(InvalidRequestReason::Unlisted(prices.attribute))
         })?,
         CostSource::Provider(_) => match (attributes.provider_price(), &policy.otp) {
             (Some(price), _) => price,

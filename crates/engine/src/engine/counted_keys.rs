@@ -68,7 +68,9 @@ impl Engine {
     ) -> Vec<InspectedCounter<'d>> {
         let namer = StoreKeyNamer { schema: &domain.policy.schema, hasher: &self.hasher };
         let mut counters = self.counters_under(domain, key);
-        for InspectedCounter { limit_status: status, charge, pass_key, .. } in &mut counters {
+        for counter in &mut counters {
+            counter.select_numbers(attributes);
+            let InspectedCounter { limit_status: status, charge, pass_key, .. } = counter;
             if status.limit.cost_attribute().is_none_or(|id| client.has(id))
                 && let Ok(Some(cost)) =
                     costs::cost_for_limit(&domain.policy, status.rule, status.limit, cost, attributes, namer)
@@ -133,12 +135,11 @@ fn least_cost(limit: &Limit) -> u64 {
     match &limit.cost {
         CostSource::Constant(amount) | CostSource::Reported { estimate: amount, .. } => *amount,
         CostSource::Prices(table) => {
-            let listed =
-                table.prices_by_exact_value.values().chain(table.prices_by_pattern.iter().map(|entry| &entry.1));
-            listed.chain(&table.default_price).copied().filter(|&price| price > 0).min().unwrap_or(1)
+            let listed = table.by_exact_value.values().chain(table.by_pattern.iter().map(|entry| &entry.1));
+            listed.chain(&table.default).copied().filter(|&price| price > 0).min().unwrap_or(1)
         }
         CostSource::Provider(prices) => prices.lowest_price.max(1),
-        _ if limit.budget.is_some() => Money::MICROS_PER_UNIT,
+        _ if limit.counts_money() => Money::MICROS_PER_UNIT,
         _ => 1,
     }
 }

@@ -65,7 +65,7 @@ impl Domain {
             outcome_dependent_limits: settled_limits
                 .map(|(limit_index, limit)| (limit.counter_prefix.as_str().into(), limit_index))
                 .collect(),
-            budgets: limits().filter(|(_, limit)| limit.budget.is_some()).map(|(limit_index, _)| limit_index).collect(),
+            budgets: limits().filter(|(_, limit)| limit.is_budget()).map(|(limit_index, _)| limit_index).collect(),
             has_concurrency_limits: limits().any(|(_, limit)| limit.limits_concurrency()),
             policy,
         }
@@ -117,7 +117,7 @@ impl Domain {
         self.missing_key_detector.observe(decision, request);
         self.count_decision(decision);
         for (charge, limit_status) in decision.charge_plan.charges.iter().zip(&decision.limit_statuses) {
-            if limit_status.limit.budget.is_some() {
+            if limit_status.limit.is_budget() {
                 let newly_spent = limit_status.reading.map_or(0, |reading| reading.cost_added_by_charge);
                 self.record_budget_spending(charge, limit_status, newly_spent, || {
                     self.policy.describe_key(Some(limit_status.rule), request)

@@ -1,12 +1,15 @@
 //! Finds, reads and clears a client's counters for the admin API, regardless of which requests charged them.
 
+use foldhash::HashMap;
+
 use super::{
     Domain, Engine, LimitStatus, StoreDown,
     key_names::{self, StoreKeyNamer},
     planner::MAX_COUNTERS_PER_REQUEST,
 };
 use crate::{
-    policy::{Limit, OverLimitAction, RuleKeyPart},
+    limit::PlanId,
+    policy::{EffectiveLimit, Limit, OverLimitAction, RuleKeyPart},
     request::{AttributeId, RequestAttributes},
     store::{
         Charge, ChargeBanLink, ChargeCaptchaPassLink, ChargeEffect, ChargePlan, ChargePlanMode, Key,
@@ -27,9 +30,25 @@ pub struct InspectedCounter<'d> {
     pub(super) pass_key: Option<Key>,
     /// If this is true, the reading says what a request would meet: a ban refuses it, and a full counter bans it.
     pub(super) enforces_ban: bool,
+    /// Until the plan is known, the counter has the default plan's numbers.
+    is_plan_known: bool,
 }
 
-impl InspectedCounter<'_> {
+impl<'d> InspectedCounter<'d> {
+    /// Applies the plan and the renewal day that the operator has given, if any.
+    pub(super) fn select_numbers(&mut self, attributes: &RequestAttributes<'_>) {
+        let LimitStatus { limit, effective, .. } = self.limit_status;
+        if let Ok(requested) = EffectiveLimit::for_request(limit, attributes) {
+            self.is_plan_known |=
+                limit.plan_attribute().is_some_and(|id| attributes.get(id).is_ok_and(|values| !values.is_empty()));
+            self.set_numbers(requested.with_override_of(effective));
+        }
+    }
+
+    fn set_numbers(&mut self, effective: EffectiveLimit<'d>) {
+        (self.limit_status.effective, self.charge.algorithm) = (effective, effective.algorithm().into_owned());
+    }
+
     pub fn key(&self) -> &Key {
         &self.charge.key
     }
@@ -54,6 +73,14 @@ impl Engine {
 
     /// Works like [`Self::read_counters`], but leaves a counter without a reading if its store is down.
     pub async fn try_counters(&self, counters: &mut [InspectedCounter<'_>]) -> Result<(), StoreDown> {
+        self.read_under_current_numbers(counters).await?;
+        if adopt_recorded_plans(counters) {
+            self.read_under_current_numbers(counters).await?;
+        }
+        Ok(())
+    }
+
+    async fn read_under_current_numbers(&self, counters: &mut [InspectedCounter<'_>]) -> Result<(), StoreDown> {
         for chunk in counters.chunks_mut(MAX_COUNTERS_PER_REQUEST) {
             let mut charge_plan = ChargePlan { mode: ChargePlanMode::DryRun, ..ChargePlan::default() };
             for InspectedCounter { limit_status, charge, ban_keys: flags, pass_key, enforces_ban, .. } in chunk.iter() {
@@ -129,10 +156,10 @@ impl Engine {
             for limit in &rule.limits {
                 let key = namer.key(&limit.counter_prefix, &values);
                 let bans = limit.ban_prefix().into_iter().flat_map(|ban| namer.current_and_legacy_keys(ban, &values));
-                counters.push(InspectedCounter {
-                    masked_key: attributes.describe(values.iter().copied()),
-                    ..self.inspected_counter(domain, rule_index, limit, key, bans)
-                });
+                let mut counter = self.inspected_counter(domain, rule_index, limit, key, bans);
+                counter.masked_key = attributes.describe(values.iter().copied());
+                counter.select_numbers(attributes);
+                counters.push(counter);
             }
         }
         counters
@@ -146,16 +173,37 @@ impl Engine {
         key: Key,
         ban_keys: impl Iterator<Item = Key>,
     ) -> InspectedCounter<'d> {
-        let effective = self.effective_limit(domain, limit);
+        let effective = self.effective_limit(domain, limit, &key);
         let charge = Charge::new(key, effective.algorithm().into_owned(), 1)
             .into_unenforced_eviction_exempt(limit.counter_placement.with_leased_as_home());
         InspectedCounter {
             limit_status: LimitStatus::new(rule_index, &domain.policy.rules[rule_index], limit, effective),
             masked_key: charge.key.attribute_values().into(),
             ban_keys: ban_keys.collect(),
-            charge: Charge { is_eviction_exempt: limit.budget.is_some(), ..charge },
+            charge: Charge { is_eviction_exempt: limit.counts_money(), ..charge },
             pass_key: None,
             enforces_ban: false,
+            is_plan_known: limit.plan_attribute().is_none(),
         }
     }
+}
+
+/// Gives each counter whose plan is unknown the plan that it has recorded, or else the one that another counter of the
+/// same client has recorded. Returns whether any counter's numbers have changed.
+fn adopt_recorded_plans(counters: &mut [InspectedCounter<'_>]) -> bool {
+    let client_of = |counter: &InspectedCounter<'_>| {
+        Some((counter.limit_status.limit.plan_attribute()?, counter.key().attribute_values().to_owned()))
+    };
+    let recorded_by = |counter: &InspectedCounter<'_>| counter.limit_status.reading?.recorded_plan;
+    let listed = counters.iter().filter_map(|counter| Some((client_of(counter)?, recorded_by(counter)?)));
+    let plans: HashMap<_, _> = listed.filter(|&(_, plan)| plan != PlanId::DEFAULT).collect();
+    let mut has_changed = false;
+    for counter in counters.iter_mut().filter(|counter| !counter.is_plan_known) {
+        let effective = counter.limit_status.effective;
+        let plan = recorded_by(counter).or_else(|| plans.get(&client_of(counter)?).copied()).unwrap_or_default();
+        has_changed |= plan != effective.plan();
+        counter.set_numbers(effective.with_plan(plan));
+        counter.is_plan_known = true;
+    }
+    has_changed
 }

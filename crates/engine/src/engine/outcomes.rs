@@ -9,7 +9,7 @@ use crate::{
     policy::{CostSource, EffectiveLimit, Limit, LimitOverrides, Outcome},
     store::{
         BACKGROUND_STORE_CALL_TIMEOUT, Charge, ChargeEffect, ChargePlan, ChargePlanMode, ChargeReceipts,
-        CounterPlacement, RedeemedTicket, TicketRenewal, ticket,
+        CounterPlacement, Receipt, RedeemedTicket, TicketRenewal, ticket,
     },
 };
 
@@ -39,10 +39,10 @@ impl Engine {
         join_all(tickets.map(|ticket| self.settle(ticket.as_bytes(), Outcome::CODE_VERIFIED, &usage))).await;
     }
 
-    /// Settles a ticket like [`Self::settle`] but leaves its budgets charged, for a request that costs money whatever
+    /// Settles a ticket like [`Self::settle`] but leaves its budgets and balances charged, for a request that costs money whatever
     /// its outcome.
     pub async fn settle_except_budgets(&self, ticket: &[u8], outcome: Outcome) -> Result<(), StoreDown> {
-        self.settle_selected_charges(ticket, outcome, &ReportedUsage::default(), |charge| !charge.is_budget())
+        self.settle_selected_charges(ticket, outcome, &ReportedUsage::default(), |charge| !charge.is_eviction_exempt)
             .await
             .map(drop)
     }
@@ -110,7 +110,7 @@ impl Engine {
     }
 
     fn issuing_domain(&self, receipts: &ChargeReceipts) -> Option<Arc<Domain>> {
-        self.domains.get(&receipts.counted_costs.first()?.0.domain())
+        self.domains.get(&receipts.counted_costs.first()?.key.domain())
     }
 
     /// Returns the deadline for a store call that is not bound by a request's deadline.
@@ -128,10 +128,10 @@ fn settlement_charges(
     outcome: Outcome,
     usage: &ReportedUsage,
 ) -> Vec<Charge> {
-    let charges = receipts.counted_costs.iter().filter_map(|&(ref key, counted)| {
+    let charges = receipts.counted_costs.iter().filter_map(|&Receipt { ref key, cost: counted, plan }| {
         let limit = domain.outcome_dependent_limit(key.limit_name())?;
         let settlement = limit.settlement.as_ref()?;
-        let algorithm = EffectiveLimit::resolve(limit, overrides).algorithm().into_owned();
+        let algorithm = EffectiveLimit::resolve(limit, plan, key, overrides).algorithm().into_owned();
         let conversion = algorithm.as_conversion();
         let (effect, amount) = if let Some(conversion) = conversion.filter(|_| outcome == Outcome::CODE_VERIFIED) {
             (ChargeEffect::Earn, conversion.earned_by_verification(counted > 0))
@@ -153,7 +153,7 @@ fn settlement_charges(
             effect,
             enforced: false,
             placement,
-            is_eviction_exempt: limit.budget.is_some(),
+            is_eviction_exempt: limit.counts_money(),
             ..charge
         })
     });
@@ -174,7 +174,7 @@ fn reported_cost(domain: &Domain, limit: &Limit, status: u16, usage: &ReportedUs
 
 fn build_ticket_renewal(domain: &Domain, receipts: &ChargeReceipts) -> TicketRenewal {
     let mut renewal = TicketRenewal::default();
-    for (key, counted) in &receipts.counted_costs {
+    for Receipt { key, cost: counted, .. } in &receipts.counted_costs {
         if let Some(limit @ Limit { settlement: Some(settlement), .. }) =
             domain.outcome_dependent_limit(key.limit_name())
         {

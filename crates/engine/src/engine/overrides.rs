@@ -13,6 +13,7 @@ use crate::{
         AttributeError, AttributeId, AttributeKind, AttributeSchema, IpAddressSet, KeyedHasher, NormalizedValue,
         RequestAttributes,
     },
+    store::Key,
 };
 
 /// Tests one request attribute against an operator's block. A text value may be private, so only its digest is kept.
@@ -69,9 +70,10 @@ impl Engine {
         })
     }
 
-    /// Resolves a limit's numbers under the domain's current overrides.
-    pub(super) fn effective_limit<'d>(&self, domain: &Domain, limit: &'d Limit) -> EffectiveLimit<'d> {
-        self.domains.with_overrides(domain, |overrides| EffectiveLimit::resolve(limit, &overrides.limits))
+    /// Resolves the numbers of one counter under the domain's current overrides, and under the default plan.
+    pub fn effective_limit<'d>(&self, domain: &Domain, limit: &'d Limit, key: &Key) -> EffectiveLimit<'d> {
+        let in_policy = EffectiveLimit::without_overrides(limit);
+        self.domains.with_overrides(domain, |overrides| in_policy.with_override_for(key, &overrides.limits))
     }
 }
 

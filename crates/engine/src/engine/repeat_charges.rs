@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use super::{Domain, Engine, StoreDown, Verdict, decision::PendingDecision};
 use crate::{
     limit::Time,
-    policy::{CostSource, Limit},
+    policy::{CostSource, Limit, Rule},
     request::{Request, RequestAttributes},
     store::{Charge, ChargeEffect, ChargePlan, ChargePlanMode, CounterReadings},
 };
@@ -28,18 +28,22 @@ pub enum RepeatedChargeError {
 
 impl Domain {
     pub fn has_budgets(&self) -> bool {
-        self.budgets().next().is_some()
+        self.policy.rules.iter().any(Rule::counts_money)
     }
 
     /// Returns whether the request has every attribute that any budget's rule reads. If so, attributes that were
     /// omitted from the request cannot change what its budgets are charged.
     pub fn has_all_budget_attributes(&self, request: &Request<'_>) -> bool {
         let attributes = RequestAttributes::new(&self.policy.schema, request);
-        self.budgets().all(|(_, rule, limit)| {
+        let limits = self.policy.rules.iter().flat_map(|rule| rule.limits.iter().map(move |limit| (rule, limit)));
+        limits.filter(|(_, limit)| limit.counts_money()).all(|(rule, limit)| {
             let conditions =
                 rule.when.iter().chain([&rule.unless]).flat_map(|condition| &condition.alternatives).flatten();
-            let mut needed_ids =
-                conditions.map(|&(id, _)| id).chain(rule.key.iter().flatten().copied()).chain(limit.cost_attribute());
+            let mut needed_ids = conditions
+                .map(|&(id, _)| id)
+                .chain(rule.key.iter().flatten().copied())
+                .chain(limit.cost_attribute())
+                .chain(limit.number_attributes());
             needed_ids.all(|id| attributes.get(id).is_ok_and(|values| !values.is_empty()))
         })
     }
@@ -90,7 +94,7 @@ impl Engine {
         // Challenges count as solved, because the request already passed them and no client is present to solve
         // another.
         let (full_plan, mut pending) = self.plan_charges(domain, request, true);
-        let is_selected_budget = |limit: &Limit| limit.budget.is_some() && is_selected(limit);
+        let is_selected_budget = |limit: &Limit| limit.counts_money() && is_selected(limit);
         let budgets = full_plan
             .charges
             .into_iter()

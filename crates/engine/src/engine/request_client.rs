@@ -102,8 +102,7 @@ impl Decision<'_> {
 
 /// Sets [`LimitStatus::spender_hash`] while the planner still has the request's attributes.
 pub(super) fn hash_spenders(limit_statuses: &mut [LimitStatus<'_>], attributes: &RequestAttributes<'_>) {
-    for status in limit_statuses.iter_mut().filter(|status| status.limit.budget.is_some() && status.rule.key.is_empty())
-    {
+    for status in limit_statuses.iter_mut().filter(|status| status.limit.is_budget() && status.rule.key.is_empty()) {
         let value = attributes.get(spender_attribute(status.limit)).ok().and_then(<[_]>::first);
         status.spender_hash = value.map_or(0, |value| match &value.normalized {
             NormalizedValue::Text(text) => FixedState::default().hash_one(text),

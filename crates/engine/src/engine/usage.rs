@@ -38,7 +38,7 @@ impl ReportedUsage {
     /// Returns the usage value `name` in the limit's unit: millionths of a currency unit for a budget, and whole units
     /// otherwise.
     pub fn cost(&self, name: &str, limit: &Limit) -> Option<u64> {
-        self.scaled_value(name, if limit.budget.is_some() { Money::DECIMALS } else { 0 })
+        self.scaled_value(name, if limit.counts_money() { Money::DECIMALS } else { 0 })
     }
 
     /// Returns the usage value `name` multiplied by 10^`decimals`. If `bytes` is not reported, it defaults to the sum

@@ -3,8 +3,9 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use super::{
-    Algorithm, ConversionLimit, CountedQuantity, Kind, LimitWarning, LuaLimitArguments, OutageChargeRefundMethod,
-    RedisEncoding, Time, TimeWindow, WindowCalendar, kind_traits::LimitKind, kinds::dispatch,
+    Algorithm, BillingCycle, ConversionLimit, CountedQuantity, Kind, LimitWarning, LuaLimitArguments,
+    MalformedCounterState, OutageChargeRefundMethod, RedisEncoding, RenewalDay, Time, TimeWindow, WindowCalendar,
+    WindowUsage, kind_traits::LimitKind, kinds::dispatch,
 };
 
 impl Algorithm {
@@ -37,6 +38,36 @@ impl Algorithm {
 
     pub fn as_conversion(&self) -> Option<&ConversionLimit> {
         if let Self::Conversion(limit) = self { Some(limit) } else { None }
+    }
+
+    /// Returns the cycle of a limit whose windows start on each key's own day.
+    pub fn billing_cycle(&self) -> Option<&BillingCycle> {
+        if let Self::Anchored(limit) = self { limit.cycle.as_ref() } else { None }
+    }
+
+    /// Sets the day that a request names. A limit without a billing cycle does not change.
+    pub fn with_renewal_day(mut self, day: Option<RenewalDay>) -> Self {
+        if let Self::Anchored(limit) = &mut self {
+            limit.renewal_day = day;
+        }
+        self
+    }
+
+    pub fn retention(&self) -> Duration {
+        dispatch!(Self, self, limit => limit.retention())
+    }
+
+    /// Returns the open and retained windows that a stored state holds, newest first. `window_start` is the one in the
+    /// key's name. The list is empty for a kind that has no windows.
+    pub fn usage_by_window(
+        &self,
+        state: &[u64],
+        window_start: Option<Time>,
+        now: Time,
+    ) -> Result<Vec<WindowUsage>, MalformedCounterState> {
+        let mut windows = dispatch!(Self, self, limit => limit.usage_by_window(state, window_start))?;
+        windows.retain(|usage| now < usage.window.end + self.retention());
+        Ok(windows)
     }
 
     /// Returns the calendar window that contains `now`, or `None` if the limit does not count in fixed windows.
@@ -72,8 +103,8 @@ impl Algorithm {
         dispatch!(Self, self, limit => limit.likely_mistake())
     }
 
-    pub fn lua_arguments(&self, window: TimeWindow) -> LuaLimitArguments {
-        dispatch!(Self, self, limit => limit.lua_arguments(window))
+    pub fn lua_arguments(&self, now: Time) -> LuaLimitArguments {
+        dispatch!(Self, self, limit => limit.lua_arguments(now))
     }
 
     pub fn redis_encoding(&self) -> RedisEncoding {

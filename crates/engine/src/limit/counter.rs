@@ -5,7 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::{
-    Algorithm, Time,
+    Algorithm, PlanId, Time, TimeWindow,
     kind_traits::KindCounter,
     kinds::{AnyCounter, dispatch},
 };
@@ -16,7 +16,7 @@ pub type RawCounterState = SmallVec<[u64; 3]>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExpiringCounterState {
     pub state: RawCounterState,
-    /// From this time on, the state is equivalent to an empty one, so a store may drop it.
+    /// From this time on, the state counts nothing.
     pub expires_at: Time,
 }
 
@@ -40,7 +40,7 @@ impl WaitTime {
 #[derive(Debug)]
 pub struct Counter {
     inner: AnyCounter,
-    capacity: u64,
+    limit_capacity: u64,
     now: Time,
     changed: bool,
 }
@@ -49,7 +49,7 @@ impl Counter {
     pub fn from_state(algorithm: &Algorithm, state: &[u64], now: Time) -> Result<Self, MalformedCounterState> {
         Ok(Self {
             inner: AnyCounter::open(algorithm, state, now)?,
-            capacity: algorithm.capacity(),
+            limit_capacity: algorithm.capacity(),
             now,
             changed: false,
         })
@@ -61,6 +61,30 @@ impl Counter {
 
     pub fn used(&self) -> u64 {
         dispatch!(AnyCounter, &self.inner, counter => counter.used())
+    }
+
+    pub fn capacity(&self) -> u64 {
+        dispatch!(AnyCounter, &self.inner, counter => counter.capacity()).unwrap_or(self.limit_capacity)
+    }
+
+    /// Returns the open window, or for a balance the time since its latest top-up. It is [`TimeWindow::ALWAYS`] for a
+    /// kind that has no windows.
+    pub fn window(&self) -> TimeWindow {
+        dispatch!(AnyCounter, &self.inner, counter => counter.window())
+    }
+
+    pub fn recorded_plan(&self) -> Option<PlanId> {
+        dispatch!(AnyCounter, &self.inner, counter => counter.recorded_plan())
+    }
+
+    /// Returns until when a store keeps the state.
+    pub fn kept_until(&self) -> Time {
+        dispatch!(AnyCounter, &self.inner, counter => counter.kept_until())
+    }
+
+    /// Returns whether the state holds anything that an empty one would lose, such as ended windows.
+    pub fn is_worth_keeping(&self) -> bool {
+        !self.is_empty() || dispatch!(AnyCounter, &self.inner, counter => counter.has_history())
     }
 
     /// Returns the unspent room that [`Self::earn`] has added, in the same units.
@@ -79,23 +103,26 @@ impl Counter {
     }
 
     pub fn fits(&self, cost: u64) -> bool {
-        self.used().saturating_add(self.added_usage(cost)) <= self.capacity
+        self.used().saturating_add(self.added_usage(cost)) <= self.capacity()
     }
 
     pub fn remaining(&self) -> u64 {
-        self.capacity.saturating_sub(self.used()) + dispatch!(AnyCounter, &self.inner, counter => counter.earned_room())
+        self.capacity().saturating_sub(self.used())
+            + dispatch!(AnyCounter, &self.inner, counter => counter.earned_room())
     }
 
     pub fn time_until_fits(&self, cost: u64) -> WaitTime {
         if self.fits(cost) {
             return WaitTime::NONE;
         }
-        self.wait_time_until(dispatch!(AnyCounter, &self.inner, counter => counter.time_when_fits(cost, self.capacity)))
+        self.wait_time_until(
+            dispatch!(AnyCounter, &self.inner, counter => counter.time_when_fits(cost, self.capacity())),
+        )
     }
 
     /// Returns how long a request of this cost must be delayed if it is charged now.
     pub fn delay_for_cost(&self, cost: u64) -> Duration {
-        if !(1..=self.capacity).contains(&cost) {
+        if !(1..=self.capacity()).contains(&cost) {
             return Duration::ZERO;
         }
         dispatch!(AnyCounter, &self.inner, counter => counter.delay_for_cost(cost))
@@ -119,14 +146,14 @@ impl Counter {
 
     /// Returns how long it takes until [`Self::remaining`] next grows.
     pub fn time_until_remaining_grows(&self) -> Duration {
-        self.time_when_usage_falls_to(self.used().min(self.capacity).saturating_sub(1)).duration_since(self.now)
+        self.time_when_usage_falls_to(self.used().min(self.capacity()).saturating_sub(1)).duration_since(self.now)
     }
 
     /// Counts a cost whether or not it fits, and returns the amount that a refund must undo.
     pub fn charge(&mut self, cost: u64) -> u64 {
         if cost > 0 {
             dispatch!(AnyCounter, &mut self.inner, counter => counter.charge(cost));
-            self.changed = true;
+            self.note_change(true);
         }
         cost
     }
@@ -134,15 +161,15 @@ impl Counter {
     /// Works like [`Self::charge`], except that a cost of 0 also marks a non-empty counter as changed. Storing the
     /// counter again then recomputes its expiry under the current limit.
     pub fn charge_and_refresh_expiry(&mut self, cost: u64) -> u64 {
-        self.changed |= self.used() > 0;
+        self.note_change(self.used() > 0);
         self.charge(cost)
     }
 
     /// Adds the usage of `other`, multiplied by `multiplier`. A counter of another kind adds nothing.
     pub fn merge(&mut self, other: &Self, multiplier: u64) {
-        if !other.is_empty() {
+        if other.is_worth_keeping() {
             self.inner.merge(&other.inner, multiplier);
-            self.changed = true;
+            self.note_change(true);
         }
     }
 
@@ -162,9 +189,10 @@ impl Counter {
         self.changed |= dispatch!(AnyCounter, &mut self.inner, counter => counter.replace_fingerprint(old, new));
     }
 
-    /// Lowers the usage of a `conversion` counter, and keeps the rest of `amount` as room. Other kinds do not change.
+    /// Tops up a balance, or gives a `conversion` counter room for more sends. Other kinds do not change.
     pub fn earn(&mut self, amount: u64) {
-        self.changed |= amount > 0 && dispatch!(AnyCounter, &mut self.inner, counter => counter.earn(amount));
+        let has_earned = amount > 0 && dispatch!(AnyCounter, &mut self.inner, counter => counter.earn(amount));
+        self.note_change(has_earned);
     }
 
     /// Lowers the usage by up to `amount`, taking it off the most recent charges first.
@@ -172,7 +200,7 @@ impl Counter {
         let amount = amount.min(self.used());
         if amount > 0 {
             dispatch!(AnyCounter, &mut self.inner, counter => counter.credit(amount));
-            self.changed = true;
+            self.note_change(true);
         }
     }
 
@@ -181,12 +209,21 @@ impl Counter {
         if cost > 0
             && (self.used() > 0 || dispatch!(AnyCounter, &self.inner, counter => counter.refunds_without_usage()))
         {
-            self.changed |= dispatch!(AnyCounter, &mut self.inner, counter => counter.refund(cost, charged_at));
+            let is_refunded = dispatch!(AnyCounter, &mut self.inner, counter => counter.refund(cost, charged_at));
+            self.note_change(is_refunded);
         }
     }
 
     pub fn clear(&mut self) {
-        self.credit(u64::MAX);
+        match dispatch!(AnyCounter, &mut self.inner, counter => counter.forget()) {
+            Some(had_state) => self.note_change(had_state),
+            None => self.credit(u64::MAX),
+        }
+    }
+
+    /// Lets a stored counter record the limit that has refused a charge, so that reports show a downgrade at once.
+    pub fn record_refusing_limit(&mut self) {
+        self.note_change(dispatch!(AnyCounter, &self.inner, counter => counter.is_record_outdated()));
     }
 
     /// Returns the state to store, or `None` if the counter has not changed since it was decoded.
@@ -198,6 +235,13 @@ impl Counter {
         dispatch!(AnyCounter, &self.inner, counter => {
             ExpiringCounterState { state: counter.to_state(), expires_at: counter.expires_at() }
         })
+    }
+
+    fn note_change(&mut self, has_changed: bool) {
+        if has_changed {
+            dispatch!(AnyCounter, &mut self.inner, counter => counter.update_record());
+            self.changed = true;
+        }
     }
 
     fn time_when_usage_falls_to(&self, level: u64) -> Time {

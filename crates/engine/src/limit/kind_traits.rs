@@ -8,7 +8,8 @@ use std::{fmt::Debug, num::NonZeroU32, time::Duration};
 use smallvec::SmallVec;
 
 use super::{
-    LimitParameter, LimitReader, LimitWarning, MalformedCounterState, RawCounterState, Time, TimeWindow, WindowCalendar,
+    LimitParameter, LimitReader, LimitWarning, MalformedCounterState, PlanId, RawCounterState, Time, TimeWindow,
+    WindowCalendar, WindowUsage,
 };
 
 /// Holds the parameters of one kind of limit, such as `fixed` or `rate`, and tells the policy, the stores and the
@@ -34,8 +35,7 @@ pub(super) trait LimitKind: Clone {
     fn counter_from_state(&self, state: &[u64], now: Time) -> Result<Self::Counter, MalformedCounterState>;
 
     /// Returns the limit's parameters for the Redis script, which reads them from its `limit` array at index 3 onwards.
-    /// `window` is the current window of [`Self::calendar`], or [`TimeWindow::ALWAYS`] for a kind without a calendar.
-    fn lua_arguments(&self, window: TimeWindow) -> LuaLimitArguments;
+    fn lua_arguments(&self, now: Time) -> LuaLimitArguments;
     fn redis_encoding(&self) -> RedisEncoding;
 
     /// Returns the limit under which one of `instances` instances counts its own charges while Redis is down.
@@ -55,6 +55,20 @@ pub(super) trait LimitKind: Clone {
     }
     fn calendar_mut(&mut self) -> Option<&mut WindowCalendar> {
         None
+    }
+
+    /// Returns how long a window's count is kept after the window has ended.
+    fn retention(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Decodes the windows that a stored state holds, newest first. `window_start` is the one in the key's name.
+    fn usage_by_window(
+        &self,
+        _state: &[u64],
+        _window_start: Option<Time>,
+    ) -> Result<Vec<WindowUsage>, MalformedCounterState> {
+        Ok(Vec::new())
     }
 
     /// Returns how many units a leaky bucket drains per period, or `None` for other kinds. Lowering this rate means
@@ -103,6 +117,44 @@ pub(super) trait KindCounter: Debug {
     /// Returns the time from which the state is equivalent to an empty one.
     fn expires_at(&self) -> Time {
         self.time_when_usage_falls_to(0)
+    }
+
+    /// Returns until when a store keeps the state, which is after [`Self::expires_at`] if ended windows are retained.
+    fn kept_until(&self) -> Time {
+        self.expires_at()
+    }
+
+    /// Returns whether the state is worth keeping even if it has no usage.
+    fn has_history(&self) -> bool {
+        false
+    }
+
+    /// Returns the capacity, if the state decides it rather than the limit.
+    fn capacity(&self) -> Option<u64> {
+        None
+    }
+
+    /// Returns the span of time that the usage belongs to.
+    fn window(&self) -> TimeWindow {
+        TimeWindow::ALWAYS
+    }
+
+    /// Returns the plan under which the counter was last changed, if the state records it.
+    fn recorded_plan(&self) -> Option<PlanId> {
+        None
+    }
+
+    /// Returns whether the stored state records another limit than the one that it was opened with.
+    fn is_record_outdated(&self) -> bool {
+        false
+    }
+
+    /// Records the limit that the counter was opened with. This follows every change.
+    fn update_record(&mut self) {}
+
+    /// Drops the whole state, and returns whether there was any. Returns `None` if a credit of the usage clears the kind.
+    fn forget(&mut self) -> Option<bool> {
+        None
     }
 
     /// Adds room beyond the capacity, in the kind's own units. Returns whether the kind can earn room.
@@ -178,7 +230,7 @@ pub enum CountedQuantity {
 /// Says how a kind's Lua file stores a counter in Redis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RedisEncoding {
-    /// The state is one number, stored as decimal text so that `INCRBY` can change it.
+    /// A state of one number is stored as decimal text, so that `INCRBY` can change it. A longer one is a list.
     Integer,
     /// The state is stored as a MessagePack list.
     List,
@@ -210,4 +262,11 @@ pub(crate) struct RandomLimitNumbers {
     pub burst: u64,
     /// A kind of limit that needs more than an amount, a period and a burst derives the rest from this random number.
     pub extra_parameter_seed: Option<u64>,
+}
+
+#[cfg(test)]
+impl RandomLimitNumbers {
+    pub(super) fn plan(self) -> PlanId {
+        [PlanId::DEFAULT, PlanId(u32::MAX)][usize::from(self.burst % 2 == 1)]
+    }
 }

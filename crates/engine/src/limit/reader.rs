@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::tz::TimeZone;
 
-use super::Period;
+use super::{Period, PlanId};
 
 /// Reads one limit of a policy. The limit's "value" is what follows its kind, such as the `10/s` of `rate: 10/s`.
 /// Each method that takes a `name` returns `None` if the limit has no such key.
@@ -13,8 +13,8 @@ pub trait LimitReader {
 
     /// Parses the limit's value as `N/PERIOD`.
     fn value_as_quota(&mut self) -> Result<(u64, Period), Self::Error>;
-    /// Parses the limit's value as a plain count.
-    fn value_as_count(&mut self) -> Result<u64, Self::Error>;
+    /// Parses the limit's value as a plain number, in the unit of the limit's cost.
+    fn value_as_amount(&mut self) -> Result<u64, Self::Error>;
     /// Parses the limit's value as a whole percentage from 1 to 100.
     fn value_as_percentage(&mut self) -> Result<u8, Self::Error>;
     /// Parses a quota that is written as two parameters. Each is given by its name and its default.
@@ -36,6 +36,10 @@ pub trait LimitReader {
     /// unread, so that the policy reports them as having no effect.
     fn may_delay(&self) -> bool;
     fn time_zone(&self) -> TimeZone;
+    /// Returns whether `starts` names an attribute that holds each key's day.
+    fn starts_on_a_given_day(&self) -> bool;
+    /// Returns the row whose numbers are being read, or `None` if the limit has no table.
+    fn plan(&self) -> Option<PlanId>;
 
     /// Makes an error that points at the named parameter, or at the limit's value if `parameter` is `None`.
     fn error(&self, parameter: Option<&'static str>, message: &str, help: &str) -> Self::Error;
@@ -47,10 +51,13 @@ pub struct LimitParameter {
     pub name: &'static str,
     /// This text completes "it works …" in the error for a limit that cannot use the parameter.
     pub usage_hint: &'static str,
+    /// This is true for a count or an amount, which a table may give for each plan.
+    pub may_be_table: bool,
 }
 
 impl LimitParameter {
-    pub(super) const BURST: Self = Self { name: "burst", usage_hint: "on a `rate` or `concurrent`" };
+    pub(super) const BURST: Self =
+        Self { name: "burst", usage_hint: "on a `rate` or `concurrent`", may_be_table: true };
 }
 
 /// Describes a setting that is valid but probably not what the policy's author meant.

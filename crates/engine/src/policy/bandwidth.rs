@@ -2,6 +2,24 @@
 
 use std::num::NonZeroU64;
 
+use super::{InvalidRequestReason, PlanTable};
+use crate::request::RequestAttributes;
+
+#[derive(Debug)]
+pub enum BandwidthLimit {
+    ForAll(Bandwidth),
+    ByPlan(PlanTable<Bandwidth>),
+}
+
+impl BandwidthLimit {
+    pub fn for_request(&self, attributes: &RequestAttributes<'_>) -> Result<Bandwidth, InvalidRequestReason> {
+        match self {
+            Self::ForAll(rates) => Ok(*rates),
+            Self::ByPlan(table) => Ok(table.row_for(attributes)?.numbers),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bandwidth {
     /// The proxy sends at most this many bytes per second to the client.

@@ -52,7 +52,7 @@ impl Policy {
             }
             _ => false,
         };
-        limit.lists_verified() || (limit.budget.is_some() && is_priced_by_phone())
+        limit.lists_verified() || (limit.counts_money() && is_priced_by_phone())
     }
 }
 

@@ -2,27 +2,30 @@
 
 use std::{sync::Arc, time::Duration};
 
-use foldhash::HashMap;
-
-use super::{Outcome, OutcomeSet, ProviderPriceSummary, ValuePatterns};
+use super::{Diagnostic, Outcome, OutcomeSet, PlanTable, ProviderPriceSummary, ValueTable, yaml};
 use crate::{
-    limit::{Algorithm, BanDurations, Money, Period},
-    request::{AttributeId, AttributeKind, NormalizedValue},
+    limit::{Algorithm, BanDurations, Kind, Money, Period, PlanId, UNLIMITED},
+    request::AttributeId,
     store::{CounterPlacement, OnStoreError},
 };
 
 #[derive(Debug)]
 pub struct Limit {
-    /// This label identifies the limit to people, as in `sliding 1/60s`.
+    /// This label identifies the limit to people, as in `sliding 1/60s` or `fixed N/month by plan`.
     pub label: String,
     /// The names of the limit's counters start with this prefix. The prefix leaves out the limit's amounts, so editing
     /// an amount keeps the counts.
     pub counter_prefix: String,
-    /// Overrides can change a limit's numbers, so other modules read them through [`super::EffectiveLimit`].
-    pub(super) algorithm: Algorithm,
+    /// Plans and overrides change a limit's numbers, so other modules read them through [`super::EffectiveLimit`].
+    pub(super) numbers: LimitNumbers,
+    pub(super) plans: Option<Box<PlanTable<LimitNumbers>>>,
+    /// This attribute holds the day on which each key's windows start.
+    pub(super) renewal_day_attribute: Option<AttributeId>,
     pub(super) period: Option<Period>,
-    /// If the limit is a budget, all of its amounts are in millionths of a currency unit.
-    pub budget: Option<Budget>,
+    pub unit: AmountUnit,
+    /// An alert is sent at each of these percentages, which ascend and are below 100, and at 100%. A limit without the
+    /// list sends no alerts.
+    pub alert_percentages: Option<Vec<u8>>,
     pub cost: CostSource,
     pub action: OverLimitAction,
     pub is_shadow_mode: bool,
@@ -37,9 +40,58 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// Returns whether the limit is a budget or a balance.
+    pub fn counts_money(&self) -> bool {
+        self.unit == AmountUnit::Money
+    }
+
+    pub fn is_budget(&self) -> bool {
+        self.counts_money() && !self.is_balance()
+    }
+
+    pub fn is_balance(&self) -> bool {
+        self.numbers.algorithm.kind() == Kind::Balance
+    }
+
+    /// Returns whether the limit is `fixed` or a budget, with or without `starts`.
+    pub fn has_windows(&self) -> bool {
+        matches!(self.numbers.algorithm.kind(), Kind::Fixed | Kind::Anchored)
+    }
+
+    pub fn is_retained(&self) -> bool {
+        !self.numbers.algorithm.retention().is_zero()
+    }
+
+    /// Returns the attribute that selects a row of the limit's tables, if it has any.
+    pub fn plan_attribute(&self) -> Option<AttributeId> {
+        self.plans.as_ref().map(|plans| plans.attribute())
+    }
+
+    /// Returns the row's value as the policy writes it, or `None` for the default and for a row that is gone.
+    pub fn plan_name(&self, plan: PlanId) -> Option<&str> {
+        self.plans.as_ref()?.row(plan)?.name.as_deref()
+    }
+
+    /// Returns the attributes that select the limit's numbers and windows.
+    pub fn number_attributes(&self) -> impl Iterator<Item = AttributeId> {
+        self.plan_attribute().into_iter().chain(self.renewal_day_attribute)
+    }
+
+    /// Reads an amount that can take the place of this limit's, or `unlimited`.
+    pub fn parse_amount(&self, text: &str) -> Result<u64, Diagnostic> {
+        let amount = yaml::parse_limit_amount(text, self.unit)?;
+        match self.numbers.algorithm.clone().with_amount(amount).amount() {
+            nearest if nearest == amount => Ok(amount),
+            nearest => Err(yaml::YamlNode::from_text(text).error(
+                format!("`{}` is out of range for `{}`", text.trim(), self.label),
+                format!("the nearest that it can count is {nearest}"),
+            )),
+        }
+    }
+
     /// Returns whether the limit counts requests in flight.
     pub fn limits_concurrency(&self) -> bool {
-        self.algorithm.has_concurrency_slots()
+        self.numbers.algorithm.has_concurrency_slots()
     }
 
     /// Returns the attribute that says whom a code is sent to, or `None` unless this is a `conversion` limit.
@@ -76,20 +128,24 @@ impl Limit {
 
     /// Returns the limit's label, followed by its action unless that is `reject`, and by `shadow` if that is set.
     pub fn describe(&self) -> String {
+        self.describe_with_label(&self.label)
+    }
+
+    pub(super) fn describe_with_label(&self, label: &str) -> String {
         let action = match self.action {
             OverLimitAction::Reject => "",
             OverLimitAction::Tag => ", tag",
             OverLimitAction::Challenge(_) => ", challenge",
             OverLimitAction::Ban { .. } => ", ban",
         };
-        format!("{}{action}{}", self.label, if self.is_shadow_mode { ", shadow" } else { "" })
+        format!("{label}{action}{}", if self.is_shadow_mode { ", shadow" } else { "" })
     }
 
-    /// Converts an amount of this limit for display. A budget's millionths become currency units.
+    /// Converts an amount of this limit for display. Millionths of money become currency units.
     pub fn display_amount(&self, amount: u64) -> serde_json::Number {
-        let money = self.budget.as_ref().filter(|_| !amount.is_multiple_of(Money::MICROS_PER_UNIT));
-        let whole = amount / if self.budget.is_some() { Money::MICROS_PER_UNIT } else { 1 };
-        money.and_then(|_| serde_json::Number::from_f64(Money(amount).to_f64())).unwrap_or(whole.into())
+        let unit = if self.counts_money() { Money::MICROS_PER_UNIT } else { 1 };
+        let fraction = (!amount.is_multiple_of(unit)).then(|| Money(amount).to_f64());
+        fraction.and_then(serde_json::Number::from_f64).unwrap_or((amount / unit).into())
     }
 
     /// Returns whether end users may see the limit's numbers. The numbers of budgets, `conversion` limits, shadow
@@ -97,7 +153,7 @@ impl Limit {
     pub fn is_visible_to_clients(&self) -> bool {
         matches!(self.action, OverLimitAction::Reject)
             && !self.is_shadow_mode
-            && self.budget.is_none()
+            && !self.counts_money()
             && self.conversion_recipient().is_none()
     }
 }
@@ -108,10 +164,38 @@ pub struct Quota {
     pub period: Period,
 }
 
+/// Holds what can differ between the plans of a limit.
 #[derive(Debug)]
-pub struct Budget {
-    /// An alert is sent at each of these percentages, which ascend and are below 100. Reaching 100% always alerts.
-    pub alert_percentages: Vec<u8>,
+pub struct LimitNumbers {
+    pub(super) algorithm: Algorithm,
+    pub(super) label: String,
+}
+
+impl LimitNumbers {
+    /// In every label the amount is the last word before the period.
+    pub(super) fn replace_amount_in_label(label: &str, amount: &str) -> String {
+        let (before_period, period) = label.split_at(label.find('/').unwrap_or(label.len()));
+        format!("{} {amount}{period}", before_period.rsplit_once(' ').unwrap_or_default().0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AmountUnit {
+    Count,
+    /// Amounts are in millionths of a currency unit.
+    Money,
+    Bytes,
+}
+
+impl AmountUnit {
+    /// Writes a limit's amount as a policy would.
+    pub fn format_limit(self, amount: u64) -> String {
+        match (amount, self) {
+            (UNLIMITED, _) => "unlimited".into(),
+            (_, Self::Money) => Money(amount).to_string(),
+            _ => amount.to_string(),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -132,7 +216,7 @@ pub enum CostSource {
     Caller,
     Constant(u64),
     Attribute(AttributeId),
-    Prices(Box<PriceTable>),
+    Prices(Box<ValueTable>),
     /// A send of a one-time code costs what its provider charges.
     Provider(ProviderPriceSummary),
     /// A `distinct` limit counts the different values of this attribute.
@@ -142,31 +226,6 @@ pub enum CostSource {
         name: Box<str>,
         estimate: u64,
     },
-}
-
-#[derive(Debug)]
-pub struct PriceTable {
-    pub attribute: AttributeId,
-    pub prices_by_exact_value: HashMap<Box<[u8]>, u64>,
-    /// These prices are for wildcard patterns and networks. The first pattern that matches sets the price.
-    pub prices_by_pattern: Vec<(ValuePatterns, u64)>,
-    pub default_price: Option<u64>,
-}
-
-impl PriceTable {
-    pub fn price_for(&self, value: &NormalizedValue<'_>) -> Option<u64> {
-        let exact = if let NormalizedValue::Text(text) = value {
-            self.prices_by_exact_value.get(&**text).copied()
-        } else {
-            None
-        };
-        let by_pattern =
-            || self.prices_by_pattern.iter().find(|(patterns, _)| patterns.matches(value)).map(|&(_, price)| price);
-        // An IPv6 address that embeds an IPv4 address pays the higher of the prices for the two addresses.
-        let as_ipv4 =
-            AttributeKind::Address.substitute_in_counter_keys(value).and_then(|client| self.price_for(&client));
-        exact.or_else(by_pattern).or(self.default_price).max(as_ipv4)
-    }
 }
 
 /// Says how a request's reported outcome changes what it was charged. Every outcome, listed or not, releases

@@ -47,8 +47,8 @@ pub struct RuleKeyPart<'v, 'a> {
 pub enum InvalidRequestReason {
     UnusableAttribute(AttributeError),
     MissingAttribute(AttributeId),
-    /// A price table has neither a price for this attribute's value nor a default price.
-    Unpriced(AttributeId),
+    /// A table of prices or plans has neither this attribute's value nor a default.
+    Unlisted(AttributeId),
     InvalidCost,
     TooManyCounters,
 }
@@ -65,7 +65,7 @@ impl InvalidRequestReason {
             InvalidRequestReason::UnusableAttribute(AttributeError::Ambiguous(id)) => {
                 format!("The request has more than one {}.", name(id))
             }
-            InvalidRequestReason::Unpriced(id) => format!("The request's {} is not served.", name(id)),
+            InvalidRequestReason::Unlisted(id) => format!("The request's {} is not served.", name(id)),
             InvalidRequestReason::InvalidCost => "The request's cost is not a whole number from 0 to 10^15.".into(),
             InvalidRequestReason::TooManyCounters => "The request has too many values to count.".into(),
         }
@@ -100,7 +100,7 @@ impl Policy {
             }
             let has_key = key.is_ok();
             let mut add = |key: Result<_, _>| {
-                if (key.is_ok() || !rule.is_shadow_mode) && (!exempt || rule.has_budget()) {
+                if (key.is_ok() || !rule.is_shadow_mode) && (!exempt || rule.counts_money()) {
                     matches.push(RuleMatch { rule_index: index, key });
                 }
             };

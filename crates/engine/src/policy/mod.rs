@@ -10,29 +10,34 @@ mod files;
 mod incidents;
 mod index;
 mod limit;
+mod limit_overrides;
 mod matching;
 mod otp;
 mod outcome;
+mod plan_table;
 mod provider_prices;
 mod refusal_page;
 mod rule;
 mod services;
 mod sms_provider;
 mod time_of_day;
+mod value_table;
 mod written;
 mod yaml;
 
-pub use bandwidth::Bandwidth;
+pub use bandwidth::{Bandwidth, BandwidthLimit};
 pub use condition::{Condition, ConditionAlternative, ValuePatterns};
 pub use counter_names::{DeclaredToStoredCounterNames, LimitRestartedByEdit, PolicyEditEffects};
 pub use diagnostic::{Diagnostic, FileDiagnostic, Severity, SourcePosition};
-pub use effective_limit::{EffectiveLimit, LimitOverrides};
+pub use effective_limit::EffectiveLimit;
 pub use files::{LoadedPolicy, PolicyFilesByDomain, list_policy_files, read_policy_file};
 pub use incidents::IncidentKind;
-pub use limit::{Budget, CostSource, Limit, OverLimitAction, PriceTable, Quota, SettlementConfig};
+pub use limit::{AmountUnit, CostSource, Limit, LimitNumbers, OverLimitAction, Quota, SettlementConfig};
+pub use limit_overrides::LimitOverrides;
 pub use matching::{BlockOrigin, InvalidRequestReason, RuleKeyPart, RuleMatch, RuleSelection};
 pub use otp::{ByCountry, Channel, OtpConfig, OtpPurpose, RouteOrder, SmsRouteStep, VoiceConfig};
 pub use outcome::{Outcome, OutcomeSet};
+pub use plan_table::{PlanRow, PlanTable};
 pub use provider_prices::ProviderPriceSummary;
 pub use refusal_page::RefusalPage;
 pub use rule::{IfKeyMissing, Rule};
@@ -41,6 +46,7 @@ pub use services::{
 };
 pub use sms_provider::{ReceiptSource, SmsProvider, SmsProviderSettings, SmsProviderWarning};
 pub use time_of_day::TimeOfDayRange;
+pub use value_table::ValueTable;
 pub use written::{WrittenEntry, WrittenPolicy, WrittenRule, WrittenValue};
 pub use yaml::{
     NodeValue, OnDuplicateKey, SmsProviderType, YamlFields, YamlNode, parse_documents, parse_duration, parse_money,

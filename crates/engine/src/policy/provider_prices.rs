@@ -50,7 +50,7 @@ impl OtpConfig {
             }
         }
         if channel == Channel::Voice && highest.is_some() && !is_served {
-            return Err(InvalidRequestReason::Unpriced(self.channel_attribute));
+            return Err(InvalidRequestReason::Unlisted(self.channel_attribute));
         }
         Ok(highest)
     }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Bandwidth, Condition, Limit, OverLimitAction};
+use super::{BandwidthLimit, Condition, Limit, OverLimitAction};
 use crate::request::{AttributeId, AttributeSchema};
 
 /// Lists what a rule counts requests by, such as `user|ip, route`. Each element lists alternative attributes, and uses
@@ -22,7 +22,7 @@ pub struct Rule {
     /// The rules at these indices are skipped for requests that this rule applies to.
     pub replaced_rules: Vec<usize>,
     pub limits: SmallVec<[Limit; 1]>,
-    pub bandwidth: Option<Bandwidth>,
+    pub bandwidth: Vec<BandwidthLimit>,
     /// A shadow rule only observes requests, and must not change any response.
     pub is_shadow_mode: bool,
 }
@@ -38,7 +38,12 @@ impl Rule {
     }
 
     pub fn has_budget(&self) -> bool {
-        self.limits.iter().any(|limit| limit.budget.is_some())
+        self.limits.iter().any(Limit::is_budget)
+    }
+
+    /// Returns whether the rule has a limit that counts even the requests on the policy's `allow` list.
+    pub fn counts_money(&self) -> bool {
+        self.limits.iter().any(Limit::counts_money)
     }
 }
 

@@ -5,7 +5,7 @@ use std::{num::NonZeroU64, sync::Arc, time::Duration};
 use smallvec::SmallVec;
 
 use super::Key;
-use crate::limit::{Algorithm, BanDurations, Time, WaitTime};
+use crate::limit::{Algorithm, BanDurations, PlanId, Time, TimeWindow, WaitTime};
 
 /// Holds all the charges of one request. No two charges have the same key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -48,6 +48,8 @@ pub struct Charge {
     pub refundable: bool,
     /// If this is true, the counted cost is recorded under the request's ticket, so that it can be refunded later.
     pub needs_receipt: bool,
+    /// The receipt records this plan, so that the charge is settled under the same numbers.
+    pub plan: PlanId,
     /// If this is true, a full memory store never evicts this counter to make room for ordinary counters.
     pub is_eviction_exempt: bool,
     pub on_store_error: OnStoreError,
@@ -72,7 +74,8 @@ pub enum ChargeEffect {
     Credit,
     /// Undoes a charge of the same cost that was made at the given time, if that charge still counts.
     Refund(Time),
-    /// Gives a `conversion` counter room for more sends, if the request passes. The cost is in the counter's own units.
+    /// Tops up a balance, or gives a `conversion` counter room for more sends, if the request passes. The cost is in the
+    /// counter's own units.
     Earn,
     /// Resets the counter to zero.
     Clear,
@@ -136,6 +139,7 @@ impl Charge {
             enforced: true,
             refundable: false,
             needs_receipt: false,
+            plan: PlanId::DEFAULT,
             is_eviction_exempt: false,
             on_store_error: OnStoreError::Local,
             placement: CounterPlacement::Home,
@@ -155,6 +159,13 @@ impl Charge {
     /// Returns whether the cost must be checked against the limit.
     pub(super) fn needs_limit_check(&self) -> bool {
         matches!(self.effect, ChargeEffect::Charge | ChargeEffect::Attempt)
+    }
+
+    /// Returns the time of the original charge, if this refunds it to a retained window whose key is no longer current.
+    pub(super) fn time_in_ended_window(&self, now: Time) -> Option<Time> {
+        let ChargeEffect::Refund(charged_at) = self.effect else { return None };
+        let is_retained = !self.algorithm.retention().is_zero();
+        (is_retained && self.algorithm.window(charged_at)?.end <= now).then_some(charged_at)
     }
 
     pub fn is_budget(&self) -> bool {
@@ -214,9 +225,9 @@ impl ChargePlan {
 
     /// Returns the record of counted costs to store under the ticket of a request that passed at `now`.
     pub(super) fn receipts(&self, readings: &[Option<CounterReading>], now: Time) -> ChargeReceipts {
-        let counters =
-            self.charges_with_receipts(readings).map(|(charge, counted)| (charge.key.clone(), counted)).collect();
-        ChargeReceipts { charged_at: now, slots_renewed_at: now, counted_costs: counters }
+        let receipt = |(charge, cost): (&Charge, _)| Receipt { key: charge.key.clone(), cost, plan: charge.plan };
+        let counted_costs = self.charges_with_receipts(readings).map(receipt).collect();
+        ChargeReceipts { charged_at: now, slots_renewed_at: now, counted_costs }
     }
 
     /// Returns whether the charge plan only reads or settles charges, which a store allows even when it is out of
@@ -269,6 +280,13 @@ pub struct CounterReading {
     /// This is the charge's cost if it was counted, and 0 otherwise.
     pub cost_added_by_charge: u64,
     pub used: u64,
+    /// This is the limit's capacity, or for a balance what it held after its latest top-up.
+    pub capacity: u64,
+    /// This is the open window, or for a balance the time since its latest top-up. It is [`TimeWindow::ALWAYS`] for a
+    /// kind that has no windows.
+    pub window: TimeWindow,
+    /// The counter was last changed under this plan, if it records one.
+    pub recorded_plan: Option<PlanId>,
     pub remaining: u64,
     /// The counter's remaining allowance next increases after this much time.
     pub reset_after: Duration,
@@ -308,8 +326,15 @@ pub struct ChargeReceipts {
     pub charged_at: Time,
     /// The ticket's concurrency slots were last acquired or renewed at this time.
     pub slots_renewed_at: Time,
-    /// Each entry pairs a counter's key with the cost that the request added to that counter.
-    pub counted_costs: Vec<(Key, u64)>,
+    pub counted_costs: Vec<Receipt>,
+}
+
+/// Records the cost that a request added to one counter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub key: Key,
+    pub cost: u64,
+    pub plan: PlanId,
 }
 
 /// Describes how to extend the ticket of a request that is still in progress.

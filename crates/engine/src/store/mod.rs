@@ -32,7 +32,7 @@ pub use backend::redis::{
 pub use builder::{BackendConfig, StoreBuilder};
 pub use charge_plan::{
     Charge, ChargeBanLink, ChargeCaptchaPassLink, ChargeEffect, ChargePlan, ChargePlanMode, ChargeReceipts,
-    CounterPlacement, CounterReading, CounterReadings, OnStoreError, TicketRenewal,
+    CounterPlacement, CounterReading, CounterReadings, OnStoreError, Receipt, TicketRenewal,
 };
 pub use expiring_map::ExpiringMap;
 pub use key::{Key, KeyBuilder, escape_name_for_key};

@@ -8,10 +8,15 @@ use tokio::sync::{mpsc, watch};
 use super::{
     AdminStore, AlertOutboxes, Charge, ChargePlan, ChargePlanMode, CounterReading, Key, LeaseReport, MemoryStore,
     OutageCache, OutageCacheSync, Outbox, RedisDeployment, RedisStore, RedisStoreUser, RelayedOutcome, Store,
-    StoreBuilder, StoreError, backend::memory::outbox::MemoryOutbox, background_store_call_deadline,
+    StoreBuilder, StoreError,
+    backend::{memory::outbox::MemoryOutbox, redis::value_encoding},
+    background_store_call_deadline,
     layer::lease::QuotaLeaseManager,
 };
-use crate::{limit::TimeWindow, request::KeyedHasher};
+use crate::{
+    limit::{Counter, TimeWindow},
+    request::KeyedHasher,
+};
 
 const IDLE_LEASE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A starting instance waits at most this long to learn the number of instances and the active bans.
@@ -143,7 +148,10 @@ impl StoreStack {
             let key = charge.key.with_window_start_suffix(charge.algorithm.window(now));
             // `MGET` takes a key of another type for a missing one, where `GET` would fail.
             let (count,): (Option<Vec<u8>>,) = redis.query_key("MGET", &key, &[], deadline).await?;
-            Ok(count.and_then(|count| str::from_utf8(&count).ok()?.parse().ok()).unwrap_or(0))
+            let state = value_encoding::decode_counter(&charge.algorithm, count.as_deref());
+            Ok(state
+                .and_then(|state| Counter::from_state(&charge.algorithm, &state, now))
+                .map_or(0, |counter| counter.used()))
         });
         try_join_all(counts).await
     }

@@ -116,16 +116,20 @@ fn apply_charge_effect(
             flags[*flag].ban(durations);
             counter.clear();
         }
-        (ChargeEffect::Attempt, _) => return counter.charge(charge.cost),
+        (ChargeEffect::Attempt, _) if charge.cost > 0 => return counter.charge(charge.cost),
+        (ChargeEffect::Attempt, _) => {}
+        (ChargeEffect::Charge, _) if !check.is_within_limit => {}
         _ if !passed => {}
-        (ChargeEffect::Charge, _) if check.is_within_limit => return counter.charge(charge.cost),
-        (ChargeEffect::Charge, _) => {}
+        (ChargeEffect::Charge, _) => return counter.charge(charge.cost),
         (ChargeEffect::Add, _) => return counter.charge_and_refresh_expiry(charge.cost),
         (ChargeEffect::Credit, _) => counter.credit(charge.cost),
         (ChargeEffect::Refund(charged), _) => counter.refund(charge.cost, charged),
         (ChargeEffect::Earn, _) => counter.earn(charge.cost),
         (ChargeEffect::Clear, _) => counter.clear(),
         (ChargeEffect::ReceiptOnly, _) => return charge.cost,
+    }
+    if !check.is_within_limit {
+        counter.record_refusing_limit();
     }
     0
 }
@@ -151,6 +155,9 @@ fn build_counter_reading(
         cost_fits: check.lets_request_pass,
         cost_added_by_charge: amount_counted,
         used: counter.used(),
+        capacity: counter.capacity(),
+        window: counter.window(),
+        recorded_plan: counter.recorded_plan(),
         remaining: if ban.is_some() { 0 } else { counter.remaining() },
         reset_after: counter.time_until_remaining_grows(),
         retry_after: if charge.needs_limit_check() {

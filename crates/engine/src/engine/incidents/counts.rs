@@ -185,7 +185,7 @@ impl Engine {
         if !is_verified && (200..300).contains(&outcome.status) {
             return;
         }
-        let keys = ticket_parts.iter().flat_map(|part| &part.receipts.counted_costs).map(|(key, _)| key);
+        let keys = ticket_parts.iter().flat_map(|part| &part.receipts.counted_costs).map(|receipt| &receipt.key);
         let domain = keys.clone().next().and_then(|key| self.domains.get(&key.domain()));
         let Some(domain) = domain.filter(|domain| domain.traffic.watches_application_messages) else { return };
         let counters =

@@ -101,9 +101,8 @@ fn block_command(policy: &Policy, country: &str) -> Option<String> {
 
 /// Names the budget that covers the most: the last that all clients share and that refuses requests.
 fn stop_spending_advice(policy: &Policy) -> String {
-    let caps_spending = |limit: &Limit| {
-        limit.budget.is_some() && !limit.is_shadow_mode && matches!(limit.action, OverLimitAction::Reject)
-    };
+    let caps_spending =
+        |limit: &Limit| limit.is_budget() && !limit.is_shadow_mode && matches!(limit.action, OverLimitAction::Reject);
     match policy.rules.iter().rfind(|rule| rule.key.is_empty() && rule.limits.iter().any(caps_spending)) {
         Some(rule) => {
             let (domain, rule) = (quote_for_shell(&policy.domain), quote_for_shell(&rule.name));

@@ -88,7 +88,7 @@ struct ChargePlanner<'d, 'v, 'a> {
     attributes: &'v RequestAttributes<'a>,
     namer: StoreKeyNamer<'v>,
     has_solved_captcha: bool,
-    /// Is true if the request matches the policy's `allow` list, in which case only budgets are charged.
+    /// Is true if the request matches the policy's `allow` list, in which case only money is charged.
     is_allow_listed: bool,
     charge_plan: ChargePlan,
     pending: PendingDecision<'d>,
@@ -129,14 +129,24 @@ impl<'d: 'a, 'v, 'a> ChargePlanner<'d, 'v, 'a> {
 
         let first_charge = self.charge_plan.charges.len();
         let exempt = self.is_allow_listed;
-        if let Some(bandwidth) = rule.bandwidth.filter(|_| !exempt) {
-            self.pending.bandwidth = self.pending.bandwidth.stricter(bandwidth);
+        for bandwidth in rule.bandwidth.iter().filter(|_| !exempt) {
+            match bandwidth.for_request(self.attributes) {
+                Ok(rates) => self.pending.bandwidth = self.pending.bandwidth.stricter(rates),
+                Err(invalid_reason) => self.refuse_as_invalid(Some(index), invalid_reason),
+            }
         }
-        for limit in rule.limits.iter().filter(|limit| !exempt || limit.budget.is_some()) {
+        for limit in rule.limits.iter().filter(|limit| !exempt || limit.counts_money()) {
             if limit.conversion_recipient().is_some() && !self.may_be_send() {
                 continue;
             }
-            let effective = EffectiveLimit::resolve(limit, &self.overrides.limits);
+            let in_policy = match EffectiveLimit::for_request(limit, self.attributes) {
+                Ok(in_policy) => in_policy,
+                Err(_) if limit.is_shadow_mode => continue,
+                Err(invalid_reason) => {
+                    self.refuse_as_invalid(Some(index), invalid_reason);
+                    continue;
+                }
+            };
             for combination in 0..combinations {
                 let values = key_names::nth_key_value_combination(key, combination);
                 let part = SourceDescriptors::first_common_descriptor(values.iter().map(|(_, value)| value.origin));
@@ -160,7 +170,12 @@ impl<'d: 'a, 'v, 'a> ChargePlanner<'d, 'v, 'a> {
                         let limit_status = LimitStatus {
                             descriptor_index: part,
                             is_enforcement_waived: waived,
-                            ..LimitStatus::new(index, rule, limit, effective)
+                            ..LimitStatus::new(
+                                index,
+                                rule,
+                                limit,
+                                in_policy.with_override_for(&key, &self.overrides.limits),
+                            )
                         };
                         self.add_charge(limit_status, key, cost, &values);
                     }
@@ -204,9 +219,11 @@ impl<'d: 'a, 'v, 'a> ChargePlanner<'d, 'v, 'a> {
             enforced: !limit.is_shadow_mode
                 && !limit_status.is_enforcement_waived
                 && !matches!(limit.action, OverLimitAction::Tag),
-            refundable: receipt,
+            // A top-up can end a balance's refusal at any moment, as a refund can.
+            refundable: receipt || limit.is_balance(),
             needs_receipt: receipt,
-            is_eviction_exempt: limit.budget.is_some(),
+            plan: effective.plan(),
+            is_eviction_exempt: limit.counts_money(),
             on_store_error: limit.on_store_error,
             // A budget with a lowered ceiling bypasses the quota that regions have reserved in advance, because that
             // quota could be spent past the new ceiling.

@@ -68,6 +68,7 @@ mod outages;
 mod outcomes;
 mod over_limit_actions;
 mod pacing;
+mod plans;
 mod shared_store;
 mod sms_pumping;
 

@@ -10,14 +10,17 @@ use smallvec::smallvec;
 use super::sliding::{SlidingWindowCounter, SlidingWindowLimit};
 use crate::limit::{
     CountedQuantity, LimitParameter, LimitReader, LimitWarning, LuaLimitArguments, MAX_LIMIT_COUNT,
-    MalformedCounterState, OutageChargeRefundMethod, RawCounterState, RedisEncoding, Time, TimeWindow,
+    MalformedCounterState, OutageChargeRefundMethod, RawCounterState, RedisEncoding, Time,
     kind_traits::{KindCounter, LimitKind},
     whole_micros,
 };
 
 const DEFAULT_SLOT_LIFETIME: Duration = Duration::from_mins(5);
-const DELAY_PARAMETER: LimitParameter =
-    LimitParameter { name: "delay", usage_hint: "on a `concurrent` limit that rejects; a `rate` takes `delay_beyond`" };
+const DELAY_PARAMETER: LimitParameter = LimitParameter {
+    name: "delay",
+    usage_hint: "on a `concurrent` limit that rejects; a `rate` takes `delay_beyond`",
+    may_be_table: false,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConcurrencyLimit {
@@ -54,7 +57,7 @@ impl LimitKind for ConcurrencyLimit {
         }
         let delay = if reader.may_delay() { reader.duration_parameter(DELAY_PARAMETER.name)? } else { None };
         Ok(Self {
-            amount: reader.value_as_count()?,
+            amount: reader.value_as_amount()?,
             burst: reader.count_parameter(LimitParameter::BURST.name)?.unwrap_or(0),
             delay_per_batch_ahead: delay.unwrap_or_default(),
             slot_expires_after: reader.positive_duration_parameter("expire_after")?.unwrap_or(DEFAULT_SLOT_LIFETIME),
@@ -80,7 +83,7 @@ impl LimitKind for ConcurrencyLimit {
         Ok(ConcurrencyCounter { limit: *self, now, held_slots: log })
     }
 
-    fn lua_arguments(&self, _window: TimeWindow) -> LuaLimitArguments {
+    fn lua_arguments(&self, _now: Time) -> LuaLimitArguments {
         smallvec![whole_micros(self.slot_expires_after), self.amount, whole_micros(self.delay_per_batch_ahead)]
     }
 

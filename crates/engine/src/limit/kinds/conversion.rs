@@ -13,7 +13,7 @@ use smallvec::smallvec;
 use super::sliding::{SlidingWindowCounter, SlidingWindowLimit};
 use crate::limit::{
     CountedQuantity, LimitParameter, LimitReader, LuaLimitArguments, MAX_LIMIT_COUNT, MalformedCounterState,
-    OutageChargeRefundMethod, Period, RawCounterState, RedisEncoding, Time, TimeWindow,
+    OutageChargeRefundMethod, Period, RawCounterState, RedisEncoding, Time,
     kind_traits::{KindCounter, LimitKind},
     whole_micros,
 };
@@ -60,8 +60,8 @@ impl LimitKind for ConversionLimit {
 
     const POLICY_KEY: &str = "conversion";
     const PARAMETERS: &[LimitParameter] = &[
-        LimitParameter { name: "after", usage_hint: "on `conversion`" },
-        LimitParameter { name: "per", usage_hint: "on `conversion`" },
+        LimitParameter { name: "after", usage_hint: "on `conversion`", may_be_table: true },
+        LimitParameter { name: "per", usage_hint: "on `conversion`", may_be_table: false },
     ];
     const COUNTED_QUANTITY: CountedQuantity = CountedQuantity::UnverifiedSends;
 
@@ -96,7 +96,7 @@ impl LimitKind for ConversionLimit {
         Ok(ConversionCounter { log: uncapped.counter_from_state(entries, now)?, holds_room, period: self.period, now })
     }
 
-    fn lua_arguments(&self, _window: TimeWindow) -> LuaLimitArguments {
+    fn lua_arguments(&self, _now: Time) -> LuaLimitArguments {
         smallvec![whole_micros(self.period)]
     }
 

@@ -10,7 +10,7 @@ use smallvec::smallvec;
 
 use crate::limit::{
     CountedQuantity, LimitParameter, LimitReader, LuaLimitArguments, MalformedCounterState, OutageChargeRefundMethod,
-    RawCounterState, RedisEncoding, Time, TimeWindow,
+    RawCounterState, RedisEncoding, Time, UNLIMITED,
     kind_traits::{KindCounter, LimitKind},
     whole_micros,
 };
@@ -35,7 +35,7 @@ impl LimitKind for DistinctLimit {
 
     fn read<R: LimitReader>(reader: &mut R) -> Result<Self, R::Error> {
         let (amount, period) = reader.value_as_quota()?;
-        if amount > MAX_DISTINCT_VALUES {
+        if amount > MAX_DISTINCT_VALUES && amount != UNLIMITED {
             let message = format!("`distinct` remembers at most {MAX_DISTINCT_VALUES} values for each key");
             return Err(reader.error(None, &message, "shorten the period, or count requests with `sliding`"));
         }
@@ -47,7 +47,7 @@ impl LimitKind for DistinctLimit {
     }
 
     fn set_amount(&mut self, amount: u64) {
-        self.amount = amount;
+        self.amount = if amount == UNLIMITED { amount } else { amount.min(MAX_DISTINCT_VALUES) };
     }
 
     fn capacity(&self) -> u64 {
@@ -58,7 +58,7 @@ impl LimitKind for DistinctLimit {
         let (entries, []) = state.as_chunks() else {
             return Err(MalformedCounterState);
         };
-        let max_entries = usize::try_from(self.amount + 1).unwrap_or(usize::MAX);
+        let max_entries = usize::try_from(self.amount.min(MAX_DISTINCT_VALUES) + 1).unwrap_or(usize::MAX);
         let newest = entries[entries.len().saturating_sub(max_entries)..].iter();
         let newest = newest.map(|&[at, value, uses]| SeenDistinctValue {
             seen_at: Time(at),
@@ -69,7 +69,7 @@ impl LimitKind for DistinctLimit {
         Ok(DistinctCounter { max_entries, period: self.period, now, seen_values: log })
     }
 
-    fn lua_arguments(&self, _window: TimeWindow) -> LuaLimitArguments {
+    fn lua_arguments(&self, _now: Time) -> LuaLimitArguments {
         smallvec![whole_micros(self.period)]
     }
 

@@ -1,24 +1,35 @@
 //! The `fixed` kind of limit: a count that starts again in each calendar window.
 //!
-//! The state is `[count]`. Each window has its own key, so the state need not name its window.
+//! The state is `[count]`, or `[count, limit, plan]` if the limit has a table or `retain`. Each window has its own key, so
+//! the state need not name its window.
 
-use std::num::NonZeroU32;
+use std::{num::NonZeroU32, time::Duration};
 
 use smallvec::smallvec;
 
 use crate::limit::{
     CountedQuantity, LimitParameter, LimitReader, LuaLimitArguments, MAX_LIMIT_COUNT, MalformedCounterState,
-    OutageChargeRefundMethod, RawCounterState, RedisEncoding, Time, TimeWindow, WindowCalendar,
+    OutageChargeRefundMethod, PlanId, RawCounterState, RecordedLimit, RedisEncoding, Time, TimeWindow, WindowCalendar,
+    WindowUsage,
     kind_traits::{KindCounter, LimitKind},
 };
 
 /// The count stops growing here. This is above every limit, and adding one more cost is still exact in Lua.
-const MAX_STORED_COUNT: u64 = 4 * MAX_LIMIT_COUNT;
+pub(super) const MAX_STORED_COUNT: u64 = 4 * MAX_LIMIT_COUNT;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FixedWindowLimit {
     pub amount: u64,
     pub calendar: WindowCalendar,
+    pub retention: Duration,
+    /// If this is set, counters record it together with their limit.
+    pub plan: Option<PlanId>,
+}
+
+impl FixedWindowLimit {
+    pub fn new(amount: u64, calendar: WindowCalendar) -> Self {
+        Self { amount, calendar, retention: Duration::ZERO, plan: None }
+    }
 }
 
 impl LimitKind for FixedWindowLimit {
@@ -30,7 +41,13 @@ impl LimitKind for FixedWindowLimit {
 
     fn read<R: LimitReader>(reader: &mut R) -> Result<Self, R::Error> {
         let (amount, period) = reader.value_as_quota()?;
-        Ok(Self { amount, calendar: WindowCalendar::Local { period, zone: reader.time_zone() } })
+        let retention = reader.positive_duration_parameter("retain")?;
+        Ok(Self {
+            amount,
+            calendar: WindowCalendar::Local { period, zone: reader.time_zone() },
+            retention: retention.unwrap_or_default(),
+            plan: reader.plan().or(retention.map(|_| PlanId::DEFAULT)),
+        })
     }
 
     fn amount(&self) -> u64 {
@@ -46,16 +63,21 @@ impl LimitKind for FixedWindowLimit {
     }
 
     fn counter_from_state(&self, state: &[u64], now: Time) -> Result<FixedWindowCounter, MalformedCounterState> {
-        let count = match *state {
-            [] => 0,
-            [count] => count,
-            _ => return Err(MalformedCounterState),
-        };
-        Ok(FixedWindowCounter { count, window: self.calendar.window(now) })
+        let (count, recorded) = decode(state)?;
+        Ok(FixedWindowCounter {
+            count,
+            window: self.calendar.window(now),
+            retention: self.retention,
+            recorded,
+            limit: self.plan.map(|plan| RecordedLimit { amount: self.amount, plan }),
+        })
     }
 
-    fn lua_arguments(&self, window: TimeWindow) -> LuaLimitArguments {
-        smallvec![window.end.0, window.start.0]
+    fn lua_arguments(&self, now: Time) -> LuaLimitArguments {
+        let TimeWindow { start, end } = self.calendar.window(now);
+        let mut arguments: LuaLimitArguments = smallvec![end.0, start.0];
+        arguments.extend(self.plan.into_iter().flat_map(|plan| [(end + self.retention).0, plan.0.into()]));
+        arguments
     }
 
     fn redis_encoding(&self) -> RedisEncoding {
@@ -71,14 +93,18 @@ impl LimitKind for FixedWindowLimit {
     }
 
     fn for_peak_measurement(&self) -> Self {
-        Self { amount: MAX_LIMIT_COUNT, ..self.clone() }
+        Self::new(MAX_LIMIT_COUNT, self.calendar.clone())
     }
 
     #[cfg(test)]
     fn from_random(numbers: crate::limit::RandomLimitNumbers) -> Self {
         let period = crate::limit::Period::Seconds(numbers.period.as_secs());
         let zone = jiff::tz::TimeZone::get("America/New_York").unwrap();
-        Self { amount: numbers.amount, calendar: WindowCalendar::Local { period, zone } }
+        let plain = Self::new(numbers.amount, WindowCalendar::Local { period, zone });
+        match numbers.extra_parameter_seed {
+            Some(_) => Self { retention: numbers.period, plan: Some(numbers.plan()), ..plain },
+            None => plain,
+        }
     }
 
     fn calendar(&self) -> Option<&WindowCalendar> {
@@ -88,12 +114,36 @@ impl LimitKind for FixedWindowLimit {
     fn calendar_mut(&mut self) -> Option<&mut WindowCalendar> {
         Some(&mut self.calendar)
     }
+
+    fn retention(&self) -> Duration {
+        self.retention
+    }
+
+    fn usage_by_window(&self, state: &[u64], start: Option<Time>) -> Result<Vec<WindowUsage>, MalformedCounterState> {
+        let (count, recorded) = decode(state)?;
+        // The key's own start is kept, because an ended window may be from before a change of time zone.
+        let usage = |start| WindowUsage::new(TimeWindow { start, ..self.calendar.window(start) }, count, recorded);
+        Ok(start.filter(|_| !state.is_empty()).map(usage).into_iter().collect())
+    }
+}
+
+fn decode(state: &[u64]) -> Result<(u64, Option<RecordedLimit>), MalformedCounterState> {
+    match *state {
+        [] => Ok((0, None)),
+        [count] => Ok((count, None)),
+        [count, amount, plan] => Ok((count, Some(RecordedLimit::from_state(amount, plan)))),
+        _ => Err(MalformedCounterState),
+    }
 }
 
 #[derive(Debug)]
 pub struct FixedWindowCounter {
     count: u64,
     window: TimeWindow,
+    retention: Duration,
+    recorded: Option<RecordedLimit>,
+    /// This is the limit to record with the next change.
+    limit: Option<RecordedLimit>,
 }
 
 impl KindCounter for FixedWindowCounter {
@@ -109,7 +159,7 @@ impl KindCounter for FixedWindowCounter {
         self.count -= amount;
     }
 
-    /// A charge made in an earlier window is not refunded, because the current window's count does not include it.
+    /// A charge made in another window is not refunded here, because this window's count does not include it.
     fn refund(&mut self, cost: u64, charged_at: Time) -> bool {
         let still_counts = (self.window.start..self.window.end).contains(&charged_at);
         self.count -= if still_counts { cost.min(self.count) } else { 0 };
@@ -125,6 +175,28 @@ impl KindCounter for FixedWindowCounter {
     }
 
     fn to_state(&self) -> RawCounterState {
-        smallvec![self.count]
+        let mut state: RawCounterState = smallvec![self.count];
+        state.extend(self.recorded.into_iter().flat_map(|limit| [limit.amount, limit.plan.0.into()]));
+        state
+    }
+
+    fn kept_until(&self) -> Time {
+        self.window.end + self.retention
+    }
+
+    fn window(&self) -> TimeWindow {
+        self.window
+    }
+
+    fn recorded_plan(&self) -> Option<PlanId> {
+        self.recorded.map(|limit| limit.plan)
+    }
+
+    fn is_record_outdated(&self) -> bool {
+        self.limit.is_some() && self.recorded != self.limit && (self.recorded.is_some() || self.count > 0)
+    }
+
+    fn update_record(&mut self) {
+        self.recorded = self.limit;
     }
 }

@@ -4,6 +4,8 @@
 //! and its line in `with_limit_kinds!`.
 
 // The modules are declared outside the macro because rustfmt would not find them inside it.
+mod anchored;
+mod balance;
 mod concurrent;
 mod conversion;
 mod distinct;
@@ -27,6 +29,8 @@ macro_rules! with_limit_kinds {
             distinct => Distinct(DistinctLimit),
             conversion => Conversion(ConversionLimit),
             concurrent => Concurrent(ConcurrencyLimit),
+            anchored => Anchored(AnchoredWindowLimit),
+            balance => Balance(BalanceLimit),
         }
     };
 }

@@ -11,7 +11,7 @@ use smallvec::smallvec;
 
 use crate::limit::{
     CountedQuantity, LimitParameter, LimitReader, LimitWarning, LuaLimitArguments, MAX_LIMIT_COUNT,
-    MalformedCounterState, OutageChargeRefundMethod, Period, RawCounterState, RedisEncoding, Time, TimeWindow,
+    MalformedCounterState, OutageChargeRefundMethod, Period, RawCounterState, RedisEncoding, Time, UNLIMITED,
     kind_traits::{KindCounter, LimitKind},
     whole_micros,
 };
@@ -19,7 +19,7 @@ use crate::limit::{
 /// A full bucket must drain within this time, which keeps a counter's expiry exact in Lua.
 const MAX_DRAIN_TIME: Duration = Duration::from_secs(100 * 365 * Period::DAY_SECONDS);
 const DELAY_BEYOND_PARAMETER: LimitParameter =
-    LimitParameter { name: "delay_beyond", usage_hint: "on a `rate` that rejects" };
+    LimitParameter { name: "delay_beyond", usage_hint: "on a `rate` that rejects", may_be_table: true };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RateLimit {
@@ -31,7 +31,7 @@ pub struct RateLimit {
 
 impl RateLimit {
     fn max_undelayed_debt(&self) -> u64 {
-        self.delay_beyond.unwrap_or(self.burst) + 1
+        if self.amount == UNLIMITED { UNLIMITED } else { self.delay_beyond.unwrap_or(self.burst) + 1 }
     }
 }
 
@@ -60,13 +60,15 @@ impl LimitKind for RateLimit {
         self.amount
     }
 
+    /// The burst is cut to what the new rate drains within [`MAX_DRAIN_TIME`].
     fn set_amount(&mut self, amount: u64) {
-        self.amount = amount;
+        let max_capacity = u128::from(amount) * MAX_DRAIN_TIME.as_micros() / self.period.as_micros();
+        (self.amount, self.burst) = (amount, self.burst.min(saturating_u64(max_capacity).saturating_sub(1)));
     }
 
-    /// A rate of zero admits nothing, whatever its burst.
+    /// Whatever the burst, a rate of zero admits nothing, and an unlimited rate admits everything.
     fn capacity(&self) -> u64 {
-        if self.amount == 0 { 0 } else { self.burst + 1 }
+        if matches!(self.amount, 0 | UNLIMITED) { self.amount } else { self.burst + 1 }
     }
 
     fn counter_from_state(&self, state: &[u64], now: Time) -> Result<RateCounter, MalformedCounterState> {
@@ -89,7 +91,7 @@ impl LimitKind for RateLimit {
         Ok(counter)
     }
 
-    fn lua_arguments(&self, _window: TimeWindow) -> LuaLimitArguments {
+    fn lua_arguments(&self, _now: Time) -> LuaLimitArguments {
         smallvec![whole_micros(self.period), self.amount, self.max_undelayed_debt()]
     }
 
@@ -122,7 +124,7 @@ impl LimitKind for RateLimit {
     }
 
     fn can_delay(&self) -> bool {
-        self.delay_beyond.is_some_and(|undelayed| undelayed < self.burst)
+        self.amount != UNLIMITED && self.delay_beyond.is_some_and(|undelayed| undelayed < self.burst)
     }
 
     fn min_ticket_lifetime(&self, request_time: Duration) -> Duration {
@@ -135,7 +137,7 @@ impl LimitKind for RateLimit {
     }
 
     fn likely_mistake(&self) -> Option<LimitWarning> {
-        (self.delay_beyond.is_some() && !self.can_delay()).then_some(LimitWarning {
+        (self.delay_beyond >= Some(self.burst) && self.amount != UNLIMITED).then_some(LimitWarning {
             message: "no request is delayed, since `delay_beyond` is not below `burst`",
             help: "raise `burst`",
         })

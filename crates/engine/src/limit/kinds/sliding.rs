@@ -10,7 +10,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::limit::{
     CountedQuantity, LimitParameter, LimitReader, LuaLimitArguments, MAX_LIMIT_COUNT, MalformedCounterState,
-    OutageChargeRefundMethod, RawCounterState, RedisEncoding, Time, TimeWindow,
+    OutageChargeRefundMethod, RawCounterState, RedisEncoding, Time,
     kind_traits::{KindCounter, LimitKind},
     whole_micros,
 };
@@ -59,7 +59,7 @@ impl LimitKind for SlidingWindowLimit {
         Ok(SlidingWindowCounter { capacity: self.amount, period: self.period, now, log, total })
     }
 
-    fn lua_arguments(&self, _window: TimeWindow) -> LuaLimitArguments {
+    fn lua_arguments(&self, _now: Time) -> LuaLimitArguments {
         smallvec![whole_micros(self.period)]
     }
 

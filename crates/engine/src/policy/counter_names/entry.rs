@@ -47,7 +47,7 @@ impl StoredCounterNameRecord {
         Self {
             declared: limit.counter_prefix.clone(),
             keyed_by: Some(format!("{}{scope}", rule.describe_key(&policy.schema))),
-            rate: limit.algorithm.units_drained_per_period(),
+            rate: limit.numbers.algorithm.units_drained_per_period(),
             timezone: local_calendar(limit).and_then(|(_, zone)| zone.iana_name()).map(String::from),
             period_seconds: limit.period.map_or(0, |period| period.duration().as_secs()),
             ..Self::default()
@@ -106,7 +106,7 @@ impl StoredCounterNameRecord {
 }
 
 fn local_calendar(limit: &Limit) -> Option<(Period, &TimeZone)> {
-    match limit.algorithm.calendar()? {
+    match limit.numbers.algorithm.calendar()? {
         WindowCalendar::Local { period, zone } => Some((*period, zone)),
         WindowCalendar::Epoch(_) | WindowCalendar::Changed(_) => None,
     }

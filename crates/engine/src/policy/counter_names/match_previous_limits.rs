@@ -25,7 +25,7 @@ impl<'n> ParsedCounterName<'n> {
         let kind = parts.next().unwrap_or_default();
         let period = parts.next().filter(|word| word.starts_with(|c: char| c.is_ascii_digit())).unwrap_or_default();
         let unit = match kind {
-            "budget" => "",
+            "budget" | "anchored-budget" => "",
             _ if has_word("reported") && source_name.starts_with("bytes") => "bytes",
             _ if has_word("reported") || has_word("of") => source_name,
             _ => "",

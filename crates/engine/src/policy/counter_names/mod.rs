@@ -91,7 +91,9 @@ impl DeclaredToStoredCounterNames {
         for limit in policy.rules.iter_mut().flat_map(|rule| &mut rule.limits) {
             if let Some(entry) = by_name.get(limit.counter_prefix.as_str()) {
                 limit.counter_prefix.clone_from(&entry.stored);
-                if let Some(calendar) = limit.algorithm.calendar_mut() {
+                let rows = limit.plans.iter_mut().flat_map(|plans| &mut plans.rows).map(|row| &mut row.numbers);
+                for calendar in rows.chain([&mut limit.numbers]).filter_map(|numbers| numbers.algorithm.calendar_mut())
+                {
                     *calendar = entry.with_time_zone_transition(calendar.clone());
                 }
             }
@@ -128,8 +130,11 @@ impl DeclaredToStoredCounterNames {
             let name = ParsedCounterName::parse(&limit.counter_prefix);
             let reason = if let Some(previous) = previous.map(|index| previous_entries[index]) {
                 entry.continue_from(previous, limit, now);
-                if entry.rate.is_some_and(|rate| previous.rate.is_none_or(|previous_rate| rate < previous_rate)) {
-                    changes.slower_draining_limits.push((entry.stored.clone(), limit.algorithm.clone()));
+                // A stored `rate` does not say which plan drains it, so a limit with a table cannot be refreshed.
+                if entry.rate.is_some_and(|rate| previous.rate.is_none_or(|previous_rate| rate < previous_rate))
+                    && limit.plans.is_none()
+                {
+                    changes.slower_draining_limits.push((entry.stored.clone(), limit.numbers.algorithm.clone()));
                 }
                 (previous.keyed_by.is_some() && previous.keyed_by != entry.keyed_by)
                     .then_some(CounterResetReason::NewKey)

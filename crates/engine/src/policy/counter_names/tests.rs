@@ -143,7 +143,7 @@ fn a_new_time_zone_lets_the_running_window_end_and_then_takes_over() {
             let mut start = parse_time("2030-03-10T00:00Z");
             for end in ends.map(parse_time) {
                 assert_eq!(
-                    policy.rules[0].limits[0].algorithm.window(start),
+                    policy.rules[0].limits[0].numbers.algorithm.window(start),
                     Some(TimeWindow { start, end }),
                     "{zone}"
                 );

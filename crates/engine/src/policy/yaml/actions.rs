@@ -104,7 +104,7 @@ pub fn read_settlement(
     options: &LimitOptions<'_, '_, '_>,
     algorithm: &Algorithm,
     cost: &CostSource,
-    is_budget: bool,
+    counts_money: bool,
     context: &PolicyParseContext<'_>,
 ) -> Result<Option<SettlementConfig>, Diagnostic> {
     if let Some(expire_after) = algorithm.slot_lifetime() {
@@ -130,7 +130,7 @@ pub fn read_settlement(
     let read_reset_on = |node: &YamlNode| read_outcomes(node, has_codes, CLIENT_FORCIBLE_STATUSES);
     let mut refund_on = options.read("refund_on", read_refund_on)?.unwrap_or_default();
     let reset_on =
-        if is_budget || is_conversion { None } else { options.read("reset_on", read_reset_on)? }.unwrap_or_default();
+        if counts_money || is_conversion { None } else { options.read("reset_on", read_reset_on)? }.unwrap_or_default();
     refund_on.names.extend(is_conversion.then_some(Outcome::UNDELIVERED));
     let conversion_recipient = is_conversion.then(|| read_recipient(limit, options, context)).transpose()?;
     if refund_on.is_empty() && reset_on.is_empty() && !matches!(cost, CostSource::Reported { .. }) {

@@ -5,52 +5,81 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 
 use super::{
-    PolicyParseContext,
+    PolicyParseContext, attributes,
     node::YamlNode,
     options::LimitOptions,
-    quantities::{self, AmountUnit},
+    quantities,
+    tables::{self, PlanSelector},
 };
 use crate::{
-    limit::{Algorithm, Kind, LimitReader, Period},
-    policy::{Diagnostic, OverLimitAction},
+    limit::{Kind, LimitReader, Period, PlanId},
+    policy::{AmountUnit, Diagnostic, LimitNumbers, OverLimitAction, PlanTable},
+    request::AttributeId,
 };
 
+const STARTS_SYNTAX_HELP: &str = "write `{ from: ATTRIBUTE }` or `first_request`";
+
 pub struct ParsedAlgorithm {
-    pub algorithm: Algorithm,
+    /// These are the default plan's numbers, if the limit has a table.
+    pub numbers: LimitNumbers,
+    pub plans: Option<PlanTable<LimitNumbers>>,
     pub period: Option<Period>,
-    /// The limit's label shows this canonical spelling of its amount and period.
-    pub quota_label: String,
+    pub renewal_day_attribute: Option<AttributeId>,
 }
 
-/// Reads the numbers of a limit. `value` is what follows the limit's kind, such as the `10/s` of `rate: 10/s`.
-pub fn read_limit_algorithm(
+/// Reads the numbers of a limit. `value` is what follows `policy_key`, such as the `10/s` of `rate: 10/s`.
+pub fn read_limit_algorithm<'n>(
+    (policy_key, value): (&str, &'n YamlNode),
     kind: Kind,
-    value: &YamlNode,
     unit: AmountUnit,
     action: &OverLimitAction,
-    options: &LimitOptions<'_, '_, '_>,
+    options: &LimitOptions<'_, '_, 'n>,
     context: &PolicyParseContext<'_>,
 ) -> Result<ParsedAlgorithm, Diagnostic> {
-    let mut reader = YamlLimitReader {
-        quota_node: value,
-        unit,
-        action,
-        options,
-        time_zone: context.time_zone,
-        period: None,
-        quota_label: String::new(),
-    };
-    let algorithm = kind.read_algorithm(&mut reader)?;
-    Ok(ParsedAlgorithm { algorithm, period: reader.period, quota_label: reader.quota_label })
+    let starts = if kind == Kind::Fixed { options.read("starts", |node| read_start(node, context))? } else { None };
+    let kind = if starts.is_some() { Kind::Anchored } else { kind };
+    let parameters = kind.parameters().iter().filter(|parameter| parameter.may_be_table);
+    let parameters = parameters.filter_map(|parameter| options.own.peek(parameter.name));
+    let mut period = None;
+    let (numbers, plans) = tables::read_by_plan(std::iter::once(value).chain(parameters), context.schema, |plan| {
+        let mut reader = YamlLimitReader {
+            quota_node: value,
+            plan,
+            unit,
+            action,
+            options,
+            time_zone: context.time_zone,
+            starts_on_a_given_day: starts.flatten().is_some(),
+            period: None,
+            quota_label: String::new(),
+        };
+        let algorithm = kind.read_algorithm(&mut reader)?;
+        period = reader.period;
+        Ok(LimitNumbers { algorithm, label: format!("{policy_key} {}", reader.quota_label) })
+    })?;
+    Ok(ParsedAlgorithm { numbers, plans, period, renewal_day_attribute: starts.flatten() })
+}
+
+/// Returns the attribute that holds each key's day, or `None` for `first_request`.
+fn read_start(node: &YamlNode, context: &PolicyParseContext<'_>) -> Result<Option<AttributeId>, Diagnostic> {
+    if !node.is_map() {
+        let with_help = |error| Diagnostic { help: STARTS_SYNTAX_HELP.into(), ..error };
+        return node.read_choice(&[("first_request", None)]).map_err(with_help);
+    }
+    let from = node.fields("`starts`", &["from"])?.require("from", STARTS_SYNTAX_HELP)?;
+    attributes::read_attribute_reference(from, context.schema).map(Some)
 }
 
 struct YamlLimitReader<'r, 'o, 'f, 'n> {
-    quota_node: &'r YamlNode,
+    quota_node: &'n YamlNode,
+    plan: PlanSelector<'r, 'n>,
     unit: AmountUnit,
     action: &'r OverLimitAction,
     options: &'r LimitOptions<'o, 'f, 'n>,
     time_zone: &'r TimeZone,
+    starts_on_a_given_day: bool,
     period: Option<Period>,
+    /// The limit's label shows this canonical spelling of its amount and period.
     quota_label: String,
 }
 
@@ -58,17 +87,22 @@ impl LimitReader for YamlLimitReader<'_, '_, '_, '_> {
     type Error = Diagnostic;
 
     fn value_as_quota(&mut self) -> Result<(u64, Period), Diagnostic> {
-        let (quota, spelling) = quantities::read_quota(self.quota_node, self.unit)?;
-        (self.period, self.quota_label) = (Some(quota.period), spelling);
-        Ok((quota.amount, quota.period))
+        let (amount, (period, spelling)) = match self.plan.quota(self.quota_node)? {
+            Some((amount, per)) => (quantities::read_limit_amount(amount, self.unit)?, quantities::read_period(per)?),
+            None => quantities::read_limit_quota(self.quota_node, self.unit)?,
+        };
+        (self.period, self.quota_label) = (Some(period), format!("{}/{spelling}", self.unit.format_limit(amount)));
+        Ok((amount, period))
     }
 
-    fn value_as_count(&mut self) -> Result<u64, Diagnostic> {
-        quantities::read_count(self.quota_node).inspect(|count| self.quota_label = count.to_string())
+    fn value_as_amount(&mut self) -> Result<u64, Diagnostic> {
+        quantities::read_limit_amount(self.plan.number(self.quota_node)?, self.unit)
+            .inspect(|&amount| self.quota_label = self.unit.format_limit(amount))
     }
 
     fn value_as_percentage(&mut self) -> Result<u8, Diagnostic> {
-        quantities::read_percentage(self.quota_node).inspect(|percent| self.quota_label = format!("{percent}%"))
+        quantities::read_percentage(self.plan.number(self.quota_node)?)
+            .inspect(|percent| self.quota_label = format!("{percent}%"))
     }
 
     fn quota_parameters(
@@ -85,15 +119,15 @@ impl LimitReader for YamlLimitReader<'_, '_, '_, '_> {
     }
 
     fn has_period(&self) -> Result<bool, Diagnostic> {
-        Ok(self.quota_node.trimmed_text("a number")?.contains('/'))
+        Ok(self.plan.number(self.quota_node)?.trimmed_text("a number")?.contains('/'))
     }
 
     fn amount_parameter(&self, name: &'static str) -> Result<Option<u64>, Diagnostic> {
-        self.options.read(name, |node| quantities::read_amount(node, self.unit))
+        self.options.read(name, |node| quantities::read_limit_amount(self.plan.number(node)?, self.unit))
     }
 
     fn count_parameter(&self, name: &'static str) -> Result<Option<u64>, Diagnostic> {
-        self.options.read(name, quantities::read_count)
+        self.options.read(name, |node| quantities::read_limit_amount(self.plan.number(node)?, AmountUnit::Count))
     }
 
     fn duration_parameter(&self, name: &'static str) -> Result<Option<Duration>, Diagnostic> {
@@ -111,6 +145,14 @@ impl LimitReader for YamlLimitReader<'_, '_, '_, '_> {
 
     fn time_zone(&self) -> TimeZone {
         self.time_zone.clone()
+    }
+
+    fn starts_on_a_given_day(&self) -> bool {
+        self.starts_on_a_given_day
+    }
+
+    fn plan(&self) -> Option<PlanId> {
+        self.plan.plan()
     }
 
     fn error(&self, parameter: Option<&'static str>, message: &str, help: &str) -> Diagnostic {

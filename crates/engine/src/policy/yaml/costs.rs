@@ -1,14 +1,14 @@
 //! Reads a limit's `cost`, which is a number, an attribute, a price table, the provider's price or a reported usage.
 
 use super::{
-    PolicyParseContext, attributes, conditions,
+    PolicyParseContext, attributes,
     node::{YamlFields, YamlNode},
-    quantities::{self, AmountUnit},
+    quantities, tables,
 };
 use crate::{
     limit::Money,
-    policy::{CostSource, Diagnostic, PriceTable},
-    request::{AttributeKind, AttributeSchema, NormalizedValue},
+    policy::{AmountUnit, CostSource, Diagnostic, ValueTable},
+    request::AttributeSchema,
 };
 
 /// A `cost` map may use the keys of only one of these groups.
@@ -61,39 +61,11 @@ fn read_reported_cost(fields: &YamlFields<'_>, unit: AmountUnit) -> Result<(Cost
     Ok((CostSource::Reported { name: name.into(), estimate }, unit))
 }
 
-fn read_prices(fields: &YamlFields<'_>, unit: AmountUnit, schema: &AttributeSchema) -> Result<PriceTable, Diagnostic> {
+fn read_prices(fields: &YamlFields<'_>, unit: AmountUnit, schema: &AttributeSchema) -> Result<ValueTable, Diagnostic> {
     let by = attributes::read_attribute_reference(fields.require("by", COST_SYNTAX_HELP)?, schema)?;
     let default = fields.read("default", |node| quantities::read_amount(node, unit))?;
-    let mut prices = PriceTable {
-        attribute: by,
-        prices_by_exact_value: foldhash::HashMap::default(),
-        prices_by_pattern: Vec::new(),
-        default_price: default,
-    };
-
-    let kind = schema[by].kind;
-    for (value, price) in fields.require("prices", COST_SYNTAX_HELP)?.entries("a map of values to prices")? {
-        let price = quantities::read_amount(price, unit)?;
-        let text = value.text("a value")?.to_ascii_lowercase();
-        let has_several_interpretations = kind == AttributeKind::Path && (text.contains(';') || text.contains("%2f"));
-        if kind == AttributeKind::Address || text.contains('*') || has_several_interpretations {
-            prices.prices_by_pattern.push((conditions::read_patterns([value], kind)?, price));
-        } else if prices
-            .prices_by_exact_value
-            .insert(conditions::normalize_pattern(value, kind)?.into(), price)
-            .is_some()
-        {
-            return Err(value.error("this value already has a price, in another spelling", "remove one"));
-        }
-    }
-    if kind == AttributeKind::Method
-        && prices
-            .prices_by_pattern
-            .iter()
-            .all(|(patterns, _)| !patterns.matches(&NormalizedValue::Text(b"HEAD".into())))
-        && let Some(price) = prices.price_for(&NormalizedValue::Text(b"GET".into()))
-    {
-        prices.prices_by_exact_value.entry(b"HEAD"[..].into()).or_insert(price);
-    }
-    Ok(prices)
+    let entries = fields.require("prices", COST_SYNTAX_HELP)?.entries("a map of values to prices")?;
+    let prices = entries.iter().map(|(value, price)| Ok((value, quantities::read_amount(price, unit)?)));
+    let prices: Vec<_> = prices.collect::<Result<_, Diagnostic>>()?;
+    Ok(ValueTable { default, ..tables::build_value_table(by, prices, schema)? })
 }

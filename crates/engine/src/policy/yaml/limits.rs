@@ -5,17 +5,25 @@ use std::fmt::Write;
 use foldhash::HashMap;
 
 use super::{
-    Diagnostics, PolicyParseContext, actions, algorithms, attributes, bandwidth, costs,
+    Diagnostics, PolicyParseContext, actions,
+    algorithms::{self, ParsedAlgorithm},
+    attributes, bandwidth, costs,
     node::{YamlFields, YamlNode, join_quoted},
     options::{self, LimitOptions, ReadTrackingYamlFields},
-    quantities::{self, AmountUnit},
-    storage,
+    quantities, storage,
 };
 use crate::{
     limit::{CountedQuantity, Kind},
-    policy::{Bandwidth, Budget, CostSource, Diagnostic, Limit, OtpConfig, Outcome, OverLimitAction},
+    policy::{
+        AmountUnit, BandwidthLimit, CostSource, Diagnostic, EffectiveLimit, Limit, LimitNumbers, OtpConfig, Outcome,
+        OverLimitAction,
+    },
     store::{CounterPlacement, escape_name_for_key},
 };
+
+const PAYMENT_REQUIRED: u16 = 402;
+/// Unless its policy says otherwise, a balance alerts when this share of its latest top-up has gone.
+const LOW_BALANCE_PERCENTAGE: u8 = 90;
 
 /// Says what an entry of `limits` is. Each entry has exactly one of these keys.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,11 +38,16 @@ enum LimitEntryKind {
 impl LimitEntryKind {
     /// Returns every kind in the order in which error messages list them, with those that have a period first.
     fn all() -> impl Iterator<Item = Self> {
-        let limits = |has_slots: bool| {
-            let kinds = Kind::ALL.iter().filter(move |kind| (kind.measure() == CountedQuantity::Slots) == has_slots);
-            kinds.copied().map(Self::Limit)
-        };
-        limits(false).chain([Self::Budget]).chain(limits(true)).chain([Self::Bandwidth])
+        let without_period = [Kind::Balance, Kind::Concurrent];
+        // A `fixed` limit becomes an anchored one through `starts`, so that kind has no key of its own.
+        let with_period =
+            Kind::ALL.iter().filter(move |&kind| *kind != Kind::Anchored && !without_period.contains(kind));
+        let with_period = with_period.copied().map(Self::Limit).chain([Self::Budget]);
+        with_period.chain(without_period.map(Self::Limit)).chain([Self::Bandwidth])
+    }
+
+    fn counts_money(self) -> bool {
+        matches!(self, Self::Budget | Self::Limit(Kind::Balance))
     }
 
     fn policy_key(self) -> &'static str {
@@ -49,14 +62,14 @@ impl LimitEntryKind {
 #[derive(Default)]
 pub struct ParsedRuleLimits {
     pub limits: Vec<Limit>,
-    pub bandwidth: Option<Bandwidth>,
+    pub bandwidth: Vec<BandwidthLimit>,
     /// This is true if the rule has at least one limit and all of its limits are in shadow mode.
     pub all_in_shadow_mode: bool,
 }
 
 enum LimitEntry {
     Limit(Box<Limit>),
-    Bandwidth { rates: Bandwidth, shadow: bool },
+    Bandwidth { rates: BandwidthLimit, shadow: bool },
 }
 
 /// Returns the keys that are valid on a limit but not on a rule.
@@ -82,9 +95,7 @@ pub fn read_rule_limits(
         {
             None => all_read = false,
             Some(LimitEntry::Bandwidth { shadow: true, .. }) => {}
-            Some(LimitEntry::Bandwidth { rates, .. }) => {
-                entries.bandwidth = Some(rates.stricter(entries.bandwidth.unwrap_or_default()));
-            }
+            Some(LimitEntry::Bandwidth { rates, .. }) => entries.bandwidth.push(rates),
             Some(LimitEntry::Limit(limit)) => {
                 if let Some(line) = line_by_counter_prefix.insert(limit.counter_prefix.clone(), node.at.line) {
                     let message = format!(
@@ -102,7 +113,7 @@ pub fn read_rule_limits(
     if all_read {
         diagnostics.record(defaults.check_all_used(|| "no limit of this rule can use".into()));
     }
-    let enforces = entries.bandwidth.is_some() || entries.limits.iter().any(|limit| !limit.is_shadow_mode);
+    let enforces = !entries.bandwidth.is_empty() || entries.limits.iter().any(|limit| !limit.is_shadow_mode);
     ParsedRuleLimits { all_in_shadow_mode: !nodes.is_empty() && !enforces, ..entries }
 }
 
@@ -112,7 +123,8 @@ fn likely_mistake(
     rule: &YamlFields<'_>,
     context: &PolicyParseContext<'_>,
 ) -> Option<(&'static str, &'static str)> {
-    let capacity = limit.algorithm.capacity();
+    let algorithms = || EffectiveLimit::of_each_plan(limit).map(EffectiveLimit::algorithm);
+    let capacity = algorithms().map(|algorithm| algorithm.capacity()).max().unwrap_or(0);
     let otp_settlement = limit.settlement.as_ref().filter(|settlement| {
         settlement.lists_outcome(Outcome::UNDELIVERED) || settlement.lists_outcome(Outcome::VERIFIED)
     });
@@ -130,7 +142,9 @@ fn likely_mistake(
         _ if otp_settlement.is_some_and(|settlement| Some(settlement.ticket_expires_after) < context.max_otp_ttl) => {
             Some(("the ticket expires before its code, which loses refunds", "raise `expire_after`"))
         }
-        _ if matches!(limit.cost, CostSource::Constant(cost) | CostSource::Reported { estimate: cost, .. } if cost > capacity && capacity > 0) => {
+        _ if matches!(limit.cost, CostSource::Constant(cost) | CostSource::Reported { estimate: cost, .. } if cost > capacity && capacity > 0)
+            && !limit.is_balance() =>
+        {
             Some((
                 "no request can pass, since the cost is more than fits at once",
                 "lower the cost, or raise the limit",
@@ -142,7 +156,11 @@ fn likely_mistake(
         OverLimitAction::Ban { .. } if rule.list("key").is_empty() => {
             Some(("this would ban everybody at once", "give the rule a `key`"))
         }
-        _ => limit.algorithm.likely_mistake().map(|warning| (warning.message, warning.help)),
+        _ => {
+            // A plan may differ from the others on purpose, so only a mistake in all of them is reported.
+            let warnings: Option<Vec<_>> = algorithms().map(|algorithm| algorithm.likely_mistake()).collect();
+            warnings?.first().map(|warning| (warning.message, warning.help))
+        }
     }
 }
 
@@ -157,9 +175,10 @@ fn read_limit_entry<'n>(
     let options = LimitOptions { own: ReadTrackingYamlFields::new(fields), inherited_from_rule: defaults };
     let read_as = |counter_kind| read_limit(node, (kind, value), counter_kind, &options, rule_prefix, context);
     let entry = match kind {
-        LimitEntryKind::Bandwidth => {
-            LimitEntry::Bandwidth { rates: bandwidth::read_bandwidth(value)?, shadow: read_shadow_mode(&options)? }
-        }
+        LimitEntryKind::Bandwidth => LimitEntry::Bandwidth {
+            rates: bandwidth::read_bandwidth(value, context.schema)?,
+            shadow: read_shadow_mode(&options)?,
+        },
         LimitEntryKind::Budget => LimitEntry::Limit(read_as(Kind::Fixed)?.into()),
         LimitEntryKind::Limit(counter_kind) => LimitEntry::Limit(read_as(counter_kind)?.into()),
     };
@@ -167,18 +186,18 @@ fn read_limit_entry<'n>(
     Ok(entry)
 }
 
-fn read_limit(
+fn read_limit<'n>(
     node: &YamlNode,
-    (entry_kind, value): (LimitEntryKind, &YamlNode),
+    (entry_kind, value): (LimitEntryKind, &'n YamlNode),
     kind: Kind,
-    options: &LimitOptions<'_, '_, '_>,
+    options: &LimitOptions<'_, '_, 'n>,
     rule_prefix: &str,
     context: &PolicyParseContext<'_>,
 ) -> Result<Limit, Diagnostic> {
     let policy_key = entry_kind.policy_key();
-    let is_budget = entry_kind == LimitEntryKind::Budget;
+    let counts_money = entry_kind.counts_money();
     let counts_only_allowed =
-        is_budget || matches!(kind.measure(), CountedQuantity::Slots | CountedQuantity::UnverifiedSends);
+        counts_money || matches!(kind.measure(), CountedQuantity::Slots | CountedQuantity::UnverifiedSends);
     let shadow = read_shadow_mode(options)?;
     let action = actions::read_action(node, options, rule_prefix, shadow, context)?;
     if counts_only_allowed && matches!(action, OverLimitAction::Ban { .. }) {
@@ -186,28 +205,36 @@ fn read_limit(
         return Err(node.error(message, "ban with a separate limit"));
     }
 
-    let (cost, unit) = read_cost(node, kind, is_budget, options, context)?;
-    let numbers = algorithms::read_limit_algorithm(kind, value, unit, &action, options, context)?;
+    let (cost, unit) = read_cost(node, kind, counts_money, options, context)?;
+    let ParsedAlgorithm { numbers, plans, period, renewal_day_attribute } =
+        algorithms::read_limit_algorithm((policy_key, value), kind, unit, &action, options, context)?;
     let (status, message) = actions::read_status_and_message(options, &action)?;
+    let is_rejecting_balance = kind == Kind::Balance && matches!(action, OverLimitAction::Reject);
     let mut limit = Limit {
-        label: format!("{policy_key} {}", numbers.quota_label),
+        label: plans.as_ref().map_or(numbers.label.clone(), |plans| {
+            let by = &context.schema[plans.attribute()].name;
+            format!("{} by {by}", LimitNumbers::replace_amount_in_label(&numbers.label, "N"))
+        }),
         counter_prefix: String::new(),
-        period: numbers.period,
-        settlement: actions::read_settlement(node, options, &numbers.algorithm, &cost, is_budget, context)?
+        settlement: actions::read_settlement(node, options, &numbers.algorithm, &cost, counts_money, context)?
             .map(Box::new),
-        algorithm: numbers.algorithm,
-        budget: is_budget.then(|| read_budget(options)).transpose()?,
+        numbers,
+        plans: plans.map(Box::new),
+        renewal_day_attribute,
+        period,
+        unit,
+        alert_percentages: read_alert_percentages(entry_kind, options)?,
         counts_refused_attempts: !counts_only_allowed && read_counts_refused_attempts(options, &action)?,
-        on_store_error: storage::read_on_store_error(options, is_budget)?,
+        on_store_error: storage::read_on_store_error(options, counts_money)?,
         counter_placement: CounterPlacement::Home,
-        required_replica_acks: if is_budget { storage::read_required_replicas(options)? } else { 0 },
+        required_replica_acks: if counts_money { storage::read_required_replicas(options)? } else { 0 },
         cost,
         action,
         is_shadow_mode: shadow,
-        refusal_status: status,
+        refusal_status: status.or(is_rejecting_balance.then_some(PAYMENT_REQUIRED)),
         refusal_message: message,
     };
-    limit.counter_placement = storage::read_counter_placement(options, &limit, unit)?;
+    limit.counter_placement = storage::read_counter_placement(options, &limit)?;
     limit.counter_prefix = build_counter_prefix(rule_prefix, policy_key, &limit, context);
     Ok(limit)
 }
@@ -220,7 +247,7 @@ fn read_shadow_mode(options: &LimitOptions<'_, '_, '_>) -> Result<bool, Diagnost
 fn read_cost(
     node: &YamlNode,
     kind: Kind,
-    is_budget: bool,
+    counts_money: bool,
     options: &LimitOptions<'_, '_, '_>,
     context: &PolicyParseContext<'_>,
 ) -> Result<(CostSource, AmountUnit), Diagnostic> {
@@ -239,7 +266,7 @@ fn read_cost(
     if measure == CountedQuantity::UnverifiedSends {
         return Ok((CostSource::Constant(1), AmountUnit::Count));
     }
-    let unit = if is_budget { AmountUnit::Money } else { AmountUnit::Count };
+    let unit = if counts_money { AmountUnit::Money } else { AmountUnit::Count };
     // A concurrency limit does not inherit the rule's `cost`, so by default each request takes one slot.
     let cost = if measure == CountedQuantity::Slots {
         options.own.get_and_mark_used("cost")
@@ -251,7 +278,9 @@ fn read_cost(
             Err(node.error("a slot is free by the time that its usage is reported", "use a `fixed` limit for that"))
         }
         (CountedQuantity::Slots, None) => Ok((CostSource::Constant(1), unit)),
-        (_, None) if is_budget => Ok((context.provider_prices.map_or(CostSource::Caller, CostSource::Provider), unit)),
+        (_, None) if counts_money => {
+            Ok((context.provider_prices.map_or(CostSource::Caller, CostSource::Provider), unit))
+        }
         (_, cost) => Ok(cost.unwrap_or((CostSource::Caller, unit))),
     }
 }
@@ -271,13 +300,33 @@ fn read_limit_kind<'n>(node: &YamlNode, fields: &YamlFields<'n>) -> Result<(Limi
     }
 }
 
-fn read_budget(options: &LimitOptions<'_, '_, '_>) -> Result<Budget, Diagnostic> {
-    let levels = options.get_and_mark_used("alert_at").map_or(&[][..], YamlNode::items);
-    let mut alert_at: Vec<_> = levels.iter().map(quantities::read_percentage).collect::<Result<_, _>>()?;
+fn read_alert_percentages(
+    kind: LimitEntryKind,
+    options: &LimitOptions<'_, '_, '_>,
+) -> Result<Option<Vec<u8>>, Diagnostic> {
+    let is_money_entry = |entry: &YamlNode| {
+        let mut keys = entry.entries("").unwrap_or_default().iter().filter_map(|(key, _)| key.trimmed_text("").ok());
+        keys.any(|key| {
+            LimitEntryKind::all().any(|kind| kind.counts_money() && key.eq_ignore_ascii_case(kind.policy_key()))
+        })
+    };
+    let rule_counts_money =
+        || options.inherited_from_rule.peek("limits").is_some_and(|limits| limits.items().iter().any(is_money_entry));
+    let levels = match kind {
+        LimitEntryKind::Limit(Kind::Concurrent | Kind::Conversion) => None,
+        // In a rule that counts money, the rule's own `alert_at` is meant for the money alone.
+        _ if !kind.counts_money() && rule_counts_money() => options.own.get_and_mark_used("alert_at"),
+        _ => options.get_and_mark_used("alert_at"),
+    };
+    let Some(levels) = levels else {
+        let low_balance = (kind == LimitEntryKind::Limit(Kind::Balance)).then_some(LOW_BALANCE_PERCENTAGE);
+        return Ok(kind.counts_money().then(|| low_balance.into_iter().collect()));
+    };
+    let mut alert_at: Vec<_> = levels.items().iter().map(quantities::read_percentage).collect::<Result<_, _>>()?;
     alert_at.retain(|&level| level < 100);
     alert_at.sort_unstable();
     alert_at.dedup();
-    Ok(Budget { alert_percentages: alert_at })
+    Ok(Some(alert_at))
 }
 
 fn read_counts_refused_attempts(
@@ -294,7 +343,12 @@ fn read_counts_refused_attempts(
 
 /// Builds [`Limit::counter_prefix`]. The prefix is part of keys in the store, so its format must not change.
 fn build_counter_prefix(rule_prefix: &str, kind: &str, limit: &Limit, context: &PolicyParseContext<'_>) -> String {
-    let mut prefix = format!("{rule_prefix}:{kind}");
+    let mut prefix = match limit.numbers.algorithm.kind() {
+        // A balance's name depends on no option, so that no edit can lose a customer's money.
+        Kind::Balance => return format!("{rule_prefix}:{kind}"),
+        Kind::Anchored => format!("{rule_prefix}:anchored-{kind}"),
+        _ => format!("{rule_prefix}:{kind}"),
+    };
     prefix.extend(limit.period.map(|period| format!(".{period}")));
     prefix.push_str(match limit.action {
         OverLimitAction::Reject => "",

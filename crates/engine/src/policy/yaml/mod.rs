@@ -21,6 +21,7 @@ mod refusal_page;
 mod rules;
 mod services;
 mod storage;
+mod tables;
 mod text_to_nodes;
 mod time_of_day;
 mod written;
@@ -39,7 +40,7 @@ pub use self::{
     text_to_nodes::{OnDuplicateKey, parse_documents},
 };
 use super::{
-    CaptchaConfig, Condition, Diagnostic, LoadedPolicy, OverLimitAction, Policy, ProviderPriceSummary,
+    AmountUnit, CaptchaConfig, Condition, Diagnostic, LoadedPolicy, OverLimitAction, Policy, ProviderPriceSummary,
     RateLimitHeaderStyle, Rule, Severity, index::RuleIndex,
 };
 use crate::{
@@ -92,7 +93,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, Diagnostic> {
 }
 
 pub fn parse_money(text: &str) -> Result<Money, Diagnostic> {
-    quantities::read_amount(&YamlNode::from_text(text), quantities::AmountUnit::Money).map(Money)
+    quantities::read_amount(&YamlNode::from_text(text), AmountUnit::Money).map(Money)
+}
+
+pub(super) fn parse_limit_amount(text: &str, unit: AmountUnit) -> Result<u64, Diagnostic> {
+    quantities::read_limit_amount(&YamlNode::from_text(text), unit)
 }
 
 pub fn parse_network(text: &str) -> Result<IpNet, Diagnostic> {
@@ -187,7 +192,7 @@ fn read_policy(
     let has_challenge =
         |rule: &Rule| rule.limits.iter().any(|limit| matches!(limit.action, OverLimitAction::Challenge(_)));
 
-    let sets_bandwidth = rules.iter().any(|rule| rule.bandwidth.is_some());
+    let sets_bandwidth = rules.iter().any(|rule| !rule.bandwidth.is_empty());
     let conditions = rules.iter().flat_map(|rule| rule.when.iter().chain([&rule.unless])).chain([&block, &allow]);
     let tests_time =
         conditions.flat_map(Condition::tested_attributes).any(|id| schema[id].kind == AttributeKind::TimeOfDay);

@@ -19,22 +19,28 @@ const INHERITABLE_LIMIT_OPTIONS: &[(&str, &str)] = &[
     ("shadow", "on any limit"),
     ("on_store_error", "on any limit but `bandwidth`"),
     ("count", "on `fixed`, `sliding`, `rate` and `distinct`"),
-    ("cost", "on `fixed`, `sliding`, `rate` and `budget`, and on a `concurrent` limit itself"),
+    ("cost", "on `fixed`, `sliding`, `rate`, `budget` and `balance`, and on a `concurrent` limit itself"),
     ("status", "on a limit that refuses"),
     ("message", "on a limit that refuses"),
     ("for", "with `action: ban`"),
     ("forget_after", "with `action: ban`"),
     ("pass", "with `action: challenge`"),
-    ("refund_on", "on any limit that has a period"),
+    ("refund_on", "on a `balance`, and on any limit that has a period"),
     ("reset_on", "on `fixed`, `sliding`, `rate` and `distinct`"),
     ("expire_after", "with `refund_on` or `reset_on`, a reported cost, `conversion` or `concurrent`"),
-    ("alert_at", "on a `budget`"),
-    ("wait_for_replicas", "on a `budget`"),
+    ("alert_at", "on `fixed`, `sliding`, `rate`, `distinct`, `budget` and `balance`"),
+    ("wait_for_replicas", "on `budget` and `balance`"),
+    ("starts", "on `fixed` and `budget`"),
+    ("retain", "on `fixed` and `budget`"),
     ("scope", "on any limit but `bandwidth`"),
-    ("lease", "on a global `fixed` or `budget` that rejects or tags, without `count: attempts` or `reset_on`"),
+    (
+        "lease",
+        "on a global `fixed` or `budget` that rejects or tags, without a table, `starts`, `retain`, `count: attempts` or `reset_on`",
+    ),
 ];
 /// This key names the attribute whose values a `distinct` limit counts, or that holds a `conversion` limit's recipient.
-const OF_PARAMETER: LimitParameter = LimitParameter { name: "of", usage_hint: "on `distinct` and `conversion`" };
+const OF_PARAMETER: LimitParameter =
+    LimitParameter { name: "of", usage_hint: "on `distinct` and `conversion`", may_be_table: false };
 
 /// Lists the keys that belong to particular kinds of limit, each once. A limit does not inherit them from its rule.
 static ALGORITHM_PARAMETERS: LazyLock<IndexMap<&str, &str>> = LazyLock::new(|| {
@@ -74,6 +80,11 @@ impl<'f, 'n> ReadTrackingYamlFields<'f, 'n> {
             }
             None => Ok(()),
         }
+    }
+
+    /// Returns an option without counting it as read.
+    pub fn peek(&self, name: &str) -> Option<&'n YamlNode> {
+        self.fields.get(name)
     }
 
     pub fn get_and_mark_used(&self, name: &'static str) -> Option<&'n YamlNode> {

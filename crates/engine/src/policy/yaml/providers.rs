@@ -7,11 +7,11 @@ use super::{
     Diagnostics,
     node::{YamlFields, YamlNode},
     otp_routes::read_by_country,
-    quantities::{self, AmountUnit},
+    quantities,
     services::{read_env_variable, read_http_url},
 };
 use crate::policy::{
-    Diagnostic, Quota, ReceiptSource, SmsProvider, SmsProviderSettings, SmsProviderWarning, otp::ByCountry,
+    AmountUnit, Diagnostic, Quota, ReceiptSource, SmsProvider, SmsProviderSettings, SmsProviderWarning, otp::ByCountry,
 };
 
 /// The default timeout is long, because a message that is retried too early may arrive twice.
@@ -126,7 +126,7 @@ pub fn read_identifier(node: &YamlNode, what: &str) -> Result<String, Diagnostic
 }
 
 fn read_sms_send_rate(node: &YamlNode) -> Result<Quota, Diagnostic> {
-    let (quota, _) = quantities::read_quota(node, AmountUnit::Count)?;
+    let quota = quantities::read_quota(node)?;
     (quota.amount > 0).then_some(quota).ok_or_else(|| node.error("at this rate nothing is sent", "raise it"))
 }
 

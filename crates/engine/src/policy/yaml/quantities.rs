@@ -4,8 +4,8 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use super::node::{YamlNode, suggest_spelling};
 use crate::{
-    limit::{MAX_LIMIT_COUNT, Money, Period},
-    policy::{Diagnostic, Quota},
+    limit::{MAX_LIMIT_COUNT, Money, Period, UNLIMITED},
+    policy::{AmountUnit, Diagnostic, Quota},
 };
 
 /// Lists each time unit with its spellings. The first spelling is the symbol, and the second is the full name.
@@ -22,15 +22,14 @@ const PERIOD_UNITS: &[(Period, &[&str])] = &[
 /// These words may follow the count in a quota, as in NGINX's `10r/s`.
 const REQUEST_UNIT_SUFFIXES: &[&str] = &["requests", "request", "reqs", "req", "r"];
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum AmountUnit {
-    Count,
-    Money,
-    Bytes,
+/// Reads a count of requests written as `N/PERIOD`.
+pub fn read_quota(node: &YamlNode) -> Result<Quota, Diagnostic> {
+    let (amount, (period, _)) = read_limit_quota(node, AmountUnit::Count)?;
+    Ok(Quota { amount, period })
 }
 
-/// Reads a quota written as `N/PERIOD`, and returns it with its canonical spelling.
-pub fn read_quota(node: &YamlNode, unit: AmountUnit) -> Result<(Quota, String), Diagnostic> {
+/// Reads `N/PERIOD`, and returns the amount and the period with its canonical spelling.
+pub fn read_limit_quota(node: &YamlNode, unit: AmountUnit) -> Result<(u64, (Period, String)), Diagnostic> {
     let text = node.trimmed_text("a quota such as `100/minute`")?;
     let per = text.to_ascii_lowercase().find(" per ").map(|at| (&text[..at], &text[at + " per ".len()..]));
     let Some((amount_text, period_text)) = text.split_once('/').or(per) else {
@@ -38,10 +37,21 @@ pub fn read_quota(node: &YamlNode, unit: AmountUnit) -> Result<(Quota, String), 
     };
     let amount_text = amount_text.trim().to_ascii_lowercase();
     let without_suffix = REQUEST_UNIT_SUFFIXES.iter().find_map(|suffix| amount_text.strip_suffix(suffix));
-    let amount = parse_amount(node, without_suffix.unwrap_or(&amount_text), unit)?;
-    let (period, spelling) = parse_positive_period(node, period_text)?;
-    let formatted_amount = if unit == AmountUnit::Money { Money(amount).to_string() } else { amount.to_string() };
-    Ok((Quota { amount, period }, format!("{formatted_amount}/{spelling}")))
+    let amount = parse_limit_amount(node, without_suffix.unwrap_or(&amount_text), unit)?;
+    Ok((amount, parse_positive_period(node, period_text)?))
+}
+
+/// Reads an amount, or `unlimited`.
+pub fn read_limit_amount(node: &YamlNode, unit: AmountUnit) -> Result<u64, Diagnostic> {
+    parse_limit_amount(node, node.trimmed_text("a number")?, unit)
+}
+
+pub fn is_unlimited(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case("unlimited")
+}
+
+fn parse_limit_amount(node: &YamlNode, text: &str, unit: AmountUnit) -> Result<u64, Diagnostic> {
+    if is_unlimited(text) { Ok(UNLIMITED) } else { parse_amount(node, text, unit) }
 }
 
 /// Reads a period such as `hour`, and returns it with its canonical spelling.

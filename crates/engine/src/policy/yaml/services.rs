@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     attributes,
     node::{YamlFields, YamlNode},
-    quantities::{self, AmountUnit},
+    quantities,
 };
 use crate::{
     limit::Period,
@@ -70,8 +70,8 @@ pub fn read_captcha_config(node: &YamlNode, schema: &mut AttributeSchema) -> Res
         redirect_url: fields.read("redirect", read_captcha_redirect)?,
         verify_timeout: fields.read("timeout", quantities::read_positive_duration)?.unwrap_or(DEFAULT_CAPTCHA_TIMEOUT),
         failed_verification_quota: fields
-            .read("max_failures", |node| quantities::read_quota(node, AmountUnit::Count))?
-            .map_or(DEFAULT_MAX_CAPTCHA_FAILURES, |(quota, _)| quota),
+            .read("max_failures", quantities::read_quota)?
+            .unwrap_or(DEFAULT_MAX_CAPTCHA_FAILURES),
         allowed_hostnames: fields.list("hostnames").iter().map(hostname).collect::<Result<_, _>>()?,
         allowed_actions: fields.list("actions").iter().map(action).collect::<Result<_, _>>()?,
         site_key: fields.read("site_key", |node| node.trimmed_text("a site key"))?.map(String::from),

@@ -50,11 +50,13 @@ fn quotas_are_read_in_every_usual_spelling() {
 fn byte_suffixes_are_powers_of_1024() {
     for (written, bytes) in [("512", 512), ("50k", 51_200), ("50 KB/s", 51_200), ("1.5MiB", 1_572_864), ("0.1k", 102)] {
         let policy = load_policy(&policy_with_limit(&format!("bandwidth: {{ download: {written} }}")));
-        assert_eq!(policy.rules[0].bandwidth.unwrap().download_bytes_per_second.unwrap().get(), bytes, "{written}");
+        let [crate::policy::BandwidthLimit::ForAll(rates)] = policy.rules[0].bandwidth[..] else { panic!("{written}") };
+        assert_eq!(rates.download_bytes_per_second.unwrap().get(), bytes, "{written}");
     }
     let amount = |usage| {
         load_policy(&policy_with_limit(&format!("{{ fixed: 1G/day, cost: {{ reported: {usage} }} }}"))).rules[0].limits
             [0]
+        .numbers
         .algorithm
         .amount()
     };

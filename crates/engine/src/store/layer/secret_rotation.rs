@@ -53,7 +53,7 @@ impl SecretRotationLayer {
         let open = |value: Option<&[u8]>| {
             Counter::from_state(algorithm, &value_encoding::decode_counter(algorithm, value)?, now)
         };
-        let old = old.filter(|old| open(Some(old)).is_ok_and(|counter| !counter.is_empty()));
+        let old = old.filter(|old| open(Some(old)).is_ok_and(|counter| counter.is_worth_keeping()));
         if old.is_none() && charge.previous_secret_fingerprint.is_none() {
             return Ok(());
         }
@@ -64,7 +64,7 @@ impl SecretRotationLayer {
             if let Some(fingerprint) = charge.previous_secret_fingerprint {
                 counter.replace_distinct_fingerprint(fingerprint.get(), charge.cost);
             }
-            Ok(counter.changed_state().map(|stored| encode_counter(algorithm, &stored)))
+            Ok(counter.changed_state().map(|_| encode_counter(algorithm, &counter)))
         };
         self.redis.update(&in_window(&charge.key), old.as_deref().map(xxh3_64), deadline, merge).await?;
         let (Some(old_key), Some(previous), Some(_)) = (&old_key, charge.key.under_previous_secret(), old) else {
@@ -75,7 +75,7 @@ impl SecretRotationLayer {
         self.redis.query_key::<()>("DEL", &old_key.idempotency_marker_key(), &[], deadline).await?;
         if charge.is_budget() {
             // The old budget is set to zero, because a missing budget would be treated as lost data and restored.
-            let empty = || open(None).map(|counter| Some(encode_counter(algorithm, &counter.snapshot())));
+            let empty = || open(None).map(|counter| Some(encode_counter(algorithm, &counter)));
             self.redis.update(old_key, None, deadline, |_| empty()).await?;
         } else {
             self.redis.query_key::<()>("DEL", old_key, &[], deadline).await?;
@@ -129,12 +129,12 @@ impl SecretRotationLayer {
 
 /// Encodes a counter for Redis. The scripts do not extend a busy log's expiry on every write, so a log gets the same
 /// extra lifetime that the scripts would give it.
-fn encode_counter(algorithm: &Algorithm, stored: &ExpiringCounterState) -> ExpiringValue {
+fn encode_counter(algorithm: &Algorithm, counter: &Counter) -> ExpiringValue {
     let expiry_margin = match algorithm.redis_encoding() {
         RedisEncoding::Log { period } => period / 64,
         RedisEncoding::Integer | RedisEncoding::List => Duration::ZERO,
     };
-    (value_encoding::encode_counter(algorithm, &stored.state), stored.expires_at + expiry_margin)
+    (value_encoding::encode_counter(algorithm, &counter.snapshot().state), counter.kept_until() + expiry_margin)
 }
 
 impl Store for SecretRotationLayer {

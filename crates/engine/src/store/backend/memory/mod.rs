@@ -97,13 +97,14 @@ impl MemoryStore {
         let (mut name_ranges, mut counters, mut flags) = (InlineVec::new(), InlineVec::new(), Vec::new());
         for (charge, &shard_index) in charge_plan.charges.iter().zip(counter_shards) {
             let start = names.len();
-            charge.key.write_stored_name(&mut names, charge.algorithm.window(now));
+            let time = charge.time_in_ended_window(now).unwrap_or(now);
+            charge.key.write_stored_name(&mut names, charge.algorithm.window(time));
             let state = locked
                 .shard(shard_index)
                 .table_for(charge)
                 .get_and_touch(&names[start..], now)
                 .map_or(&[][..], |state| state);
-            counters.push(Counter::from_state(&charge.algorithm, state, now).map_err(|_| malformed(&charge.key))?);
+            counters.push(Counter::from_state(&charge.algorithm, state, time).map_err(|_| malformed(&charge.key))?);
             name_ranges.push(start..names.len());
         }
         for (key, &shard_index) in charge_plan.ban_and_pass_keys.iter().zip(flag_shards) {
@@ -122,9 +123,11 @@ impl MemoryStore {
         );
 
         for (index, name_range) in name_ranges.into_iter().enumerate() {
-            if let Some(ExpiringCounterState { state, expires_at }) = counters[index].changed_state() {
-                let table = locked.shard(counter_shards[index]).table_for(&charge_plan.charges[index]);
-                table.insert(&names[name_range], state, expires_at, counters[index].remaining() == 0, now);
+            let (charge, counter) = (&charge_plan.charges[index], &counters[index]);
+            if let Some(ExpiringCounterState { state, .. }) = counter.changed_state() {
+                let is_evicted_last = counter.remaining() == 0 || !charge.algorithm.retention().is_zero();
+                let table = locked.shard(counter_shards[index]).table_for(charge);
+                table.insert(&names[name_range], state, counter.kept_until(), is_evicted_last, now);
             }
         }
         for ((key, flag), &shard_index) in charge_plan.ban_and_pass_keys.iter().zip(&flags).zip(flag_shards) {

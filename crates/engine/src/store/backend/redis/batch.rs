@@ -55,16 +55,25 @@ impl ChargePlanJob {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BatchLimit<'j> {
+    pub algorithm: &'j Algorithm,
+    /// If this is set, the counters are those of the retained window that contains it.
+    pub time_in_ended_window: Option<Time>,
+}
+
 #[derive(Default)]
 pub struct ScriptBatch<'j> {
     jobs: &'j [ChargePlanJob],
+    /// This estimate of Redis's time selects the counters' windows.
+    pub estimated_time: Time,
     /// Lists each distinct counter in the batch, as the first charge made to it and its index in `limits`.
     pub counters: Vec<(&'j Charge, usize)>,
     /// Pairs a budget's index in `counters` with the spend that this instance has seen, so that the script can restore
     /// spend that Redis has lost.
     pub minimum_spends: Vec<(usize, BudgetSpendLowerBound)>,
-    /// Maps each distinct algorithm to its current window, if it has one.
-    pub limits: IndexMap<&'j Algorithm, Option<TimeWindow>, RandomState>,
+    /// Maps each distinct limit to the window that names its keys, if it has one.
+    pub limits: IndexMap<BatchLimit<'j>, Option<TimeWindow>, RandomState>,
     pub ban_and_pass_keys: Vec<&'j Key>,
     /// For each charge of each request in the batch, in order, holds the index of its counter in `counters`.
     counter_indices: Vec<usize>,
@@ -93,10 +102,11 @@ impl<'j> ScriptBatch<'j> {
         })
     }
 
-    /// Builds a batch from as many leading jobs as fit. `now` selects the counters' windows.
+    /// Builds a batch from as many leading jobs as fit.
     fn from_leading_jobs(jobs: &'j [ChargePlanJob], now: Time) -> Self {
         let capacity = jobs.iter().map(|job| job.charge_plan.charges.len()).sum::<usize>().min(Self::MAX_KEYS);
         let mut batch = Self {
+            estimated_time: now,
             counters: Vec::with_capacity(capacity),
             counter_indices: Vec::with_capacity(capacity),
             ..Self::default()
@@ -109,7 +119,7 @@ impl<'j> ScriptBatch<'j> {
                 + charge_plan.ban_and_pass_keys.len();
             let is_full =
                 keys > Self::MAX_KEYS || batch.counter_indices.len() + charge_plan.charges.len() > Self::MAX_CHARGES;
-            if (index > 0 && is_full) || !batch.add_charges(charge_plan, &mut counter_indices, now) {
+            if (index > 0 && is_full) || !batch.add_charges(charge_plan, &mut counter_indices) {
                 break;
             }
             for key in &charge_plan.ban_and_pass_keys {
@@ -140,6 +150,11 @@ impl<'j> ScriptBatch<'j> {
         counters.chain(self.ban_and_pass_keys.iter().copied().chain(tickets).map(|key| (key, None)))
     }
 
+    /// Returns the time of the original charge, if the counter is that of a retained window that a refund changes.
+    pub fn time_in_ended_window(&self, counter: usize) -> Option<Time> {
+        self.limits.get_index(self.counters[counter].1)?.0.time_in_ended_window
+    }
+
     /// Returns the number of requests in the batch.
     pub fn job_count(&self) -> usize {
         self.jobs.len()
@@ -160,15 +175,10 @@ impl<'j> ScriptBatch<'j> {
 
     /// Adds all of one request's charges to the batch, or adds none and returns `false`. The script allows one limit
     /// per key, so a request waits for the next batch if a policy reload has changed the limit of a key in this one.
-    fn add_charges(
-        &mut self,
-        charge_plan: &'j ChargePlan,
-        index_by_key: &mut HashMap<&'j Key, usize>,
-        now: Time,
-    ) -> bool {
+    fn add_charges(&mut self, charge_plan: &'j ChargePlan, index_by_key: &mut HashMap<&'j Key, usize>) -> bool {
         let (counters_before, charges_before) = (self.counters.len(), self.counter_indices.len());
         for charge in &charge_plan.charges {
-            let limit = self.limit_index(&charge.algorithm, now);
+            let limit = self.limit_index(charge);
             let key_index = match index_by_key.entry(&charge.key) {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(new) => {
@@ -186,10 +196,11 @@ impl<'j> ScriptBatch<'j> {
         true
     }
 
-    fn limit_index(&mut self, algorithm: &'j Algorithm, now: Time) -> usize {
-        let entry = self.limits.entry(algorithm);
+    fn limit_index(&mut self, charge: &'j Charge) -> usize {
+        let (algorithm, time_in_ended_window) = (&charge.algorithm, charge.time_in_ended_window(self.estimated_time));
+        let entry = self.limits.entry(BatchLimit { algorithm, time_in_ended_window });
         let index = entry.index();
-        entry.or_insert_with(|| algorithm.window(now));
+        entry.or_insert_with(|| algorithm.window(time_in_ended_window.unwrap_or(self.estimated_time)));
         index
     }
 }

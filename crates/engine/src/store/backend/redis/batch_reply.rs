@@ -77,8 +77,11 @@ impl<'b> BatchScriptReply<'b> {
         let (counter_values, flag_values) = self.values_before_batch.split_at(batch.counters.len());
         let mut malformed = Vec::new();
         let mut counters = Vec::with_capacity(counter_values.len());
-        for (&(Charge { key, algorithm, .. }, _), &value) in batch.counters.iter().zip(counter_values) {
-            let open = |state: &[u64]| Counter::from_state(algorithm, state, self.redis_time);
+        for (index, (&(Charge { key, algorithm, .. }, _), &value)) in
+            batch.counters.iter().zip(counter_values).enumerate()
+        {
+            let time = batch.time_in_ended_window(index).unwrap_or(self.redis_time);
+            let open = |state: &[u64]| Counter::from_state(algorithm, state, time);
             counters.push(open_or_record_malformed(
                 value_encoding::decode_counter(algorithm, value),
                 open,
@@ -122,11 +125,14 @@ impl<'b> BatchScriptReply<'b> {
         let results = results.collect();
 
         if let Some(cache) = cache {
-            let observed = batch.counters.iter().zip(&counters).enumerate().map(|(index, (&(charge, _), counter))| {
-                let is_new = (self.values_before_batch[index].is_none() && counter.used() > 0)
-                    || self.restored_budget_indices.contains(&index);
-                CounterSeenInRedis { charge, counter, is_new }
-            });
+            let all = batch.counters.iter().zip(&counters).enumerate();
+            let observed = all.filter(|&(index, _)| batch.time_in_ended_window(index).is_none()).map(
+                |(index, (&(charge, _), counter))| {
+                    let is_new = (self.values_before_batch[index].is_none() && counter.used() > 0)
+                        || self.restored_budget_indices.contains(&index);
+                    CounterSeenInRedis { charge, counter, is_new }
+                },
+            );
             cache.observe(observed, batch.ban_and_pass_keys.iter().copied().zip(&flags), &cleared, self.redis_time);
         }
         if !self.restored_budget_indices.is_empty() {

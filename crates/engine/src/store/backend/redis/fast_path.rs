@@ -3,7 +3,7 @@
 //! Nearly every counter has room for all the charges that a batch makes to it. The script then charges their sum in one
 //! step: see `lua/fast_path.lua`.
 
-use super::{batch::ScriptBatch, keyspace::RedisKeyspace, message_pack::MessagePackWriter};
+use super::{batch::ScriptBatch, keyspace::RedisKeyspace, message_pack::MessagePackWriter, value_encoding};
 use crate::{
     limit::{MAX_LIMIT_COUNT, whole_micros},
     store::ChargePlanMode,
@@ -50,6 +50,7 @@ pub fn pack_tickets(packed: &mut MessagePackWriter, batch: &ScriptBatch<'_>, key
         for (charge, &counter) in receipts {
             name.clear();
             keyspace.write_name(&mut name, &charge.key, batch.limits[batch.counters[counter].1]);
+            value_encoding::append_plan_to_receipt(&mut name, charge.plan);
             part.write_string(&name);
             part.write_number(charge.cost);
         }

@@ -5,7 +5,11 @@ use std::time::Duration;
 use indexmap::IndexSet;
 
 use super::{
-    batch::ScriptBatch, clock::RedisClockSample, fast_path, keyspace::RedisKeyspace, message_pack::MessagePackWriter,
+    batch::{BatchLimit, ScriptBatch},
+    clock::RedisClockSample,
+    fast_path,
+    keyspace::RedisKeyspace,
+    message_pack::MessagePackWriter,
 };
 use crate::{
     limit::{BanDurations, Kind, Time, TimeWindow, WaitTime, whole_micros},
@@ -64,7 +68,9 @@ impl BatchScriptCall<'_> {
 
     fn pack_times_and_limits(&self, packed: &mut MessagePackWriter, may_all_pass: bool) {
         let batch = self.batch;
-        let common_window = batch.limits.values().flatten().copied().fold(TimeWindow::ALWAYS, TimeWindow::intersection);
+        let open_windows = batch.limits.iter().filter(|(limit, _)| limit.time_in_ended_window.is_none());
+        let common_window =
+            open_windows.filter_map(|(_, &window)| window).fold(TimeWindow::ALWAYS, TimeWindow::intersection);
         let earliest_deadline = batch.jobs().map(|batched| batched.job.deadline).min().filter(|_| may_all_pass);
         packed.write_numbers(&[
             self.time_override.unwrap_or_default().0,
@@ -75,8 +81,8 @@ impl BatchScriptCall<'_> {
         ]);
 
         packed.begin_list(batch.limits.len() + 1);
-        for (algorithm, window) in &batch.limits {
-            let numbers = algorithm.lua_arguments(window.unwrap_or(TimeWindow::ALWAYS));
+        for &BatchLimit { algorithm, time_in_ended_window } in batch.limits.keys() {
+            let numbers = algorithm.lua_arguments(time_in_ended_window.unwrap_or(batch.estimated_time));
             packed.begin_list(2 + numbers.len());
             packed.write_numbers(&[lua_index(algorithm.kind() as usize), algorithm.capacity()]);
             packed.write_numbers(&numbers);
@@ -172,7 +178,7 @@ impl<'b> OptionalScriptArguments<'b> {
             charge.captcha_pass.map_or(0, |pass| flag_key_index(pass.pass_key_index)),
             charge.captcha_pass.and_then(|pass| pass.grant_for).map_or(0, whole_micros),
             charged_at.unwrap_or(0),
-            charge.needs_receipt.into(),
+            if charge.needs_receipt { u64::from(charge.plan.0) + 1 } else { 0 },
             durations,
         ])
     }

@@ -4,15 +4,21 @@ use rmp::Marker;
 
 use super::{keyspace::RedisKeyspace, message_pack::MessagePackWriter};
 use crate::{
-    limit::{Algorithm, MalformedCounterState, RawCounterState, RedisEncoding, Time},
-    store::ChargeReceipts,
+    limit::{Algorithm, MalformedCounterState, PlanId, RawCounterState, RedisEncoding, Time},
+    store::{ChargeReceipts, Receipt},
 };
+
+/// In a ticket, this and the plan follow a counter's name, unless the plan is the default.
+const PLAN_MARKER: &str = "@plan=";
 
 /// Decodes a counter's Redis value, whose format depends on the limit's algorithm. A missing value is an empty state.
 pub fn decode_counter(algorithm: &Algorithm, value: Option<&[u8]>) -> Result<RawCounterState, MalformedCounterState> {
     match (algorithm.redis_encoding(), value) {
-        (RedisEncoding::Integer, Some(digits)) => {
+        (RedisEncoding::Integer, Some(digits @ [b'0'..=b'9', ..])) => {
             require_lua_safe_state(parse_decimal(digits).map(|count| RawCounterState::from_slice(&[count])))
+        }
+        (RedisEncoding::Integer, Some(_)) => {
+            decode_state_list(value).ok().filter(|state| state.len() > 1).ok_or(MalformedCounterState)
         }
         _ => decode_state_list(value),
     }
@@ -43,13 +49,28 @@ pub fn decode_receipts(mut packed: &[u8], keyspace: &RedisKeyspace) -> Option<Ch
     let length = rmp::decode::read_array_len(&mut packed).ok()?;
     let charged = Time(rmp::decode::read_int(&mut packed).ok()?);
     let renewed = Time(rmp::decode::read_int(&mut packed).ok()?);
-    let mut receipt =
-        || Some((keyspace.parse_name(read_msgpack_string(&mut packed)?)?, rmp::decode::read_int(&mut packed).ok()?));
+    let mut receipt = || {
+        let name = str::from_utf8(read_msgpack_string(&mut packed)?).ok()?;
+        let plan = PlanId(name.rsplit_once(PLAN_MARKER).map_or(Ok(0), |(_, plan)| plan.parse()).ok()?);
+        Some(Receipt {
+            key: keyspace.parse_name(name.as_bytes())?,
+            cost: rmp::decode::read_int(&mut packed).ok()?,
+            plan,
+        })
+    };
     Some(ChargeReceipts {
         charged_at: charged,
         slots_renewed_at: renewed,
         counted_costs: (1..length / 2).map(|_| receipt()).collect::<Option<_>>()?,
     })
+}
+
+/// Appends the plan to a counter's name in a ticket, as `lua/batch.lua` does.
+pub fn append_plan_to_receipt(name: &mut Vec<u8>, plan: PlanId) {
+    if plan != PlanId::DEFAULT {
+        name.extend_from_slice(PLAN_MARKER.as_bytes());
+        name.extend_from_slice(itoa::Buffer::new().format(plan.0).as_bytes());
+    }
 }
 
 pub fn read_msgpack_string<'b>(packed: &mut &'b [u8]) -> Option<&'b [u8]> {

@@ -156,7 +156,8 @@ impl OutageCache {
                 tables.get_or_insert_with(|| self.tables.lock()).last_seen_counts.minimum_spend(&charge.key, now)?,
             ))
         };
-        charges.enumerate().filter(|(_, charge)| charge.is_budget()).filter_map(indexed_minimum).collect()
+        let is_open_budget = |charge: &Charge| charge.is_budget() && charge.time_in_ended_window(now).is_none();
+        charges.enumerate().filter(|(_, charge)| is_open_budget(charge)).filter_map(indexed_minimum).collect()
     }
 
     pub(in crate::store) fn observe_time(&self, now: Time) {

@@ -61,7 +61,7 @@ impl Default for LastSeenCounters {
 impl LastSeenCounters {
     pub fn observe(&self, charge: &Charge, counter: &Counter) {
         let (name, now, used) = (charge.key.name().as_bytes(), counter.now(), counter.used());
-        let has_low_usage = used == 0 || used.saturating_mul(LOW_USAGE_LIMIT_DIVISOR) < charge.algorithm.capacity();
+        let has_low_usage = used == 0 || used.saturating_mul(LOW_USAGE_LIMIT_DIVISOR) < counter.capacity();
         let is_barely_used = has_low_usage && counter.earned() == 0;
         let LockedTable { table, may_have_snapshots } = self.table_for(name);
         if is_barely_used && !may_have_snapshots.load(Relaxed) {
@@ -75,8 +75,8 @@ impl LastSeenCounters {
         }
         if is_barely_used {
             last_seen_at.and_then(|_| snapshots.take(name, now));
-        } else if !charge.is_eviction_exempt
-            && matches!(charge.on_store_error, OnStoreError::Local | OnStoreError::Allow)
+        } else if charge.on_store_error == OnStoreError::Local
+            || (charge.on_store_error == OnStoreError::Allow && !charge.is_eviction_exempt)
         {
             let ExpiringCounterState { state, expires_at } = counter.snapshot();
             let snapshot =

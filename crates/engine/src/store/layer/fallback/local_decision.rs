@@ -210,7 +210,7 @@ impl OutageCache {
     /// Returns whether the charge fits even if Redis admits every in-flight request for the same counter. In-flight
     /// requests are ignored for a client that has used only a small part of its limit.
     fn fits_with_in_flight_charges(&self, charge: &Charge, known: &Counter) -> bool {
-        let (used, capacity) = (known.used(), charge.algorithm.capacity());
+        let (used, capacity) = (known.used(), known.capacity());
         let usage_with_in_flight = known.added_usage(charge.cost).saturating_mul(self.in_flight.count(&charge.key) + 1);
         known.fits(charge.cost)
             && (used.saturating_mul(LOW_USAGE_LIMIT_DIVISOR) < capacity || usage_with_in_flight <= known.remaining())

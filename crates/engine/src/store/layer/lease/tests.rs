@@ -14,10 +14,11 @@ use tidegate_testkit::seeded_proptest_config;
 
 use super::{QuotaLeaseLayer, QuotaLeaseManager};
 use crate::{
-    limit::{Algorithm, Clock, FixedWindowLimit, WaitTime, WindowCalendar},
+    limit::{Algorithm, Clock, FixedWindowLimit, PlanId, WaitTime, WindowCalendar},
     store::{
         Charge, ChargeEffect, ChargePlan, ChargePlanMode, CounterPlacement, CounterReading, CounterReadings, Key,
-        KeyBuilder, MemoryStore, RedeemedTicket, Store, StoreError, StoreFuture, TicketRenewalFn, TimeSource, ticket,
+        KeyBuilder, MemoryStore, Receipt, RedeemedTicket, Store, StoreError, StoreFuture, TicketRenewalFn, TimeSource,
+        ticket,
     },
     test_support::ManualClock,
 };
@@ -109,7 +110,7 @@ impl LeasingFleet {
     }
 
     fn charge(&self, cost: u64) -> Charge {
-        let algorithm = Algorithm::Fixed(FixedWindowLimit { amount: self.limit, calendar: WindowCalendar::Epoch(60) });
+        let algorithm = Algorithm::Fixed(FixedWindowLimit::new(self.limit, WindowCalendar::Epoch(60)));
         let key = KeyBuilder::new("d:r:fixed.1m").finish();
         Charge { placement: CounterPlacement::Leased(self.chunk_size), ..Charge::new(key, algorithm, cost) }
     }
@@ -343,7 +344,7 @@ async fn another_instance_can_refund_a_leased_charge_by_its_ticket() {
 
     let redeemed = fleet.instances[1].redeem_ticket(ticket.clone(), distant_deadline()).await.unwrap();
     let [RedeemedTicket { receipts, store }] = &redeemed[..] else { panic!("expected one ticket") };
-    assert_eq!(receipts.counted_costs, [(fleet.charge(7).key, 7)]);
+    assert_eq!(receipts.counted_costs, [Receipt { key: fleet.charge(7).key, cost: 7, plan: PlanId::DEFAULT }]);
     let refund = Charge { effect: ChargeEffect::Refund(receipts.charged_at), ..fleet.charge(7) };
     store.apply(&ChargePlan::from_charges(vec![refund], ChargePlanMode::Decide), distant_deadline()).await.unwrap();
     assert_eq!(fleet.used_in_home_store().await, 93);

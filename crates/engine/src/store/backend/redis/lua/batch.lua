@@ -11,7 +11,7 @@ local CHARGE, ATTEMPT, UNENFORCED_CHARGE, UNENFORCED_ATTEMPT = 1, 2, 3, 4
 local CREDIT, REFUND, RECEIPT_ONLY, ADD, EARN = 5, 6, 8, 9, 10
 -- A decision's optional fields are at these offsets from its index in `extras`.
 local TICKET_KEY, TICKET_LIFETIME, MAX_DELAY = 0, 1, 2
--- A charge's optional fields are at these offsets from its index in `extras`.
+-- A charge's optional fields are at these offsets from its index in `extras`. RECEIPT is 0, or else the plan plus 1.
 local BAN_KEY, PASS_KEY, PASS_DURATION, CHARGED_AT, RECEIPT, BAN_DURATIONS = 0, 1, 2, 3, 4, 5
 
 local decisions, extras, ban_durations = cmsgpack.unpack(ARGV[5])
@@ -89,6 +89,16 @@ local function credit(key, amount)
   end
 end
 
+---@param key integer
+local function clear(key)
+  local limit = limit_of_key[key]
+  if limit[1].forget then
+    used[key], changed[key] = 0, limit[1].forget(states[key], limit) or changed[key]
+  else
+    credit(key, used[key])
+  end
+end
+
 -- Applies an effect that lowers a counter's usage: a credit, a refund, a clear or earned room.
 ---@param key integer
 ---@param cost number
@@ -99,11 +109,13 @@ local function reduce_usage(key, cost, effect, extra)
   local earn = limit[1].earn
   if effect == EARN then
     if earn and cost > 0 then
-      used[key], changed[key] = earn(cost, states[key], now), true
+      used[key], changed[key] = earn(cost, states[key], now, used[key]), true
     end
+  elseif effect == CREDIT then
+    credit(key, math.min(cost, used[key]))
   elseif effect ~= REFUND then
-    credit(key, effect == CREDIT and math.min(cost, used[key]) or used[key])
-  elseif cost > 0 and (used[key] > 0 or earn) then
+    clear(key)
+  elseif cost > 0 and (used[key] > 0 or limit[1].refunds_without_usage) then
     local new_usage = limit[1].refund(used[key], cost, states[key], limit, now, extras[extra + CHARGED_AT])
     used[key], changed[key] = new_usage or used[key], changed[key] or new_usage ~= nil
   end
@@ -131,7 +143,7 @@ local function decide(start, last_charge)
     elseif limit[1].added_usage then
       added = limit[1].added_usage(added, states[key])
     end
-    local has_room = usage + added <= limit[2]
+    local has_room = usage + added <= (limit[1].capacity and limit[1].capacity(states[key]) or limit[2])
     if max_delay and has_room and added > 0 then
       local delay = limit[1].delay
       has_room = not delay or delay(usage + added, states[key], limit) <= max_delay
@@ -161,11 +173,11 @@ local function decide(start, last_charge)
       local may_count, clears_counter = update_flags(extra, is_attempt, has_room, banned_by_offset[i - start])
       counts = counts and may_count
       if clears_counter then
-        credit(key, used[key])
+        clear(key)
       end
       if receipts and extras[extra + RECEIPT] > 0 then
-        local length = #receipts
-        receipts[length + 1] = keys[key]
+        local length, plan = #receipts, extras[extra + RECEIPT] - 1
+        receipts[length + 1] = plan > 0 and format('%s@plan=%d', keys[key], plan) or keys[key]
         receipts[length + 2] = (counts or effect == RECEIPT_ONLY) and cost or 0
       end
     end
@@ -176,6 +188,9 @@ local function decide(start, last_charge)
       changed[key] = changed[key] or used[key] > 0
     elseif passed and effect >= CREDIT and (effect < RECEIPT_ONLY or effect == EARN) then
       reduce_usage(key, cost, effect, extra)
+    elseif not has_room and effect <= UNENFORCED_ATTEMPT then
+      local limit = limit_of_key[key]
+      changed[key] = changed[key] or (limit[1].is_outdated and limit[1].is_outdated(states[key], limit)) or false
     end
   end
   if receipts then

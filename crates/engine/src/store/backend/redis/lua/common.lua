@@ -25,11 +25,17 @@
 ---@field charge fun(used: number, cost: number, state: S, limit: Limit, now: number): number
 ---@field credit fun(used: number, amount: number, state: S): number
 ---@field refund fun(used: number, cost: number, state: S, limit: Limit, now: number, charged_at: number): number?
----@field earn (fun(amount: number, state: S, now: number): number)? A kind omits this if it cannot earn room.
+---@field refunds_without_usage boolean?
+---@field earn (fun(amount: number, state: S, now: number, used: number): number)? A kind omits this if it cannot earn.
+---@field capacity (fun(state: S): number)? A kind omits this if the limit holds its capacity.
+---@field forget (fun(state: S, limit: Limit): boolean)? A kind omits this if a credit of its whole usage clears it.
+---@field is_outdated (fun(state: S, limit: Limit): boolean)? A kind omits this if it does not record its limit.
 ---@field write fun(key: string, used: number, state: S, limit: Limit, now: number, previous_latest: number?)
 
 local call, floor, format, pcall, cmsgpack = redis.call, math.floor, string.format, pcall, cmsgpack
 local MAX_EXACT = 2 ^ 53
+-- These constants must match limit/mod.rs, limit/kinds/fixed.rs and limit/kinds/distinct.rs.
+local UNLIMITED_AMOUNT, MAX_STORED_COUNT, MAX_DISTINCT_VALUES = 1e15, 4e15, 1000
 -- These constants must match limit/kinds/conversion.rs.
 local UNITS_PER_SEND, MAX_SENDS, ROOM_MARKER = 1e6, 1e9, 1
 
@@ -43,5 +49,23 @@ local expiry_arguments = {}
 local function expiry_argument(time)
   expiry_arguments[time] = expiry_arguments[time] or format('%d', floor(time / 1000) + 1000)
   return expiry_arguments[time]
+end
+
+-- Raises an error unless the value is a list of integers. Comparing any other type with 0 raises one by itself.
+---@param value string
+---@return number[]
+local function unpack_numbers(value)
+  local list, trailing_value = cmsgpack.unpack(value)
+  local length = #list
+  if trailing_value ~= nil or length == 0 then
+    error()
+  end
+  for i = 1, length do
+    local number = list[i]
+    if number < 0 or number >= MAX_EXACT or number % 1 ~= 0 then
+      error()
+    end
+  end
+  return list
 end
 

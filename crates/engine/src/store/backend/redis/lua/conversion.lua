@@ -8,7 +8,7 @@
 ---@field holds_room boolean
 ---@field uncapped Limit The log is kept as a `sliding` limit with these numbers would keep it.
 
-local conversion = {} --[[@as LimitKind<ConversionState>]]
+local conversion = { refunds_without_usage = true } --[[@as LimitKind<ConversionState>]]
 
 ---@param state ConversionState
 ---@return number

@@ -29,7 +29,7 @@ function distinct.open(limit, value, now)
   if not log or #log % 3 ~= 0 then
     return nil
   end
-  local first = math.max(1, #log - 3 * limit[2] - 2)
+  local first = math.max(1, #log - 3 * math.min(limit[2], MAX_DISTINCT_VALUES) - 2)
   while first < #log and log[first] <= now - limit[3] do
     first = first + 3
   end
@@ -47,7 +47,7 @@ function distinct.charge(count, value, log, limit, now)
     return count
   end
   local earlier_uses = index and remove_entry(log, index) or 0
-  if not index and count > limit[2] then
+  if not index and count > math.min(limit[2], MAX_DISTINCT_VALUES) then
     remove_entry(log, 1)
   end
   local length = #log

@@ -17,10 +17,15 @@ for i = 1, #limits - 1 do
 end
 
 function fast_charge.fixed(limit, value, cost)
-  local used = fixed.open(limit, value)
-  if used + cost <= limit[2] then
-    return cost == 1 and '1' or format('%d', cost), value and INCREMENT or expiry_argument(limit[3])
+  local used, stored = fixed.open(limit, value)
+  if used + cost > limit[2] then
+    return
+  elseif limit[6] then
+    return cmsgpack.pack({ used + cost, limit[2], limit[6] }), expiry_argument(limit[5])
+  elseif stored == used then
+    return cost == 1 and '1' or format('%d', cost), INCREMENT
   end
+  return used + cost == 1 and '1' or format('%d', used + cost), expiry_argument(limit[3])
 end
 
 -- Stores what a function of `fast_charge` returned.

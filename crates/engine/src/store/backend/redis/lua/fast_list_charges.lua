@@ -136,7 +136,7 @@ function fast_charge.conversion(limit, value, cost)
 end
 
 function fast_charge.distinct(limit, value, fingerprint)
-  local capacity, period = limit[2], limit[3]
+  local capacity, period = math.min(limit[2], MAX_DISTINCT_VALUES), limit[3]
   if not value then
     return capacity > 0 and cmsgpack.pack({ now, fingerprint, 1 }) or nil, log_expiry(period, 0)
   end
@@ -185,5 +185,27 @@ function fast_charge.rate(limit, value, cost)
   end
   local progress = -backlog % period
   return cmsgpack.pack({ (backlog + progress) / period, progress, now }), expiry
+end
+
+-- The usual case changes the open window and not the anchor, so the ended windows are copied without being unpacked.
+function fast_charge.anchored(limit, value, cost)
+  local header_bytes = byte(value) == LONG_LIST and 3 or 1
+  local offset, anchor, count, _, _, window_start, window_end = unpack_limit(value, 6, header_bytes)
+  local first_anchor, last_anchor = limit[10] or 0, limit[11] or 0
+  local keeps_anchor = first_anchor > last_anchor or (anchor >= first_anchor and anchor <= last_anchor)
+  if keeps_anchor and now < window_end and count + cost <= limit[2] and count >= 0 and count % 1 == 0 then
+    local open_window = cmsgpack.pack(anchor, count + cost, limit[2], limit[3], window_start, window_end)
+    local ended_windows = offset == END_OF_VALUE and '' or sub(value, offset + 1)
+    return sub(value, 1, header_bytes) .. open_window .. ended_windows, expiry_argument(window_end + limit[5])
+  end
+end
+
+function fast_charge.balance(limit, value, cost)
+  local offset, spent, start, plan, added, topped_up_at = unpack_limit(value, 5, 1)
+  local keeps_start = plan == limit[3] and (start == limit[2] or math.max(start, limit[2]) < UNLIMITED_AMOUNT)
+  local is_well_formed = offset == END_OF_VALUE and byte(value) == SHORT_LIST + 5 and spent >= 0 and spent % 1 == 0
+  if keeps_start and is_well_formed and spent + cost <= start + added then
+    return cmsgpack.pack({ spent + cost, start, plan, added, topped_up_at }), KEEP_EXPIRY
+  end
 end
 

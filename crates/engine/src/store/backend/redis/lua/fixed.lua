@@ -1,9 +1,11 @@
 -- Provides the `fixed` kind of limit, and must match limit/kinds/fixed.rs.
--- A limit is {kind, capacity, end of the window, start of the window}.
--- The stored value is the count as decimal text. A counter's state is the count that was read, or false if none was.
+-- A limit is {kind, capacity, end of the window, start of the window}. If its counters record their limit, the end of
+-- their retention and the plan follow.
+--
+-- The stored value is the count as decimal text, or the MessagePack list {count, limit, plan}. A counter's state is the
+-- count or list that was read, or false if none was.
 
-local fixed = {} --[[@as LimitKind<number|false>]]
-local MAX_STORED_COUNT = 4e15
+local fixed = {} --[[@as LimitKind<number|number[]|false>]]
 local find = string.find
 
 -- Parsed counts are cached, because most are small and a batch reads the same few values many times.
@@ -19,6 +21,17 @@ function fixed.open(_, value)
     parsed_counts[value] = count
     return count, count
   end
+  local is_list, list = pcall(unpack_numbers, value)
+  if is_list and #list == 3 then
+    return list[1], list
+  end
+end
+
+function fixed.is_outdated(stored, limit)
+  if type(stored) == 'table' then
+    return limit[6] ~= nil and (stored[2] ~= limit[2] or stored[3] ~= limit[6])
+  end
+  return limit[6] ~= nil and stored ~= false and stored > 0
 end
 
 function fixed.charge(used, cost)
@@ -38,7 +51,9 @@ end
 
 -- An existing count is incremented, because that leaves the expiry alone and so halves the cost of a write.
 function fixed.write(key, used, stored_count, limit)
-  if not stored_count then
+  if limit[6] then
+    call('SET', key, cmsgpack.pack({ used, limit[2], limit[6] }), 'PXAT', expiry_argument(limit[5]))
+  elseif type(stored_count) ~= 'number' then
     call('SET', key, used == 1 and '1' or format('%d', used), 'PXAT', expiry_argument(limit[3]))
   elseif used == stored_count + 1 then
     call('INCR', key)

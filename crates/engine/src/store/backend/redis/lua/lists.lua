@@ -3,24 +3,6 @@
 
 local EMPTY_LIST = '\144'
 
--- Raises an error unless the value is a list of integers. Comparing any other type with 0 raises one by itself.
----@param value string
----@return number[]
-local function unpack_numbers(value)
-  local list, trailing_value = cmsgpack.unpack(value)
-  local length = #list
-  if trailing_value ~= nil or length == 0 then
-    error()
-  end
-  for i = 1, length do
-    local number = list[i]
-    if number < 0 or number >= MAX_EXACT or number % 1 ~= 0 then
-      error()
-    end
-  end
-  return list
-end
-
 -- Decodes a stored list of integers. Returns an empty list for a missing value, and nil for a malformed one.
 ---@param value string|false
 ---@return number[]?

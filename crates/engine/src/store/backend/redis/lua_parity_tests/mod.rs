@@ -21,8 +21,8 @@ use crate::{
         TimeWindow, WaitTime, ceil_seconds, whole_micros,
     },
     store::{
-        Charge, ChargeEffect, ChargePlan, ChargePlanMode, ChargeReceipts, CounterReadings, Key, MemoryStore, Store,
-        TicketRenewal,
+        Charge, ChargeEffect, ChargePlan, ChargePlanMode, ChargeReceipts, CounterReadings, Key, MemoryStore, Receipt,
+        Store, TicketRenewal,
         transaction::{self, ReindexedSlice},
     },
     test_support::{ManualClock, redis_store},
@@ -44,9 +44,12 @@ fn redis_name(key: &Key, window: Option<TimeWindow>) -> Vec<u8> {
 
 impl ReferenceStore {
     fn apply(&mut self, charge_plan: &ChargePlan, now: Time) -> (bool, CounterReadings) {
-        let counter_name = |charge: &Charge| redis_name(&charge.key, charge.algorithm.window(now));
+        let time_of = |charge: &Charge| charge.time_in_ended_window(now).unwrap_or(now);
+        let counter_name = |charge: &Charge| redis_name(&charge.key, charge.algorithm.window(time_of(charge)));
         let state = |name| self.0.get(&name).map_or(&[][..], |(_, stored)| &stored.state);
-        let open = |charge: &Charge| Counter::from_state(&charge.algorithm, state(counter_name(charge)), now).unwrap();
+        let open = |charge: &Charge| {
+            Counter::from_state(&charge.algorithm, state(counter_name(charge)), time_of(charge)).unwrap()
+        };
         let mut counters: Vec<_> = charge_plan.charges.iter().map(open).collect();
         let mut flags: Vec<_> = charge_plan
             .ban_and_pass_keys
@@ -60,9 +63,10 @@ impl ReferenceStore {
             ReindexedSlice::in_order(&mut flags),
         );
         for (charge, counter) in charge_plan.charges.iter().zip(&counters) {
-            self.0.extend(
-                counter.changed_state().map(|stored| (counter_name(charge), (Some(charge.algorithm.clone()), stored))),
-            );
+            let stored = counter
+                .changed_state()
+                .map(|stored| ExpiringCounterState { expires_at: counter.kept_until(), ..stored });
+            self.0.extend(stored.map(|stored| (counter_name(charge), (Some(charge.algorithm.clone()), stored))));
         }
         for (key, flag) in charge_plan.ban_and_pass_keys.iter().zip(&flags) {
             self.0.extend(flag.changed_state().map(|stored| (redis_name(key, None), (None, stored))));
@@ -129,14 +133,20 @@ fn assign_ticket_and_refund_times(charge_plan: &ChargePlan, number: usize, step_
 fn expected_receipts(charge_plan: &ChargePlan, readings: &CounterReadings, now: Time) -> ChargeReceipts {
     let with_receipts =
         charge_plan.charges.iter().zip(readings.iter().flatten()).filter(|(charge, _)| charge.needs_receipt);
-    let counters = with_receipts.map(|(charge, reading)| (charge.key.clone(), reading.cost_added_by_charge)).collect();
+    let counters = with_receipts
+        .map(|(charge, reading)| Receipt {
+            key: charge.key.clone(),
+            cost: reading.cost_added_by_charge,
+            plan: charge.plan,
+        })
+        .collect();
     ChargeReceipts { charged_at: now, slots_renewed_at: now, counted_costs: counters }
 }
 
 fn build_renewal(charge_plan: &ChargePlan, receipts: &ChargeReceipts) -> TicketRenewal {
     let charges = charge_plan.charges.iter().filter(|charge| charge.needs_receipt);
-    let slots = charges.zip(&receipts.counted_costs).filter_map(|(charge, (key, amount))| {
-        Some((key.clone(), *amount, charge.algorithm.slot_lifetime().filter(|_| *amount > 0)?))
+    let slots = charges.zip(&receipts.counted_costs).filter_map(|(charge, &Receipt { ref key, cost, .. })| {
+        Some((key.clone(), cost, charge.algorithm.slot_lifetime().filter(|_| cost > 0)?))
     });
     TicketRenewal { lifetime: TICKET_LIFETIME, concurrency_slots: slots.collect() }
 }

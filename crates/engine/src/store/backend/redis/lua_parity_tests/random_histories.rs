@@ -6,7 +6,8 @@ use proptest::{bool::weighted, collection::vec, option, prelude::*, sample::sele
 
 use crate::{
     limit::{
-        Algorithm, BanDurations, CountedQuantity, Kind, MAX_LIMIT_COUNT, Period, RandomLimitNumbers, Time, WaitTime,
+        Algorithm, BanDurations, CountedQuantity, Kind, MAX_LIMIT_COUNT, Period, PlanId, RandomLimitNumbers, Time,
+        WaitTime,
     },
     store::{Charge, ChargeBanLink, ChargeCaptchaPassLink, ChargeEffect, ChargePlan, ChargePlanMode, Key, KeyBuilder},
 };
@@ -85,7 +86,8 @@ fn any_charge(index: usize, limit: GeneratedLimit, period: Duration, steady: boo
         CountedQuantity::DistinctValues => prop_oneof![6 => 1..8_u64, 1 => Just((1 << 48) - 1)].boxed(),
         _ => prop_oneof![6 => Just(1), 3 => any_count()].boxed(),
     };
-    let earning_weight = if limit.algorithm_before_and_after_reload[0].kind() == Kind::Conversion { 8 } else { 1 };
+    let can_earn = matches!(limit.algorithm_before_and_after_reload[0].kind(), Kind::Conversion | Kind::Balance);
+    let earning_weight = if can_earn { 8 } else { 1 };
     let effect = prop_oneof![
         earning_weight => Just(ChargeEffect::Earn),
         18 => Just(if limit.ban_durations_in_period_tenths.is_some() { ChargeEffect::Attempt } else { ChargeEffect::Charge }),
@@ -114,6 +116,7 @@ fn any_charge(index: usize, limit: GeneratedLimit, period: Duration, steady: boo
             effect,
             enforced,
             needs_receipt: receipt,
+            plan: PlanId(u32::from(reloaded) * u32::MAX),
             ban,
             captcha_pass: pass,
             ..Charge::new(numbered_key("counter", index), algorithm, cost)
@@ -183,6 +186,7 @@ pub fn busy_history() -> impl Strategy<Value = ChargeHistory> {
                 effect: if earns { ChargeEffect::Earn } else { ChargeEffect::Charge },
                 enforced,
                 needs_receipt,
+                plan: PlanId(enforced.into()),
                 ..charge.clone()
             }))
         };
