@@ -257,7 +257,7 @@ impl KindCounter for AnchoredWindowCounter {
     }
 
     fn recorded_plan(&self) -> Option<PlanId> {
-        self.stored_windows().next().map(|latest| latest.limit.plan)
+        self.stored_windows().next().filter(|_| self.now < self.kept_until()).map(|latest| latest.limit.plan)
     }
 
     fn is_record_outdated(&self) -> bool {

@@ -185,7 +185,7 @@ impl KindCounter for BalanceCounter {
     }
 
     fn time_when_usage_falls_to(&self, _level: u64) -> Time {
-        if self.is_cleared { self.now } else { Time::NEVER }
+        if self.stored_start.is_some() { Time::NEVER } else { self.now }
     }
 
     fn time_when_fits(&self, _cost: u64, _capacity: u64) -> Option<Time> {

@@ -37,7 +37,7 @@ fn quotas_are_read_in_every_usual_spelling() {
         ("1/60s", "1/60s"),
         ("5 / 15 min", "5/15m"),
         ("0/7d", "0/7d"),
-        ("1000000G/10y", "1000000000000000/10y"),
+        ("1000000G/10y", "unlimited/10y"),
     ] {
         assert_eq!(
             load_policy(&policy_with_limit(&format!("fixed: {written}"))).rules[0].limits[0].label,
@@ -158,8 +158,8 @@ fn each_mistake_gives_one_error_with_its_position_and_a_fix() {
         (policy_with_limit("{ fixed: 9/s, lease: 2, scope: region }"), "5:23", "on a global `fixed` or `budget`"),
         (policy_with_limit("{ fixed: 9/s, lease: 0 }"), "5:30", "cannot be empty"),
         (policy_with_limit("{ fixed: 9/s, scope: regoin }"), "5:30", "did you mean `region`?"),
-        (policy_with_limit("{ fixed: 9/s, wait_for_replicas: 1 }"), "5:23", "on a `budget`"),
-        (policy_with_rule_lines("alert_at: 50%"), "6:5", "no limit of this rule can use `alert_at`"),
+        (policy_with_limit("{ fixed: 9/s, wait_for_replicas: 1 }"), "5:23", "on `budget` and `balance`"),
+        (policy_with_rule_lines("wait_for_replicas: 1"), "6:5", "no limit of this rule can use `wait_for_replicas`"),
         (policy_with_rule_lines("key: user.country"), "6:10", "declare `user` with `type: phone`"),
         (policy_with_rule_lines("when: { user.country: UK }").replace("{}", "{ type: phone }"), "6:27", "`GB`"),
         ("```yaml\ndomain: d\n```".into(), "1:1", "Markdown code fence"),

@@ -168,7 +168,8 @@ pub fn busy_history() -> impl Strategy<Value = ChargeHistory> {
         |(kind, amount, burst)| {
             let period = Duration::from_secs(PERIOD_SECONDS);
             kind.random_algorithm(RandomLimitNumbers { amount, period, burst, extra_parameter_seed: None })
-                .with_amount(amount)
+                // A balance never refills, so a small one would refuse the rest of the history.
+                .with_amount(if kind == Kind::Balance { 100 * amount } else { amount })
         },
     );
     vec(limit, COUNTERS_PER_HISTORY).prop_flat_map(|limits| {
