@@ -164,8 +164,9 @@ impl Charge {
     /// Returns the time of the original charge, if this refunds it to a retained window whose key is no longer current.
     pub(super) fn time_in_ended_window(&self, now: Time) -> Option<Time> {
         let ChargeEffect::Refund(charged_at) = self.effect else { return None };
-        let is_retained = !self.algorithm.retention().is_zero();
-        (is_retained && self.algorithm.window(charged_at)?.end <= now).then_some(charged_at)
+        let retention = Some(self.algorithm.retention()).filter(|retention| !retention.is_zero())?;
+        let end = self.algorithm.window(charged_at)?.end;
+        (end..end + retention).contains(&now).then_some(charged_at)
     }
 
     pub fn is_budget(&self) -> bool {
