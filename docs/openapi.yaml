@@ -809,6 +809,7 @@ components:
         reset: *whole_or_null
         banned: { type: boolean }
         ban_ends_in: *whole_or_null
+        unlimited: { type: boolean, description: "It is present if the client's plan or override has no limit" }
         arithmetic: { type: string, description: "For a conversion limit, a sentence that says how the remainder comes about" }
         fits: { type: boolean, description: "Whether the counter has room for the request. Only /v1/explain sets it" }
     RefusedClient:

@@ -57,15 +57,16 @@ impl LimitCounterRow {
     }
 
     pub(super) fn new(status: &LimitStatus<'_>, key: &str) -> Self {
-        let LimitStatus { rule, limit, reading, .. } = *status;
+        let LimitStatus { rule, limit, effective, reading, .. } = *status;
         let ban = reading.and_then(|reading| reading.ban_remaining);
         Self {
             rule: rule.name.clone(),
-            limit: limit.describe(),
+            limit: effective.describe(),
             key: key.into(),
             used: reading.map(|reading| limit.display_amount(reading.used)),
             remaining: reading.map(|reading| limit.display_amount(reading.remaining)),
-            seconds_to_reset: reading.map(|reading| ceil_seconds(reading.reset_after)),
+            seconds_to_reset: reading.filter(|_| !limit.is_balance()).map(|reading| ceil_seconds(reading.reset_after)),
+            is_unlimited: effective.is_unlimited(),
             banned: ban.is_some(),
             ban_ends_in: ban.and_then(wait_seconds_if_finite),
             arithmetic: status.describe_conversion(),

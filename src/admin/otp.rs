@@ -108,6 +108,7 @@ impl AdminService {
                 used: Some(wrong_count.into()),
                 remaining: Some(purpose.max_wrong_guesses.saturating_sub(wrong_count).into()),
                 seconds_to_reset: Some(ceil_seconds(expires_in)),
+                is_unlimited: false,
                 banned: is_locked,
                 ban_ends_in: is_locked.then(|| ceil_seconds(expires_in)),
             });

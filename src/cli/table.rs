@@ -58,10 +58,14 @@ fn counter_cells(counter: &LimitCounterRow, fits: bool) -> [String; 6] {
         (true, _) => Some(format!("banned: {}", format_seconds(counter.ban_ends_in))),
         (false, None) => Some("the store is down".into()),
         (false, Some(0.0)) => None,
-        (false, Some(_)) => Some(format!("more in {}", format_seconds(counter.seconds_to_reset))),
+        (false, Some(_)) if counter.is_unlimited => None,
+        (false, Some(_)) => {
+            counter.seconds_to_reset.map(|seconds| format!("more in {}", format_seconds(Some(seconds))))
+        }
     };
     let state = (!fits).then(|| "OVER".into()).into_iter().chain(state).collect::<Vec<String>>().join(", ");
-    let (used, remaining) = (format_or_dash(counter.used.as_ref()), format_or_dash(counter.remaining.as_ref()));
+    let used = format_or_dash(counter.used.as_ref());
+    let remaining = if counter.is_unlimited { "unlimited".into() } else { format_or_dash(counter.remaining.as_ref()) };
     [counter.rule.clone(), counter.limit.clone(), counter.key.clone(), used, remaining, state]
 }
 

@@ -3,7 +3,7 @@
 
 use serde::Serialize;
 use tidegate_engine::{
-    policy::{Condition, ConditionAlternative, CostSource, IfKeyMissing, Limit, Policy, Rule},
+    policy::{Condition, ConditionAlternative, CostSource, EffectiveLimit, IfKeyMissing, Limit, Policy, Rule},
     request::{AttributeId, AttributeSchema, AttributeSource, RequestAttributes},
 };
 
@@ -52,6 +52,7 @@ pub fn disable_rules_missing_data(
                         .iter()
                         .map(|missing| format!("`{}` is left out, since the log has no {missing}", limit.label)),
                 );
+                reasons.extend(missing.is_none().then(|| logged.describe_assumptions(limit)).into_iter().flatten());
                 missing.is_none()
             };
             rule.limits.retain(has_data);
@@ -122,12 +123,27 @@ impl<'s> AttributesAvailableInLog<'s> {
             _ if limit.conversion_recipient().is_some() && !self.has_verified_codes => {
                 Some("`verified` outcomes".into())
             }
+            _ if limit.is_balance() && EffectiveLimit::of_each_plan(limit).all(|plan| plan.amount() == 0) => {
+                Some("top-ups".into())
+            }
             CostSource::Reported { name, .. } if !name.starts_with("bytes") => Some(name.to_string()),
             _ => limit
                 .cost_attribute()
                 .or(limit.conversion_recipient())
-                .filter(|&id| !self.has(id))
+                .into_iter()
+                .chain(limit.plan_attribute().filter(|_| !limit.has_default_plan()))
+                .find(|&id| !self.has(id))
                 .map(|id| self.schema[id].name.clone()),
         }
+    }
+
+    /// Says how a limit that is replayed differs from the live one.
+    fn describe_assumptions(&self, limit: &Limit) -> Vec<String> {
+        let without = |missing: &str, effect| format!("the log has no {missing}, so `{}` {effect}", limit.label);
+        let attributes = limit.number_attributes().filter(|&id| !self.has(id)).map(|id| {
+            let is_plan = Some(id) == limit.plan_attribute();
+            without(&self.schema[id].name, if is_plan { "has its default for all" } else { "follows the calendar" })
+        });
+        attributes.chain(limit.is_balance().then(|| without("top-ups", "has only its starting amount"))).collect()
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tidegate_engine::{
     engine::LimitStatus,
-    limit::{Algorithm, Counter, ExpiringCounterState, Period, RawCounterState, Time},
-    policy::{CostSource, EffectiveLimit, Limit},
+    limit::{Algorithm, Counter, ExpiringCounterState, Period, PlanId, RawCounterState, Time},
+    policy::{CostSource, EffectiveLimit},
     store::Charge,
 };
 
@@ -15,7 +15,7 @@ use super::{distinct_values::RecentDistinctValues, key_sample::SampledMaximumsBy
 const TOP_PEAK_KEY_COUNT: usize = 10;
 
 pub struct PeakUsageTracker {
-    algorithms: Algorithms,
+    pub plan: PlanId,
     /// This is the limit's period if the limit counts distinct values.
     distinct_period: Option<Duration>,
     counters: HashMap<u64, CounterWithPeakUsage>,
@@ -25,12 +25,6 @@ pub struct PeakUsageTracker {
     /// Lists the keys with the highest peaks as (peak, key identity, key description), in descending order of peak.
     pub top_keys: Vec<(u64, u64, String)>,
     pub has_estimated_peak: bool,
-}
-
-struct Algorithms {
-    real: Algorithm,
-    /// This is the real algorithm with its capacity raised, so that usage is not capped at the limit.
-    uncapped: Algorithm,
 }
 
 #[derive(Default)]
@@ -52,12 +46,12 @@ enum Settlement {
 
 impl CounterWithPeakUsage {
     /// Charges a cost and settles it. Returns the usage in between.
-    fn charge_cost(&mut self, algorithms: &Algorithms, cost: u64, settlement: Settlement, now: Time) -> u64 {
+    fn charge_cost(&mut self, algorithm: &Algorithm, cost: u64, settlement: Settlement, now: Time) -> u64 {
         // The real limit counts while the cost fits, because an uncapped `sliding` limit keeps coarser times. It would
         // show a peak above the limit for a key that is never refused.
-        let counter_under = |algorithm| Counter::from_state(algorithm, &self.state, now).ok();
-        let real = counter_under(&algorithms.real).filter(|counter| counter.fits(cost));
-        let Some(mut counter) = real.or_else(|| counter_under(&algorithms.uncapped)) else {
+        let counter_under = |algorithm: &Algorithm| Counter::from_state(algorithm, &self.state, now).ok();
+        let real = counter_under(algorithm).filter(|counter| counter.fits(cost));
+        let Some(mut counter) = real.or_else(|| counter_under(&algorithm.for_peak_measurement())) else {
             return 0;
         };
         counter.charge(cost);
@@ -68,7 +62,9 @@ impl CounterWithPeakUsage {
             Settlement::Reset => counter.clear(),
         }
         if let Some(ExpiringCounterState { state, expires_at }) = counter.changed_state() {
-            (self.state, self.expires_at) = (state, expires_at);
+            // A window that starts on a key's own day depends on the one before it.
+            (self.state, self.expires_at) =
+                (state, algorithm.billing_cycle().map_or(expires_at, |_| counter.kept_until()));
         }
         used
     }
@@ -89,12 +85,11 @@ impl CounterWithPeakUsage {
 }
 
 impl PeakUsageTracker {
-    pub fn new(limit: &Limit) -> Self {
-        let limit = EffectiveLimit::without_overrides(limit);
+    pub fn new(limit: EffectiveLimit<'_>) -> Self {
         let algorithm = limit.algorithm();
         Self {
             distinct_period: limit.period().filter(|_| algorithm.counts_distinct_values()).map(Period::duration),
-            algorithms: Algorithms { uncapped: algorithm.for_peak_measurement(), real: algorithm.into_owned() },
+            plan: limit.plan(),
             counters: HashMap::default(),
             sweep_at_counter_count: 0,
             sampled_peaks: SampledMaximumsByKey::default(),
@@ -135,7 +130,7 @@ impl PeakUsageTracker {
             Some(period) => tracked.charge_value(period, cost, settlement, now),
             // Only the engine knows which send a verification belongs to, so this peak stops at the limit.
             None if limit.conversion_recipient().is_some() => (reading.map_or(0, |reading| reading.used), false),
-            None => (tracked.charge_cost(&self.algorithms, cost, settlement, now), false),
+            None => (tracked.charge_cost(&charge.algorithm, cost, settlement, now), false),
         };
         if used > tracked.peak_usage {
             tracked.peak_usage = used;

@@ -53,6 +53,8 @@ pub struct LimitUsageReport {
     pub limit: String,
     /// The peaks are compared with this number, which is the limit or, for a rate, its burst plus one.
     pub capacity: Number,
+    #[serde(rename = "unlimited", skip_serializing_if = "std::ops::Not::not")]
+    pub is_unlimited: bool,
     /// This is `None` unless the limit is a rate above zero.
     pub burst: Option<u64>,
     /// This is true if a key had too many distinct values to count them exactly.
@@ -185,7 +187,7 @@ impl fmt::Display for ReplayReport {
                     limit.limit,
                     limit.keys,
                     limit.key_noun(),
-                    limit.capacity,
+                    if limit.is_unlimited { "no limit".into() } else { limit.capacity.to_string() },
                     peaks.join(", ")
                 )?;
                 if !rule.key.is_empty() {

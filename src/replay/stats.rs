@@ -45,7 +45,8 @@ struct RuleReplayStats {
     tagged_requests: u64,
     refused_clients: SampledMaximumsByKey,
     most_refused_keys: FrequentKeyTracker<String>,
-    peak_usage_by_limit: Vec<PeakUsageTracker>,
+    /// Each limit has a tracker for each of its plans.
+    peak_usage_by_limit: Vec<Vec<PeakUsageTracker>>,
 }
 
 impl ReplayStats {
@@ -53,7 +54,10 @@ impl ReplayStats {
         let new_rule_stats = |rule: &Rule| {
             let (top_refused, peaks) = (
                 FrequentKeyTracker::new(MAX_TRACKED_REFUSED_KEYS),
-                rule.limits.iter().map(PeakUsageTracker::new).collect(),
+                rule.limits
+                    .iter()
+                    .map(|limit| EffectiveLimit::of_each_plan(limit).map(PeakUsageTracker::new).collect())
+                    .collect(),
             );
             RuleReplayStats {
                 requests: 0,
@@ -117,8 +121,10 @@ impl ReplayStats {
                     .iter()
                     .filter(|earlier| std::ptr::eq(earlier.limit, limit_status.limit))
                     .count();
-                stats.peak_usage_by_limit[limit_index]
-                    .record_usage(limit_status, charge, entry, now, || describe(key_index, &charge.key));
+                let mut trackers = stats.peak_usage_by_limit[limit_index].iter_mut();
+                if let Some(peaks) = trackers.find(|peaks| peaks.plan == charge.plan) {
+                    peaks.record_usage(limit_status, charge, entry, now, || describe(key_index, &charge.key));
+                }
                 if limit_status.verdict() != Verdict::Allow {
                     let values = &charge.key.name()[charge.key.limit_name().len()..];
                     refused_key.get_or_insert_with(|| (FixedState::default().hash_one(values), key_index, &charge.key));
@@ -170,7 +176,7 @@ impl ReplayStats {
                 .limits
                 .iter()
                 .zip(stats.peak_usage_by_limit)
-                .map(|(limit, peaks)| limit_report(limit, peaks))
+                .flat_map(|(limit, plans)| plans.into_iter().map(|peaks| limit_report(limit, peaks)))
                 .collect(),
         };
         let Self {
@@ -218,11 +224,16 @@ fn limit_report(limit: &Limit, peaks: PeakUsageTracker) -> LimitUsageReport {
         ("p99.9", percentile(999)),
         ("max", highest),
     ];
-    let algorithm = EffectiveLimit::without_overrides(limit).algorithm();
+    let effective = EffectiveLimit::without_overrides(limit).with_plan(peaks.plan);
+    let algorithm = effective.algorithm();
     LimitUsageReport {
-        limit: limit.describe(),
+        limit: effective.describe(),
+        is_unlimited: effective.is_unlimited(),
         capacity: limit.display_amount(algorithm.capacity()),
-        burst: algorithm.units_drained_per_period().and(algorithm.capacity().checked_sub(1)),
+        burst: algorithm
+            .units_drained_per_period()
+            .filter(|_| !effective.is_unlimited())
+            .and(algorithm.capacity().checked_sub(1)),
         estimated: peaks.has_estimated_peak,
         keys: peaks.sampled_peaks.estimated_key_count(),
         peak: percentiles.into_iter().filter_map(|(name, peak)| Some((name, limit.display_amount(peak?)))).collect(),

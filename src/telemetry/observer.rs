@@ -1,6 +1,7 @@
 //! Turns the engine's events for one domain into metrics, log lines, trace spans and recent activity.
 
 use std::{
+    borrow::Cow,
     net::IpAddr,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -80,13 +81,13 @@ impl TelemetryObserver {
         }
     }
 
-    fn count_and_log_rule_verdict(
+    fn count_and_log_rule_verdict<'r>(
         &self,
         policy: &Policy,
         request: &Request<'_>,
         rule: Option<usize>,
         label: VerdictLabel,
-        reason: &str,
+        reason: impl FnOnce() -> Cow<'r, str>,
     ) {
         self.counts.count_rule_verdict(rule, label);
         if matches!(label, VerdictLabel::Tag | VerdictLabel::ShadowLimitExceeded) {
@@ -105,8 +106,25 @@ impl TelemetryObserver {
                 VerdictLabel::Tag => "tagged",
                 _ => "refused",
             };
-            tracing::info!(domain, rule = name, verdict, reason, key = key(), %request_id, suppressed, "{event}");
+            tracing::info!(domain, rule = name, verdict, reason = &*reason(), key = key(), %request_id, suppressed, "{event}");
         }
+    }
+}
+
+/// Counts a refusal by a limit that has a table. Only the plans that the policy lists become labels.
+fn count_refusal_by_plan(decision: &Decision<'_>) {
+    let refuses_by_plan = |status: &&LimitStatus<'_>| {
+        status.limit.plan_attribute().is_some()
+            && !status.limit.is_shadow_mode
+            && status.is_exceeded()
+            && status.verdict() == decision.verdict()
+    };
+    if let Some(LimitStatus { rule, limit, effective, .. }) = decision.limit_statuses.iter().find(refuses_by_plan) {
+        let is_private = limit.plan_attribute().is_some_and(|id| decision.policy.schema[id].kind.is_private());
+        let plan = effective.plan_name().map_or("default", |name| if is_private { "listed" } else { name });
+        let labels = [("domain", &*decision.policy.domain), ("rule", &rule.name), ("plan", plan)];
+        metrics::counter!("tidegate_plan_refusals_total", &labels.map(|(name, value)| (name, value.to_owned())))
+            .increment(1);
     }
 }
 
@@ -126,13 +144,17 @@ impl Observer for TelemetryObserver {
             return;
         };
 
-        let report = |rule, label, reason| self.count_and_log_rule_verdict(policy, request, rule, label, reason);
+        let report =
+            |rule, label, reason: &str| self.count_and_log_rule_verdict(policy, request, rule, label, || reason.into());
         match &decision.refusal {
             Some(refusal) if !refusal.is_caused_by_limit => {
                 return report(refusal.rule.map(|(index, _)| index), label, &refusal.message);
             }
             None if decision.limit_statuses.is_empty() => return report(None, label, ""),
             _ => {}
+        }
+        if decision.refusal.is_some() {
+            count_refusal_by_plan(decision);
         }
         for limit_statuses in decision.limit_statuses.chunk_by(|one, next| one.rule_index == next.rule_index) {
             let labelled_statuses = limit_statuses
@@ -143,7 +165,9 @@ impl Observer for TelemetryObserver {
             if let Some((label, limit_status)) = labelled_statuses.max_by_key(|&(label, _)| label)
                 && (decision.refusal.is_none() || !matches!(label, VerdictLabel::Allow | VerdictLabel::Tag))
             {
-                report(Some(limit_status.rule_index), label, &limit_status.limit.label);
+                self.count_and_log_rule_verdict(policy, request, Some(limit_status.rule_index), label, || {
+                    limit_status.effective.label()
+                });
             }
         }
     }

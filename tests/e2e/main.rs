@@ -44,6 +44,7 @@ mod openapi;
 mod otp;
 mod outcome_reporting;
 mod overload;
+mod plans;
 mod policy_reload;
 mod rate_limit_service;
 mod ratelimit;

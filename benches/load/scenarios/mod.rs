@@ -4,6 +4,7 @@ mod frontends;
 mod many_rules_and_keys;
 mod otp_sending;
 mod overload;
+mod plans;
 mod regions;
 mod workers;
 
@@ -20,6 +21,7 @@ pub enum BenchmarkScenario {
     Proxies,
     Rules,
     Keys,
+    Plans,
     Flood,
     Overload,
     Late,
@@ -37,6 +39,7 @@ impl BenchmarkScenario {
             Self::Proxies => frontends::bench_through_proxies(redis, schedule),
             Self::Rules => many_rules_and_keys::bench_many_rules(redis, schedule),
             Self::Keys => many_rules_and_keys::bench_many_keys(redis),
+            Self::Plans => plans::bench_plans(schedule),
             Self::Flood => overload::bench_single_client_flood(redis),
             Self::Overload => overload::bench_overload(redis, schedule),
             Self::Late => overload::bench_over_admission_when_late(redis),

@@ -46,8 +46,11 @@ pub struct LimitCounterRow {
     pub key: String,
     pub used: Option<Number>,
     pub remaining: Option<Number>,
+    /// This is also `None` for a balance.
     #[serde(rename = "reset")]
     pub seconds_to_reset: Option<u64>,
+    #[serde(rename = "unlimited", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unlimited: bool,
     pub banned: bool,
     /// This is `None` if the client is not banned, or is banned forever.
     pub ban_ends_in: Option<u64>,

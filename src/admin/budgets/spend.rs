@@ -110,7 +110,7 @@ fn group<'g, 't, T>(groups: &'g Groups<'t, T>, name: &str) -> &'g [&'t T] {
 }
 
 fn window_of(counter: &BudgetCounter<'_>) -> Option<TimeWindow> {
-    counter.status.effective.algorithm().window(counter.status.reading?.read_at)
+    counter.status.reading.map(|reading| reading.window)
 }
 
 /// Returns the counters that may be the highest of the budgets that have a key.

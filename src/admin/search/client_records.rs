@@ -62,7 +62,7 @@ impl AdminService {
                 kind: RecordKind::Counter,
                 domain: policy.domain.clone(),
                 rule: Some(counter.limit_status.rule.name.clone()),
-                limit: Some(counter.limit_status.limit.describe()),
+                limit: Some(counter.limit_status.effective.describe()),
                 label: labels.get(values).cloned().unwrap_or_else(|| reading.client.label_key(values)),
                 key: values.into(),
                 used: None,
@@ -191,7 +191,10 @@ fn as_counter(
         used: Some(limit.display_amount(used)),
         leased: leased.map(|leased| limit.display_amount(leased)),
         counts_requests_in_flight: limit.limits_concurrency(),
-        capacity: Some(limit.display_amount(status.effective.algorithm().capacity())),
+        capacity: status
+            .reading
+            .filter(|_| !status.effective.is_unlimited())
+            .map(|reading| limit.display_amount(reading.capacity)),
         ends_in: wait_seconds_if_finite(full.map_or(empty_in, |reading| reading.retry_after)),
         effect: full.map(|_| effect),
         ..record

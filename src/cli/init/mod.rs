@@ -53,6 +53,8 @@ pub struct InitArgs {
 enum StarterTemplate {
     /// A public API with keys
     Api,
+    /// An API with plans, monthly quotas and prepaid credit
+    Plans,
     /// An endpoint that sends text messages
     Sms,
     /// A password login
@@ -101,6 +103,11 @@ impl InitArgs {
                 "examples/api.yaml",
                 "envoy/api.yaml",
                 "nginx/api.conf"
+            ]),
+            StarterTemplate::Plans => StarterTemplateFiles::from_embedded(embed_files![
+                "examples/plans.yaml",
+                "envoy/plans.yaml",
+                "nginx/plans.conf"
             ]),
             StarterTemplate::Sms => StarterTemplateFiles::from_embedded(embed_files![
                 "examples/sms.yaml",
@@ -176,6 +183,11 @@ impl InitArgs {
             print_line(format_args!(
                 "Messages are recorded in {record_path}, for `tidegate messages` and `tidegate spend`."
             ));
+        }
+        if self.starter == StarterTemplate::Plans {
+            print_line(
+                "Before you bill anybody, add --store redis://HOST:6379. Without it, a restart forgets usage and credit.",
+            );
         }
         print_line(format_args!("\nTo start:\n"));
         if self.dir != Path::new(".") {

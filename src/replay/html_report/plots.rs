@@ -51,9 +51,12 @@ pub fn write_timeline(f: &mut Formatter<'_>, timeline: &TrafficTimeline) -> fmt:
 /// Draws the percentiles of peak use as bars on a log scale, with a line at the limit's capacity.
 pub fn write_peaks(f: &mut Formatter<'_>, limit: &LimitUsageReport) -> fmt::Result {
     let scaled = |number: &Number| number.as_f64().unwrap_or_default().ln_1p();
-    let capacity = scaled(&limit.capacity);
+    // Without a limit, the line stands at the highest peak.
+    let capacity =
+        if limit.is_unlimited { limit.peak.values().map(scaled).fold(0.0, f64::max) } else { scaled(&limit.capacity) };
     let percent_per_unit = 100.0 / limit.peak.values().map(scaled).fold(capacity.max(f64::EPSILON), f64::max);
     let capacity_label = match &limit.burst {
+        _ if limit.is_unlimited => "No limit".into(),
         Some(burst) => format!("Burst {} + 1 = {}", grouped(burst), grouped(&limit.capacity)),
         None => format!("Limit {}", grouped(&limit.capacity)),
     };

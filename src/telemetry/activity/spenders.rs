@@ -61,7 +61,7 @@ impl WorkerSpenders {
     pub fn add(&mut self, charge: &BudgetCharge<'_>, client: u64, capacity: usize, name: impl FnOnce() -> ClientName) {
         let (prefix, now) = (&charge.status.limit.counter_prefix, charge.at.unix_seconds());
         if self.by_counter_prefix.get(prefix).is_none_or(|(window, _)| window.end <= charge.at) {
-            let window = charge.status.effective.algorithm().window(charge.at).unwrap_or(TimeWindow::ALWAYS);
+            let window = charge.status.reading.map_or(TimeWindow::ALWAYS, |reading| reading.window);
             self.by_counter_prefix.insert(prefix.clone(), (window, ClientTable::default()));
         }
         let budget = self.by_counter_prefix.get_mut(prefix).filter(|(window, _)| window.start <= charge.at);

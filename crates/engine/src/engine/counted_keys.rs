@@ -94,8 +94,10 @@ impl Engine {
                 charge.cost = charge.algorithm.capacity();
             }
         }
-        let readings = self.read_counters(probes).await?.into_iter().filter_map(|probe| probe.limit_status.reading);
-        Ok(readings.map(|reading| reading.retry_after).collect())
+        let time_until_empty = |InspectedCounter { limit_status: status, .. }| {
+            status.reading.map(|reading| if status.limit.is_balance() { WaitTime::Never } else { reading.retry_after })
+        };
+        Ok(self.read_counters(probes).await?.into_iter().filter_map(time_until_empty).collect())
     }
 }
 

@@ -19,7 +19,7 @@ pub struct LimitStatus<'p> {
     pub rule_index: usize,
     pub rule: &'p Rule,
     pub limit: &'p Limit,
-    /// Holds the limit as it applied to this request, including any operator override of its amount.
+    /// Holds the limit as it applied to this request, under its plan and any operator override.
     pub effective: EffectiveLimit<'p>,
     /// Identifies the part of the request, such as an Envoy descriptor, that supplied the counter's key.
     pub descriptor_index: usize,
@@ -107,9 +107,11 @@ impl<'p> LimitStatus<'p> {
         }
     }
 
-    /// Returns the time until a temporary ban ends, or otherwise until the counter's remaining quota next grows.
+    /// Returns the time until a temporary ban ends, or otherwise until the counter's remaining quota next grows. A
+    /// balance has no such time.
     pub fn time_until_reset(&self) -> Option<Duration> {
         self.reading
+            .filter(|_| !self.limit.is_balance())
             .map(|reading| if let Some(WaitTime::For(ban)) = reading.ban_remaining { ban } else { reading.reset_after })
     }
 

@@ -67,6 +67,11 @@ impl Limit {
         self.plans.as_ref().map(|plans| plans.attribute())
     }
 
+    /// Returns whether the limit has numbers for a request that names no listed plan.
+    pub fn has_default_plan(&self) -> bool {
+        self.plans.as_ref().is_none_or(|plans| plans.row(PlanId::DEFAULT).is_some())
+    }
+
     /// Returns the row's value as the policy writes it, or `None` for the default and for a row that is gone.
     pub fn plan_name(&self, plan: PlanId) -> Option<&str> {
         self.plans.as_ref()?.row(plan)?.name.as_deref()

@@ -1,6 +1,6 @@
 //! Runs `tidegate init`, and gives tests the policy and proxy configs that the command writes.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use tempfile::TempDir;
 
@@ -27,10 +27,24 @@ impl StarterProject {
         super::apply_replacements(text + "client_ip: { trusted_proxies: [127.0.0.1] }\n", edits)
     }
 
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Starts a proxy on one of the starter's configs, with `(old, new)` replacements applied.
+    pub fn start_proxy(
+        &self,
+        config: &str,
+        instance: &TidegateProcess,
+        app_port: u16,
+        edits: &[(&str, &str)],
+    ) -> ProxyProcess {
+        ProxyProcess::start_in(self.folder(), config, instance, app_port, edits)
+    }
+
     /// Starts Envoy in front of the first instance, and NGINX in front of the second.
     pub fn start_proxies(&self, instances: [&TidegateProcess; 2], app_port: u16) -> [ProxyProcess; 2] {
-        let start =
-            |config: String, instance| ProxyProcess::start_in(self.folder.path(), &config, instance, app_port, &[]);
+        let start = |config: String, instance| self.start_proxy(&config, instance, app_port, &[]);
         [
             start(format!("envoy/{}.yaml", self.template_name), instances[0]),
             start(format!("nginx/{}.conf", self.template_name), instances[1]),

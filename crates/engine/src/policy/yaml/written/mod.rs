@@ -40,8 +40,8 @@ enum Role {
     Condition,
     /// The value is a pattern, or a list of patterns, for an attribute of this kind.
     Patterns(AttributeKind),
-    /// The value maps patterns for an attribute of this kind to prices.
-    Prices(AttributeKind),
+    /// The value maps patterns for an attribute of this kind to prices or to a limit's numbers.
+    Table(AttributeKind),
 }
 
 struct ValueCopier<'s> {
@@ -80,10 +80,12 @@ impl ValueCopier<'_> {
     fn copy_entry(&mut self, map: &YamlNode, (key, value): &(YamlNode, YamlNode), role: Role) -> WrittenEntry {
         let (key_role, value_role) = match role {
             Role::Setting if is_key(key, "when") || is_key(key, "unless") => (role, Role::Condition),
-            Role::Setting if is_key(key, "prices") => (role, Role::Prices(self.kind_of(find_value(map, "by")))),
+            Role::Setting if is_key(key, "prices") || is_key(key, "values") => {
+                (role, Role::Table(self.kind_of(find_value(map, "by"))))
+            }
             Role::Setting | Role::Patterns(_) => (role, role),
             Role::Condition => (Role::Setting, Role::Patterns(self.kind_of(Some(key)))),
-            Role::Prices(kind) => (Role::Patterns(kind), Role::Setting),
+            Role::Table(kind) => (Role::Patterns(kind), Role::Setting),
         };
         (self.copy(key, key_role), self.copy(value, value_role))
     }

@@ -1,0 +1,3 @@
+//! Tests plans, overrides, credits and usage.
+
+mod starter;
