@@ -48,8 +48,9 @@ pub(crate) fn avoid_midnight() {
 /// test flaky. Tests avoid only midnight in UTC and in Shanghai. A limit of zero counts nothing, so it may have
 /// any window.
 pub fn find_flaky_limit_window(config: &str) -> Option<&str> {
-    static WINDOW_SETTING_PATTERN: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"#.*|\b(fixed|budget|unit|timezone)["']?:\s+["']?([^,}"'\n#]+)"#).unwrap());
+    static WINDOW_SETTING_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"#.*|\b(fixed|budget|unit|timezone)["']?:\s+(?:\{.*?\bper:\s+)?["']?([^,}"'\n#]+)"#).unwrap()
+    });
     static NON_FLAKY_WINDOW_PATTERN: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"^0/|(^|/)\d*(d|day|w|week|mo|month|y|year)s?$").unwrap());
     if config.contains(WINDOWS_MAY_END_COMMENT) {
