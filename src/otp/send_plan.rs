@@ -8,7 +8,7 @@ use tidegate_engine::{
     request::Request,
 };
 
-use super::{OtpDomain, OtpService, request::SmsRecipient, routing::uses_results};
+use super::{OtpDomain, OtpService, request::SmsRecipient};
 
 #[derive(Clone, Copy, Default)]
 pub struct SendPlan {
@@ -31,7 +31,8 @@ impl OtpService {
         let plan_for = |channel, request: &mut Request<'_>| {
             let country = recipient.map_or("", |recipient| recipient.country);
             let route = purpose.route(channel, country);
-            let chosen = uses_results(purpose, channel)
+            let chosen = purpose
+                .routes_by_results(channel)
                 .then(|| self.domains.router.choose(otp_domain, country, route))
                 .flatten();
             request.provider_price = chosen.or(route.first()).and_then(|step| step.price);
@@ -62,7 +63,7 @@ impl OtpService {
         };
         let count = |deadline| self.store.count_unverified_messages(recipient.store_ids.under_current_secret, deadline);
         !purpose.route(Channel::Voice, recipient.country).is_empty()
-            && hours.contains_in_every_zone(recipient.number.as_bytes(), jiff::Timestamp::now())
+            && hours.contains_in_every_zone(recipient.number.as_bytes(), self.engine.clock.now().to_timestamp())
             && self
                 .with_migrated_records(recipient.store_ids, self.engine.store_deadline(Instant::now(), deadline), count)
                 .await

@@ -33,18 +33,19 @@ use metrics::{describe_counter, describe_gauge};
 use tidegate_engine::store::{RedisStore, StoreStack};
 use tokio::sync::{Semaphore, watch};
 
+pub use self::{
+    backlog::SHARD_COUNT as BACKLOG_SHARD_COUNT,
+    database::{DatabaseError, DatabaseUrl, InvalidDatabaseUrl, SpendDimension, SpendTotals, StoryEvent},
+    event::{EventKind, MessageEvent},
+    number::RecordedNumber,
+    recorder::Recorder,
+};
 use self::{
     backlog::{Backlog, LossReason, RedisBacklogShard},
     monitor::{Destination, monitor_backlog},
     number::NumberKey,
     sqlite_file::SqliteFileLock,
     writer::Writer,
-};
-pub use self::{
-    database::{DatabaseError, DatabaseUrl, InvalidDatabaseUrl, SpendDimension, SpendTotals, StoryEvent},
-    event::{EventKind, MessageEvent},
-    number::RecordedNumber,
-    recorder::Recorder,
 };
 use crate::cipher::random_bytes;
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tidegate_engine::{
     limit::{Clock, Money, SystemClock},
     log_throttle::LogThrottle,
-    policy::{Channel, OtpPurpose, RouteOrder, SmsRouteStep},
+    policy::{Channel, OtpPurpose, SmsRouteStep},
     store::{AdminStore, StoreError, escape_name_for_key},
 };
 
@@ -51,7 +51,7 @@ impl Router {
         previous_call: Option<&LatestCall>,
     ) -> Vec<&'p SmsRouteStep> {
         let route = purpose.route(details.channel, &details.country);
-        let mut steps = if uses_results(purpose, details.channel) {
+        let mut steps = if purpose.routes_by_results(details.channel) {
             self.rank(otp_domain, &details.country, route)
         } else {
             route.iter().collect()
@@ -67,7 +67,7 @@ impl Router {
 
     /// Counts a text message that may have been billed, or its verification.
     pub fn count(&self, (domain, purpose): (&str, &OtpPurpose), country: &str, call: &LatestCall, counts: Counts) {
-        if uses_results(purpose, call.channel) {
+        if purpose.routes_by_results(call.channel) {
             let mut by_domain = self.unshared_counts.lock();
             by_domain.entry(domain.into()).or_default().add(country, &call.provider, call.unix_seconds, counts);
         }
@@ -89,7 +89,7 @@ impl OtpDomains {
             let mut new_counts = std::mem::take(&mut *self.router.unshared_counts.lock());
             let mut by_domain = HashMap::clone(&self.router.shared_results.load());
             for otp_domain in self.all() {
-                if otp_domain.purposes().iter().any(|purpose| uses_results(purpose, Channel::Sms)) {
+                if otp_domain.purposes().iter().any(|purpose| purpose.routes_by_results(Channel::Sms)) {
                     let domain = otp_domain.name();
                     match merge_into_store(&*store, domain, &new_counts.remove(domain).unwrap_or_default()).await {
                         Ok(results) => _ = by_domain.insert(domain.into(), publish_gauges(domain, results)),
@@ -104,11 +104,6 @@ impl OtpDomains {
             tokio::time::sleep(RESULT_SHARING_INTERVAL).await;
         }
     }
-}
-
-/// Returns whether recent results decide which provider goes first. Calls always keep the listed order.
-pub fn uses_results(purpose: &OtpPurpose, channel: Channel) -> bool {
-    purpose.route_order == RouteOrder::Best && channel == Channel::Sms
 }
 
 /// Sorts a route by the price of a verified code. Providers without prices are compared as if they cost the same.

@@ -35,8 +35,8 @@ pub use self::{
 };
 use super::{events::PendingEvent, request::OtpRejection};
 
-/// Stored keys depend on the number of queues, so the number must never change.
-pub const SMS_QUEUES_PER_DOMAIN: usize = 16;
+/// A queue's scripts can reach only the keys of their own shard, so the record has a backlog for each queue.
+pub const SMS_QUEUES_PER_DOMAIN: usize = crate::record::BACKLOG_SHARD_COUNT;
 
 /// Two sends to one recipient within this time produce one message, even if the first was already delivered.
 const SMS_DEDUPLICATION_WINDOW: Duration = Duration::from_secs(1);

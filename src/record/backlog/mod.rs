@@ -16,7 +16,7 @@ use tidegate_engine::log_throttle::LogThrottle;
 
 pub use self::redis::{Lease, RedisBacklogShard, StreamPage, shard_keys};
 
-/// This equals the number of queues in the OTP store, whose scripts can reach only the keys of their own shard.
+/// Stored keys depend on this number, also those of the queues of one-time codes, so it must never change.
 pub const SHARD_COUNT: usize = 16;
 /// An entry takes about this many bytes beyond its own length. `record_event.lua` has the same number.
 const ENTRY_OVERHEAD: u64 = 32;

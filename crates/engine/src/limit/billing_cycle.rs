@@ -13,7 +13,7 @@ use jiff::{
     tz::TimeZone,
 };
 
-use super::{LuaLimitArguments, Period, Time, TimeWindow};
+use super::{LuaLimitArguments, Period, Time, TimeWindow, whole_micros};
 
 const DAY_SECONDS: i64 = Period::DAY_SECONDS.cast_signed();
 const MAX_DAYS_IN_MONTH: i64 = 31;
@@ -103,7 +103,7 @@ impl BillingCycle {
         let start_of = |cycle| self.midnight(self.start_day(anchor, cycle)?);
         if let Some(start) = previous_end {
             // Rounding to the nearest midnight makes up for any change of the zone's offset since then.
-            let offset = i64::from(self.zone.to_offset(Timestamp::from_second(now_second).ok()?).seconds());
+            let offset = i64::from(self.zone.to_offset(now.to_timestamp()).seconds());
             let start_day = (start.unix_seconds().cast_signed() + offset + DAY_SECONDS / 2) / DAY_SECONDS;
             let earliest_end = self.one_period_after(start_day)?;
             let cycle = self.cycle_of_day(earliest_end)?;
@@ -130,9 +130,7 @@ impl BillingCycle {
         arguments.extend([months.cast_unsigned(), days.cast_unsigned(), self.calendar_anchor(), first, last]);
 
         let reach = Duration::from_hours((months * MAX_DAYS_IN_MONTH + days + 2).cast_unsigned() * 24);
-        let timestamp = |second: u64| Timestamp::from_second(second.cast_signed()).unwrap_or(Timestamp::MAX);
-        let from = timestamp(now.unix_seconds().saturating_sub(reach.as_secs()));
-        let until = timestamp((now + 2 * reach).unix_seconds());
+        let [from, until] = [Time(now.0.saturating_sub(whole_micros(reach))), now + 2 * reach].map(Time::to_timestamp);
         let mut offset = i64::from(self.zone.to_offset(from).seconds());
         arguments.push((offset + DAY_SECONDS).cast_unsigned());
         for change in self.zone.following(from).take_while(|change| change.timestamp() < until) {
@@ -268,7 +266,7 @@ mod tests {
                 let window = cycle.window(anchor, Some(previous.end), now).unwrap();
                 prop_assert!(previous.end <= window.start && (window.start..window.end).contains(&now));
                 let [start, end] = [window.start, window.end].map(|time| {
-                    cycle.zone.to_datetime(Timestamp::from_second(time.unix_seconds().cast_signed()).unwrap()).date()
+                    cycle.zone.to_datetime(time.to_timestamp()).date()
                 });
                 prop_assert!(day_number(end) >= add_months(start, 1).unwrap());
                 previous = window;

@@ -237,6 +237,13 @@ impl Counter {
         })
     }
 
+    /// Works like [`Self::snapshot`], but leaves out ended windows, so that a cache of many counters stays small.
+    pub fn current_snapshot(&self) -> ExpiringCounterState {
+        dispatch!(AnyCounter, &self.inner, counter => {
+            ExpiringCounterState { state: counter.to_current_state(), expires_at: counter.expires_at() }
+        })
+    }
+
     fn note_change(&mut self, has_changed: bool) {
         if has_changed {
             dispatch!(AnyCounter, &mut self.inner, counter => counter.update_record());

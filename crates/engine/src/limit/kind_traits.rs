@@ -119,6 +119,11 @@ pub(super) trait KindCounter: Debug {
         self.time_when_usage_falls_to(0)
     }
 
+    /// Returns the state without its ended windows.
+    fn to_current_state(&self) -> RawCounterState {
+        self.to_state()
+    }
+
     /// Returns until when a store keeps the state, which is after [`Self::expires_at`] if ended windows are retained.
     fn kept_until(&self) -> Time {
         self.expires_at()

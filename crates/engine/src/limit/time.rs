@@ -6,6 +6,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use jiff::Timestamp;
+
 /// Represents a moment on the store's clock, in microseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(pub u64);
@@ -17,6 +19,12 @@ impl Time {
     /// Returns the time elapsed since `earlier`, or zero if `earlier` is in fact later.
     pub fn duration_since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
+    }
+
+    /// A time past the year 9999 becomes the latest that a timestamp can hold.
+    pub fn to_timestamp(self) -> Timestamp {
+        let timestamp = self.0.try_into().ok().and_then(|micros| Timestamp::from_microsecond(micros).ok());
+        timestamp.unwrap_or(Timestamp::MAX)
     }
 
     pub fn unix_seconds(self) -> u64 {

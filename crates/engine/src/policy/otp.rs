@@ -80,6 +80,11 @@ impl OtpPurpose {
         format!("codes.{}", self.name)
     }
 
+    /// Returns whether recent results decide which provider goes first. Calls always keep the listed order.
+    pub fn routes_by_results(&self, channel: Channel) -> bool {
+        self.route_order == RouteOrder::Best && channel == Channel::Sms
+    }
+
     /// Returns the providers to try for a country, in the policy's order. An empty route means that the country is not
     /// served.
     pub fn route(&self, channel: Channel, country: &str) -> &[SmsRouteStep] {

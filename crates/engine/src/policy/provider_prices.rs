@@ -1,6 +1,6 @@
 //! Works out what a request costs a budget that is charged the providers' prices.
 
-use super::{Channel, InvalidRequestReason, OtpConfig, RouteOrder};
+use super::{Channel, InvalidRequestReason, OtpConfig};
 use crate::request::{AttributeId, AttributeSchema, NormalizedValue, RequestAttributes, country_of};
 
 /// Describes the providers' prices to code that has no request.
@@ -43,7 +43,7 @@ impl OtpConfig {
                 && let Some(number) = text_of(purpose.phone_attribute)?
             {
                 let route = purpose.route(channel, country_of(number).unwrap_or_default());
-                let is_best = purpose.route_order == RouteOrder::Best && channel == Channel::Sms;
+                let is_best = purpose.routes_by_results(channel);
                 let first = if is_best { route.iter().min_by_key(|step| step.price) } else { route.first() };
                 is_served |= first.is_some();
                 highest = highest.max(Some(first.and_then(|step| step.price).unwrap_or(0)));

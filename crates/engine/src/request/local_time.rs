@@ -12,7 +12,7 @@ const UNKNOWN_TIME: &[u8] = b"unknown";
 
 /// Returns the time in each of the number's zones, or the one value `unknown`.
 pub fn local_times_of(e164: &[u8], now: Option<Time>) -> Vec<Cow<'static, [u8]>> {
-    let now = now.and_then(|now| Timestamp::from_microsecond(now.0.try_into().ok()?).ok());
+    let now = now.map(Time::to_timestamp);
     match now.map(|now| (now, time_zones_of(e164))) {
         None | Some((_, [])) => vec![UNKNOWN_TIME.into()],
         Some((now, zones)) => zones.iter().map(|zone| format_minute(minute_of_day(zone, now))).collect(),

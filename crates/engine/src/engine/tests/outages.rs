@@ -8,7 +8,16 @@ use tokio::sync::mpsc;
 use super::{STORE_TIMEOUT, TestEngine, conversion::phone};
 use crate::{store::OutageCacheSync, test_support::ManualClock};
 
-const LIMITS_ALLOWING_100_REQUESTS: [&str; 3] = ["fixed: 100/day", "sliding: 100/day", "rate: 1/day, burst: 99"];
+const LIMITS_ALLOWING_100_REQUESTS: [&str; 8] = [
+    "fixed: 100/day",
+    "sliding: 100/day",
+    "rate: 1/day, burst: 99",
+    "fixed: { by: plan, values: { pro: 500 }, default: 100, per: day }, retain: 9d",
+    "fixed: 100/day, starts: first_request",
+    "fixed: 100/month, starts: { from: size }, retain: 90d",
+    "budget: 0.0001/day, cost: 0.000001, starts: first_request, on_store_error: local",
+    "balance: 0.0001, cost: 0.000001, on_store_error: local",
+];
 
 struct EngineFleet {
     instances: [TestEngine; 3],

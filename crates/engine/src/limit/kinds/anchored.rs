@@ -163,6 +163,14 @@ struct CountedWindow {
     window: TimeWindow,
 }
 
+fn encode<'w>(anchor: u64, windows: impl Iterator<Item = &'w CountedWindow>) -> RawCounterState {
+    let mut state: RawCounterState = smallvec![anchor];
+    for &CountedWindow { count, limit, window } in windows {
+        state.extend([count, limit.amount, limit.plan.0.into(), window.start.0, window.end.0]);
+    }
+    state
+}
+
 fn decode(state: &[u64]) -> Result<(Option<u64>, impl Iterator<Item = CountedWindow>), MalformedCounterState> {
     let (entries, []) = state.get(1..).unwrap_or_default().as_chunks() else {
         return Err(MalformedCounterState);
@@ -237,11 +245,12 @@ impl KindCounter for AnchoredWindowCounter {
     }
 
     fn to_state(&self) -> RawCounterState {
-        let mut state = smallvec![self.anchor];
-        for &CountedWindow { count, limit, window } in self.stored_windows() {
-            state.extend([count, limit.amount, limit.plan.0.into(), window.start.0, window.end.0]);
-        }
-        state
+        encode(self.anchor, self.stored_windows())
+    }
+
+    /// The latest window stays even if it has ended, because the next one starts from it.
+    fn to_current_state(&self) -> RawCounterState {
+        encode(self.anchor, self.stored_windows().take(1))
     }
 
     fn kept_until(&self) -> Time {

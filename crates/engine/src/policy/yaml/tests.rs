@@ -200,6 +200,34 @@ fn each_mistake_gives_one_error_with_its_position_and_a_fix() {
 }
 
 #[test]
+fn mistakes_in_tables_window_starts_and_balances_are_named() {
+    const BY_HOST: &str = "by: host, values: { a: 1 }";
+    for (limit, expected) in [
+        (format!("fixed: {{ {BY_HOST} }}"), "a table needs `per`"),
+        (format!("concurrent: {{ {BY_HOST}, per: day }}"), "this number has no period"),
+        (format!("fixed: {{ {BY_HOST}, per: day }}, lease: 5"), "cannot use `lease`"),
+        (format!("rate: {{ {BY_HOST}, per: s }}, burst: {{ by: path, values: {{ /: 1 }} }}"), "by the same attribute"),
+        (format!("rate: {{ {BY_HOST}, per: s }}, burst: {{ by: host, values: {{ b: 1 }} }}"), "no number for `a`"),
+        ("fixed: { by: plan, values: { a: 1 }, per: day }".into(), "`plan`"),
+        ("fixed: { by: host, values: {}, per: day }".into(), "lists no value"),
+        ("fixed: { by: host, values: { a: 1, A: 2 }, per: day }".into(), "already listed"),
+        ("fixed: { by: host, values: { a: lots }, per: day }".into(), "`lots` is not a whole number"),
+        ("distinct: { by: host, values: { a: 1001 }, per: day }, of: ip".into(), "at most 1000 values"),
+        ("sliding: 1/day, starts: first_request".into(), "cannot use `starts`"),
+        ("fixed: 1/day, starts: host".into(), "write `{ from: ATTRIBUTE }` or `first_request`"),
+        ("fixed: 1/hour, starts: { from: host }".into(), "cannot start on a given day"),
+        ("fixed: 1/hour, starts: first_request, retain: 90d".into(), "at most 400 ended windows"),
+        ("rate: 1/day, retain: 9d".into(), "cannot use `retain`"),
+        ("balance: 5/day".into(), "a `balance` has no period"),
+        ("balance: 5, reset_on: 200".into(), "cannot use `reset_on`"),
+        ("balance: 5, action: ban, for: 1h".into(), "cannot ban"),
+    ] {
+        let found = policy_diagnostics(&policy_with_limit(&format!("{{ {limit} }}")));
+        assert!(matches!(&found[..], [one] if one.contains("error") && one.contains(expected)), "{limit}: {found:?}");
+    }
+}
+
+#[test]
 fn all_mistakes_are_reported_at_once_in_order() {
     let text = "domain: d\nrules:\n  - { name: a, key: x, limits: [{ fixed: 1 }] }\n  - { nam: b }\nheaders: all";
     let positions: Vec<_> =

@@ -78,7 +78,7 @@ impl LastSeenCounters {
         } else if charge.on_store_error == OnStoreError::Local
             || (charge.on_store_error == OnStoreError::Allow && !charge.is_eviction_exempt)
         {
-            let ExpiringCounterState { state, expires_at } = counter.snapshot();
+            let ExpiringCounterState { state, expires_at } = counter.current_snapshot();
             let snapshot =
                 CounterSnapshot { algorithm: charge.algorithm.clone(), shard: charge.key.shard(), state, seen_at: now };
             snapshots.insert(name, snapshot, expires_at, counter.remaining() == 0, now);

@@ -107,7 +107,7 @@ impl OutageCounter {
 
     pub fn record_redis_state(&mut self, in_redis: &Counter) {
         if self.redis_state.1 <= in_redis.now() && !self.has_unsent_clear {
-            self.redis_state = (in_redis.snapshot().state, in_redis.now());
+            self.redis_state = (in_redis.current_snapshot().state, in_redis.now());
         }
     }
 
