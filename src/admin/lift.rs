@@ -1,50 +1,73 @@
 //! Implements `POST /v1/lift`, which frees one ban, block, code lock or counter by its id.
 
+use jiff::SignedDuration;
+use parking_lot::Mutex;
 use tidegate_engine::{
-    engine::{CountedKey, Domain, InspectedCounter},
-    limit::ExpiringFlag,
+    engine::{ClientName, CountedKey, Domain, InspectedCounter},
     store::Key,
 };
 
 use super::{
     AdminError, AdminService,
-    api::{LiftRequest, LiftResponse},
+    api::{BanRow, ChangeKind, LiftRequest, LiftResponse, LimitCounterRow},
+    history::OperatorChange,
+    labels::StoredLabel,
     otp::GUESSES_ID_PREFIX,
-    overrides::OverriddenClientOrBudget,
+    overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget},
 };
 
 impl AdminService {
-    pub(super) async fn lift_record(&self, LiftRequest { id }: &LiftRequest) -> Result<LiftResponse, AdminError> {
-        let (kind, existed) = match (id.strip_prefix(GUESSES_ID_PREFIX), Key::from_operator_facing_id(id)) {
-            (Some(recipient_id), _) => ("code lock", self.otp.clear_wrong_guesses(recipient_id).await?),
+    pub(super) async fn lift_record(
+        &self,
+        LiftRequest { id, reason }: &LiftRequest,
+    ) -> Result<LiftResponse, AdminError> {
+        let (kind, lifted) = match (id.strip_prefix(GUESSES_ID_PREFIX), Key::from_operator_facing_id(id)) {
+            (Some(recipient_id), _) => ("code lock", self.lift_code_lock(recipient_id).await?),
             (_, Some(key)) if key.is_ban() => ("ban", self.lift_ban(&key).await?),
             (_, Some(key)) => ("counter", self.lift_counter(&key).await?),
             (None, None) => ("block", self.lift_block(id).await?),
         };
-        if !existed {
-            return Err(AdminError::NotFound("nothing has this id; it has ended, or was lifted already".into()));
-        }
+        let change = lifted
+            .ok_or_else(|| AdminError::NotFound("nothing has this id; it has ended, or was lifted already".into()))?;
         // Only the id of a stored record gets here, and such an id has a private value only as its digest.
         tracing::warn!(id, "an operator has lifted a {kind}");
+        self.record_change(OperatorChange { reason: reason.clone(), ..change }).await?;
         Ok(LiftResponse { id: id.clone() })
     }
 
-    async fn lift_block(&self, id: &str) -> Result<bool, AdminError> {
-        self.override_sync
-            .remove(|other_id, entry| other_id == id && matches!(entry.target, OverriddenClientOrBudget::Client { .. }))
-            .await
+    async fn lift_code_lock(&self, recipient_id: &str) -> Result<Option<OperatorChange>, AdminError> {
+        let stored = self.labels.read(&*self.stores[0], recipient_id).await?;
+        let change = match stored {
+            Some(StoredLabel { domain, rule, label, key }) => {
+                OperatorChange { rule: Some(rule), ..lifted(&domain, ClientName { label, key }, "locked".into()) }
+            }
+            None => lifted("", ClientName::from_key(&format!("recipient=#{recipient_id}")), "wrong guesses".into()),
+        };
+        Ok(self.otp.clear_wrong_guesses(recipient_id).await?.then_some(change))
+    }
+
+    async fn lift_block(&self, id: &str) -> Result<Option<OperatorChange>, AdminError> {
+        let removed = Mutex::new(None);
+        let is_wanted = |other_id: &str, entry: &BlockOrBudgetOverride| {
+            let is_wanted = other_id == id && matches!(entry.target, OverriddenClientOrBudget::Client { .. });
+            if is_wanted {
+                *removed.lock() = Some(lifted(&entry.domain, self.name_block(entry), "blocked".into()));
+            }
+            is_wanted
+        };
+        self.override_sync.remove(is_wanted).await?;
+        Ok(removed.into_inner())
     }
 
     /// Lifts an active ban. An ended one stays stored, because it makes the client's next ban longer.
-    async fn lift_ban(&self, ban: &Key) -> Result<bool, AdminError> {
-        let mut is_active = false;
+    async fn lift_ban(&self, ban: &Key) -> Result<Option<OperatorChange>, AdminError> {
+        let mut active = None;
         for store in &self.stores {
-            let flag = ExpiringFlag::from_state(&store.read_ban(ban).await?, store.current_time().await?);
-            is_active |= flag.is_ok_and(|flag| flag.time_remaining().is_some());
+            if let Some(row) = BanRow::from_stored_ban(ban, &store.read_ban(ban).await?, store.current_time().await?) {
+                active = Some(self.describe_digests(&**store, ban, row).await?);
+            }
         }
-        if !is_active {
-            return Ok(false);
-        }
+        let Some(BanRow { domain, rule, label, key, ends_in, .. }) = active else { return Ok(None) };
         // A ban empties only the counter that set it. Another that shares the ban may be full, and would set it again.
         if let Some(domain) = self.engine.domains.get(&ban.domain()) {
             let mut counters = self.counters_beside(&domain, ban);
@@ -53,22 +76,27 @@ impl AdminService {
         }
         let existed = self.remove_ban(ban).await?;
         self.wait_for_other_instances().await;
-        Ok(existed)
+        let before = ends_in.map_or_else(
+            || "banned forever".into(),
+            |seconds| format!("banned for {:#}", SignedDuration::from_secs(seconds.cast_signed())),
+        );
+        Ok(existed.then(|| OperatorChange { rule, ..lifted(&domain, ClientName { label, key }, before) }))
     }
 
-    async fn lift_counter(&self, key: &Key) -> Result<bool, AdminError> {
+    async fn lift_counter(&self, key: &Key) -> Result<Option<OperatorChange>, AdminError> {
         let Some(domain) = self.engine.domains.get(&key.domain()).filter(|_| !key.is_shared_by_all_clients()) else {
-            return Ok(false);
+            return Ok(None);
         };
         let mut counters = self.counters_beside(&domain, key);
         counters.retain(|counter| counter.key() == key);
-        let counters = self.engine.read_counters(counters).await?;
-        if counters.iter().all(|counter| counter.used() == 0) {
-            return Ok(false);
-        }
+        let mut counters = self.engine.read_counters(counters).await?;
+        counters.retain(|counter| counter.used() > 0);
+        let Some(row) = LimitCounterRow::from_counters(&counters).next() else { return Ok(None) };
         self.engine.clear_counters(&counters).await?;
         self.wait_for_other_instances().await;
-        Ok(true)
+        let (client, before) = (ClientName::from_key(key.attribute_values()), row.describe_state().unwrap_or_default());
+        let change = lifted(&domain.policy.domain, client, before);
+        Ok(Some(OperatorChange { rule: Some(row.rule), limit: Some(row.limit), ..change }))
     }
 
     /// Returns the counters that the key's rule has for the key's values.
@@ -91,4 +119,8 @@ impl AdminService {
     pub(super) async fn wait_for_other_instances(&self) {
         tokio::time::sleep(self.stores.iter().map(|store| store.propagation_delay()).max().unwrap_or_default()).await;
     }
+}
+
+fn lifted(domain: &str, client: ClientName, before: String) -> OperatorChange {
+    OperatorChange { client: Some(client), before: Some(before), ..OperatorChange::new(ChangeKind::Lift, domain, None) }
 }

@@ -98,7 +98,7 @@ fn read_phone_number(policy: &Policy, values: &AttributeValues) -> Result<String
     Err(AdminError::BadRequest(format!("give one phone number, such as {name}=+8613800138000")))
 }
 
-fn parse_period(
+pub fn parse_period(
     since: Option<&str>,
     until: Option<&str>,
     zone: &TimeZone,
@@ -132,7 +132,7 @@ fn parse_time(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> 
     }
 }
 
-fn format_time(time: Timestamp, zone: &TimeZone) -> String {
+pub fn format_time(time: Timestamp, zone: &TimeZone) -> String {
     format!("{:.3}", time.display_with_offset(zone.to_offset(time)))
 }
 

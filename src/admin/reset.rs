@@ -2,7 +2,7 @@
 
 use futures_util::future::try_join_all;
 use tidegate_engine::{
-    engine::InspectedCounter,
+    engine::{ClientName, InspectedCounter},
     policy::{self, OtpConfig, Policy, Rule, RuleSelection},
     request::{RequestAttributes, RequestField},
     store::Key,
@@ -10,8 +10,11 @@ use tidegate_engine::{
 
 use super::{
     AdminError, AdminService,
-    api::{BanRow, ClientCounters, LimitCounterRow, RecordKind, ResetCountersRequest, ResetCountersResponse},
+    api::{
+        BanRow, ChangeKind, ClientCounters, LimitCounterRow, RecordKind, ResetCountersRequest, ResetCountersResponse,
+    },
     client_selector,
+    history::OperatorChange,
     inspect::rules_missing_key_attributes,
 };
 
@@ -21,7 +24,7 @@ impl AdminService {
     /// Clears the client's counters. The response lists their earlier values, and the budgets and bans that remain.
     pub(super) async fn reset_client_counters(
         &self,
-        ResetCountersRequest { domain, attributes: values, rule }: &ResetCountersRequest,
+        ResetCountersRequest { domain, attributes: values, rule, reason }: &ResetCountersRequest,
     ) -> Result<ResetCountersResponse, AdminError> {
         let (domain, mut request) = (self.find_domain(domain)?, client_selector::request_from_attributes(values));
         let (policy, schema) = (&domain.policy, &domain.policy.schema);
@@ -84,6 +87,15 @@ impl AdminService {
                 }
             }
         }
+        let counters: Vec<_> = LimitCounterRow::from_counters(&cleared).chain(wrong_guesses).collect();
+        let key = key_parts.iter().filter_map(|keys| Some(keys.first()?.attribute_values())).collect::<Vec<_>>();
+        self.record_change(OperatorChange {
+            rule: rule.clone(),
+            client: Some(ClientName { label: client_label.clone(), key: key.join(",") }),
+            before: describe_cleared(&counters, &lifted_bans),
+            ..OperatorChange::new(ChangeKind::Reset, &policy.domain, reason.as_ref())
+        })
+        .await?;
         self.wait_for_other_instances().await;
         tracing::warn!(
             domain = policy.domain,
@@ -92,7 +104,6 @@ impl AdminService {
             counters = cleared.len(),
             "an operator has reset a client"
         );
-        let counters = LimitCounterRow::from_counters(&cleared).chain(wrong_guesses).collect();
         Ok(ResetCountersResponse {
             before: ClientCounters { domain: policy.domain.clone(), blocked, counters, incomplete },
             kept_budgets: LimitCounterRow::from_counters(&kept).collect(),
@@ -128,6 +139,23 @@ impl AdminService {
         bans.sort_by_key(|(key, _)| key.operator_facing_id());
         bans.dedup_by_key(|(key, _)| key.operator_facing_id());
         Ok(bans)
+    }
+}
+
+/// Says what a reset has cleared, for the history. Returns `None` if nothing was counted or banned.
+fn describe_cleared(counters: &[LimitCounterRow], bans: &[BanRow]) -> Option<String> {
+    let counters =
+        counters.iter().filter_map(|row| Some(format!("{} {}: {}", row.rule, row.limit, row.describe_state()?)));
+    let bans = bans.iter().map(|ban| format!("{} {}: banned", ban.rule.as_deref().unwrap_or_default(), ban.key));
+    Some(counters.chain(bans).collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
+}
+
+impl LimitCounterRow {
+    /// Returns `None` for a counter that is empty and bans nobody.
+    pub(super) fn describe_state(&self) -> Option<String> {
+        let (used, remaining) = (self.used.as_ref()?, self.remaining.as_ref()?);
+        let ban = if self.banned { ", banned" } else { "" };
+        (self.banned || used.as_f64() != Some(0.0)).then(|| format!("{used} used, {remaining} left{ban}"))
     }
 }
 

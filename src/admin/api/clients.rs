@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Number;
 
-use super::{BanRow, ClientRecords};
+use super::{BanRow, ClientRecords, Reason};
 
 /// Maps attribute names to values as an operator typed them.
 pub type AttributeValues = BTreeMap<String, String>;
@@ -71,6 +71,8 @@ pub struct ResetCountersRequest {
     pub attributes: AttributeValues,
     /// If no rule is named, the client's counters are cleared in every rule, except for budgets.
     pub rule: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
 }
 
 #[derive(Serialize, Deserialize)]
