@@ -1,62 +1,83 @@
-//! Decides who may use the admin API: callers with the admin token, or local callers if no token is set.
+//! Decides who may use the admin API: callers with the admin token, or local callers if it is not set. Callers with
+//! the read token may only read.
 
 use std::net::IpAddr;
 
-use http::{HeaderMap, HeaderValue, Request, header, uri::Authority};
+use http::{HeaderMap, Request, header, uri::Authority};
 
 use super::AdminError;
+
+const TOKEN_VARIABLES: [&str; 2] = ["TIDEGATE_ADMIN_TOKEN", "TIDEGATE_ADMIN_READ_TOKEN"];
 
 /// This request extension holds the IP address of the connection's peer.
 #[derive(Clone, Copy)]
 pub struct PeerAddress(pub IpAddr);
 
+/// This request extension says what an admitted caller may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Access {
+    Read,
+    Change,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "TIDEGATE_ADMIN_READ_TOKEN equals TIDEGATE_ADMIN_TOKEN, so its holders could make changes; give it another value"
+)]
+pub struct EqualAdminTokens;
+
+/// The tokens are stored as hashes, because `blake3::Hash` compares in constant time.
+#[derive(Clone, Copy, Default)]
 pub struct AdminAccessControl {
-    /// The token is stored as a hash, because `blake3::Hash` compares in constant time.
-    token_hash: Option<blake3::Hash>,
+    admin_token: Option<blake3::Hash>,
+    read_token: Option<blake3::Hash>,
 }
 
 impl AdminAccessControl {
+    /// Returns the token that the commands send, which is the read token only if there is no admin token.
     pub fn token_from_environment() -> Option<String> {
-        std::env::var("TIDEGATE_ADMIN_TOKEN")
-            .ok()
-            .map(|token| token.trim().to_owned())
-            .filter(|token| !token.is_empty())
+        TOKEN_VARIABLES.into_iter().find_map(read_token_variable)
     }
 
-    pub fn new(token: Option<&str>) -> Self {
-        Self { token_hash: token.map(|token| blake3::hash(token.as_bytes())) }
+    pub fn from_environment() -> Result<Self, EqualAdminTokens> {
+        let [admin_token, read_token] =
+            TOKEN_VARIABLES.map(|name| Some(blake3::hash(read_token_variable(name)?.as_bytes())));
+        (admin_token.is_none() || admin_token != read_token)
+            .then_some(Self { admin_token, read_token })
+            .ok_or(EqualAdminTokens)
+    }
+
+    fn has_token(&self) -> bool {
+        self.admin_token.or(self.read_token).is_some()
     }
 
     /// The console's static files need no token: they hold no data, and must load before the console can ask for the
     /// token.
     pub(super) fn check_console_request(&self, request: &Request<impl Sized>) -> Result<(), AdminError> {
-        if self.token_hash.is_some() || is_direct_loopback_request(request) {
-            Ok(())
-        } else {
-            Err(AdminError::NotLocalRequest)
-        }
+        if self.has_token() || is_direct_loopback_request(request) { Ok(()) } else { Err(AdminError::NotLocalRequest) }
     }
 
-    pub(super) fn check_api_request(&self, request: &Request<impl Sized>) -> Result<(), AdminError> {
-        let Some(token_hash) = self.token_hash else {
-            return if is_direct_loopback_request(request) && is_same_origin(request.headers()) {
-                Ok(())
-            } else {
-                Err(AdminError::NotLocalRequest)
-            };
-        };
-        // The header is read as UTF-8, because a token may have any character.
-        let authorization = request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
-        match authorization.and_then(|bytes| str::from_utf8(bytes).ok()?.split_once(' ')) {
-            Some((scheme, credentials))
-                if scheme.eq_ignore_ascii_case("bearer")
-                    && blake3::hash(credentials.trim().as_bytes()) == token_hash =>
-            {
-                Ok(())
-            }
+    /// A caller that sends a token gets no more than that token allows, even on loopback.
+    pub(super) fn check_api_request(&self, request: &Request<impl Sized>) -> Result<Access, AdminError> {
+        let is_local = is_direct_loopback_request(request) && is_same_origin(request.headers());
+        match bearer_token(request.headers()).map(|token| blake3::hash(token.as_bytes())) {
+            _ if !self.has_token() => is_local.then_some(Access::Change).ok_or(AdminError::NotLocalRequest),
+            None if is_local && self.admin_token.is_none() => Ok(Access::Change),
+            sent @ Some(_) if sent == self.admin_token => Ok(Access::Change),
+            sent @ Some(_) if sent == self.read_token => Ok(Access::Read),
             _ => Err(AdminError::Unauthorized),
         }
     }
+}
+
+fn read_token_variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    // The header is read as UTF-8, because a token may have any character.
+    let (scheme, token) = str::from_utf8(headers.get(header::AUTHORIZATION)?.as_bytes()).ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 /// Returns true if the request comes directly from this machine. A loopback peer is not enough, because another site's
@@ -96,7 +117,7 @@ mod tests {
             let request =
                 http::Request::get("/").header("host", "[::1]:6070").extension(PeerAddress(peer.parse().unwrap()));
             assert_eq!(
-                AdminAccessControl::new(None).check_api_request(&request.body(()).unwrap()).is_ok(),
+                AdminAccessControl::default().check_api_request(&request.body(()).unwrap()).is_ok(),
                 is_admitted,
                 "{peer}"
             );

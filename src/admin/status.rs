@@ -4,6 +4,7 @@ use tidegate_engine::{engine::Domain, policy::Limit};
 
 use super::{
     AdminService,
+    access_control::Access,
     api::{FleetResponse, PolicyDomainStatus, RefusalCount, RuleSummary, StatusResponse},
 };
 use crate::telemetry::ClientRefusals;
@@ -12,11 +13,12 @@ const MAX_LISTED_REFUSED_KEYS: usize = 20;
 const MAX_LISTED_RULES: usize = 500;
 
 impl AdminService {
-    pub(super) fn status(&self) -> StatusResponse {
+    pub(super) fn status(&self, access: Access) -> StatusResponse {
         let refusals = self.fleet.local.activity.most_refused();
         StatusResponse {
             version: env!("CARGO_PKG_VERSION"),
             store: self.store_kind,
+            may_change: access == Access::Change,
             domains: self.sorted_domains().iter().map(|domain| domain_status(domain, &refusals)).collect(),
         }
     }

@@ -17,8 +17,8 @@ const ADMIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct AdminClient {
-    /// The address of an instance's admin port, or its `https://` URL. The token is read from `TIDEGATE_ADMIN_TOKEN`
-    /// [default: `TIDEGATE_ADMIN`, else 127.0.0.1:6070]
+    /// The address of an instance's admin port, or its `https://` URL. The token is read from `TIDEGATE_ADMIN_TOKEN`,
+    /// or else `TIDEGATE_ADMIN_READ_TOKEN` [default: `TIDEGATE_ADMIN`, else 127.0.0.1:6070]
     #[arg(long, value_name = "ADDR")]
     pub admin: Option<String>,
     /// Print the API's JSON response instead of text

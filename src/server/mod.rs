@@ -40,7 +40,7 @@ pub use self::{
     settings::ServeSettings,
     store_settings::StoreSettings,
 };
-use crate::{compat::InvalidEnvVar, record::RecordStartError, telemetry::MetricsError};
+use crate::{admin::EqualAdminTokens, compat::InvalidEnvVar, record::RecordStartError, telemetry::MetricsError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
@@ -58,6 +58,8 @@ pub enum ServeError {
     RedisStartupTimeout,
     #[error(transparent)]
     InvalidEnvVariable(#[from] InvalidEnvVar),
+    #[error(transparent)]
+    AdminTokens(#[from] EqualAdminTokens),
     #[error(transparent)]
     Tls(#[from] TlsError),
     #[error(transparent)]

@@ -51,6 +51,9 @@ spec:
             # port-forward`.
             - name: TIDEGATE_ADMIN_TOKEN
               valueFrom: { secretKeyRef: { name: tidegate, key: admin-token, optional: true } }
+            # This token only reads, as a billing job or a support team needs to.
+            - name: TIDEGATE_ADMIN_READ_TOKEN
+              valueFrom: { secretKeyRef: { name: tidegate, key: admin-read-token, optional: true } }
             - name: TIDEGATE_STORE_PASSWORD
               valueFrom: { secretKeyRef: { name: tidegate, key: store-password } }
           ports:

@@ -42,6 +42,9 @@ spec:
             # The admin token is required here, since the application shares Tidegate's loopback interface.
             - name: TIDEGATE_ADMIN_TOKEN
               valueFrom: { secretKeyRef: { name: tidegate, key: admin-token } }
+            # This token only reads, as a billing job or a support team needs to.
+            - name: TIDEGATE_ADMIN_READ_TOKEN
+              valueFrom: { secretKeyRef: { name: tidegate, key: admin-read-token, optional: true } }
             - name: TIDEGATE_STORE_PASSWORD
               valueFrom: { secretKeyRef: { name: tidegate, key: store-password } }
           ports: [{ name: admin, containerPort: 6070 }]

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 pub struct StatusResponse {
     pub version: &'static str,
     pub store: StoreKind,
+    /// This is false if the caller has sent the token that only reads.
+    pub may_change: bool,
     pub domains: Vec<PolicyDomainStatus>,
 }
 
