@@ -69,6 +69,7 @@ impl LimitCounterRow {
             banned: ban.is_some(),
             ban_ends_in: ban.and_then(wait_seconds_if_finite),
             arithmetic: status.describe_conversion(),
+            is_balance: limit.is_balance(),
         }
     }
 }

@@ -14,6 +14,7 @@ use super::{
     labels::StoredLabel,
     otp::GUESSES_ID_PREFIX,
     overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget},
+    reset::is_billed,
 };
 
 impl AdminService {
@@ -71,7 +72,7 @@ impl AdminService {
         // A ban empties only the counter that set it. Another that shares the ban may be full, and would set it again.
         if let Some(domain) = self.engine.domains.get(&ban.domain()) {
             let mut counters = self.counters_beside(&domain, ban);
-            counters.retain(|counter| counter.ban_keys.contains(ban));
+            counters.retain(|counter| counter.ban_keys.contains(ban) && !is_billed(counter.limit_status.limit));
             self.engine.clear_counters(&counters).await?;
         }
         let existed = self.remove_ban(ban).await?;
@@ -89,6 +90,12 @@ impl AdminService {
         };
         let mut counters = self.counters_beside(&domain, key);
         counters.retain(|counter| counter.key() == key);
+        if let Some(billed) = counters.iter().find(|counter| is_billed(counter.limit_status.limit)) {
+            return Err(AdminError::BadRequest(format!(
+                "`lift` keeps balances and retained quotas; to clear this one, run `tidegate reset` with `--rule {}`",
+                billed.limit_status.rule.name
+            )));
+        }
         let mut counters = self.engine.read_counters(counters).await?;
         counters.retain(|counter| counter.used() > 0);
         let Some(row) = LimitCounterRow::from_counters(&counters).next() else { return Ok(None) };

@@ -102,6 +102,7 @@ impl AdminService {
             let (is_locked, masked) = (wrong_count >= purpose.max_wrong_guesses, mask_phone(&number));
             rows.push(LimitCounterRow {
                 arithmetic: None,
+                is_balance: false,
                 rule: purpose.rule_name(),
                 limit: describe_limit(purpose.max_wrong_guesses),
                 key: format!("{}={masked}", policy.schema[purpose.phone_attribute].name),

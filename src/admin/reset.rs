@@ -3,7 +3,7 @@
 use futures_util::future::try_join_all;
 use tidegate_engine::{
     engine::{ClientName, InspectedCounter},
-    policy::{self, OtpConfig, Policy, Rule, RuleSelection},
+    policy::{self, Limit, OtpConfig, Policy, Rule, RuleSelection},
     request::{RequestAttributes, RequestField},
     store::Key,
 };
@@ -21,7 +21,7 @@ use super::{
 const MAX_CONCURRENT_REMOVALS: usize = 256;
 
 impl AdminService {
-    /// Clears the client's counters. The response lists their earlier values, and the budgets and bans that remain.
+    /// Clears the client's counters. The response lists their earlier values, and the counters and bans that remain.
     pub(super) async fn reset_client_counters(
         &self,
         ResetCountersRequest { domain, attributes: values, rule, reason }: &ResetCountersRequest,
@@ -52,7 +52,10 @@ impl AdminService {
         let mut counters = self.engine.read_counters(counters).await?;
         let incomplete = rules_missing_key_attributes(policy, &named_ids, &counters);
         counters.retain(|counter| is_chosen(&counter.limit_status.rule.name));
-        let is_kept = |counter: &InspectedCounter<'_>| rule.is_none() && counter.limit_status.limit.counts_money();
+        let is_kept = |counter: &InspectedCounter<'_>| {
+            let limit = counter.limit_status.limit;
+            rule.is_none() && (limit.is_budget() || is_billed(limit))
+        };
         let (kept, cleared): (Vec<_>, Vec<_>) = counters.into_iter().partition(is_kept);
 
         request
@@ -142,6 +145,11 @@ impl AdminService {
     }
 }
 
+/// Returns whether a customer is billed by the limit's counters, so that only a reset that names its rule clears them.
+pub fn is_billed(limit: &Limit) -> bool {
+    limit.is_balance() || limit.is_retained()
+}
+
 /// Says what a reset has cleared, for the history. Returns `None` if nothing was counted or banned.
 fn describe_cleared(counters: &[LimitCounterRow], bans: &[BanRow]) -> Option<String> {
     let counters =
@@ -151,11 +159,11 @@ fn describe_cleared(counters: &[LimitCounterRow], bans: &[BanRow]) -> Option<Str
 }
 
 impl LimitCounterRow {
-    /// Returns `None` for a counter that is empty and bans nobody.
+    /// Returns `None` for a counter that has nothing to clear.
     pub(super) fn describe_state(&self) -> Option<String> {
         let (used, remaining) = (self.used.as_ref()?, self.remaining.as_ref()?);
         let ban = if self.banned { ", banned" } else { "" };
-        (self.banned || used.as_f64() != Some(0.0)).then(|| format!("{used} used, {remaining} left{ban}"))
+        self.holds_anything().then(|| format!("{used} used, {remaining} left{ban}"))
     }
 }
 

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 use serde::Serialize;
-use serde_json::Number;
 
 use super::table::{
     format_counters, format_explained_counters, format_or_dash, format_seconds, format_spend, format_table,
@@ -95,7 +94,7 @@ pub fn format_reset(
         cleared.or(was_empty),
         format_section("Lifted:", lifted_bans, format_bans),
         format_section(
-            "Budgets are kept. To empty one, add --rule and its rule:",
+            "Budgets are kept, as are balances and retained quotas. To empty one, add --rule and its rule:",
             &counters_in_use(kept_budgets),
             format_rows,
         ),
@@ -114,7 +113,7 @@ pub fn format_reset(
 }
 
 fn counters_in_use(counters: &[LimitCounterRow]) -> Vec<&LimitCounterRow> {
-    counters.iter().filter(|row| row.banned || row.used.as_ref().and_then(Number::as_f64) != Some(0.0)).collect()
+    counters.iter().filter(|row| row.holds_anything()).collect()
 }
 
 /// Returns the word by which the API names a variant.

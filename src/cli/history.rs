@@ -8,7 +8,10 @@ use super::{
     admin_commands::{collect_attributes, parse_attribute},
     table::{format_or_dash, format_table},
 };
-use crate::admin::api::{ChangeKind, ChangeRow, HistoryPage, HistoryRequest, Reason};
+use crate::admin::api::{ChangeKind, ChangeRow, HistoryPage, HistoryRequest, Reason, shorten};
+
+/// One reset of many counters must not push the other rows' columns off the screen.
+const MAX_BEFORE_WIDTH: usize = 60;
 
 #[derive(clap::Args)]
 pub struct ReasonArg {
@@ -87,7 +90,7 @@ fn format_changes(changes: &[ChangeRow]) -> String {
             format_or_dash(Some(domain).filter(|domain| !domain.is_empty())),
             format_or_dash(Some(rule).filter(|rule| !rule.is_empty())),
             format_or_dash(Some(label).filter(|label| !label.is_empty())),
-            format_or_dash(before.as_ref()),
+            format_or_dash(before.clone().map(|text| shorten(text, MAX_BEFORE_WIDTH))),
             format_or_dash(after.as_ref()),
             reason.clone().unwrap_or_default(),
         ]

@@ -54,6 +54,16 @@ pub struct LimitCounterRow {
     /// For a `conversion` limit, this sentence says how the remainder comes about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arithmetic: Option<String>,
+    #[serde(rename = "balance", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_balance: bool,
+}
+
+impl LimitCounterRow {
+    /// A balance that has just been topped up has used nothing, and still holds money.
+    pub fn holds_anything(&self) -> bool {
+        let is_zero = |amount: &Option<Number>| amount.as_ref().and_then(Number::as_f64) == Some(0.0);
+        self.banned || !is_zero(&self.used) || (self.is_balance && !is_zero(&self.remaining))
+    }
 }
 
 /// Names a rule that was skipped because its key needs more attributes than the operator gave.
@@ -69,7 +79,8 @@ pub struct ResetCountersRequest {
     pub domain: String,
     #[serde(default)]
     pub attributes: AttributeValues,
-    /// If no rule is named, the client's counters are cleared in every rule, except for budgets.
+    /// If no rule is named, the client's counters are cleared in every rule, except for budgets, balances and
+    /// retained quotas.
     pub rule: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,

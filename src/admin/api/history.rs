@@ -114,6 +114,14 @@ pub struct ChangeRow {
     pub reason: Option<String>,
 }
 
+/// Cuts a text that has more than `max_characters`, and marks the cut.
+pub fn shorten(mut text: String, max_characters: usize) -> String {
+    if let Some((end, _)) = text.char_indices().nth(max_characters) {
+        text.replace_range(end.., "…");
+    }
+    text
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -96,3 +96,22 @@ impl HistoryLog {
 fn history_key() -> Key {
     Key::new_internal("history", 0)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn in_memory_a_full_kind_drops_only_its_own_oldest_entries() {
+        let log = HistoryLog::new(None, 3);
+        let overrides = ["a", "b", "c", "d", "e"].map(|json| (ChangeKind::Override, json));
+        let entries = std::iter::once((ChangeKind::Block, "x")).chain(overrides).collect();
+        log.append(&Batch { writer_id: 1, number: 1, entries }).await.unwrap();
+        let read = async |kind, highest| -> String {
+            log.read(kind, highest, 10).await.unwrap().into_iter().map(|entry| entry.json).collect()
+        };
+        assert_eq!(read(ChangeKind::Override, u64::MAX).await, "edc");
+        assert_eq!(read(ChangeKind::Override, 4).await, "dc");
+        assert_eq!(read(ChangeKind::Block, u64::MAX).await, "x");
+    }
+}

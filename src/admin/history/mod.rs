@@ -13,7 +13,7 @@ use tidegate_engine::{engine::ClientName, store::RedisStore};
 use self::{log::HistoryLog, writer::HistoryWriter};
 use super::{
     AdminError, AdminService,
-    api::{ChangeKind, Reason},
+    api::{ChangeKind, Reason, shorten},
 };
 use crate::cipher::{Cipher, CipherError, random_bytes};
 
@@ -115,7 +115,7 @@ impl AdminService {
             limit,
             label: client.as_ref().and_then(|client| self.history.encrypt_label(client)),
             key: client.map(|client| client.key).unwrap_or_default(),
-            before: before.map(shorten),
+            before: before.map(|text| shorten(text, MAX_BEFORE_CHARACTERS)),
             after,
             id: credit_id,
             reason: reason.and_then(Reason::into_text),
@@ -127,11 +127,4 @@ impl AdminService {
         tracing::error!(kind = kind.name(), entry = %json, "the store has not taken a change's entry in the history");
         Err(AdminError::NotYetInHistory)
     }
-}
-
-fn shorten(mut text: String) -> String {
-    if let Some((end, _)) = text.char_indices().nth(MAX_BEFORE_CHARACTERS) {
-        text.replace_range(end.., "…");
-    }
-    text
 }

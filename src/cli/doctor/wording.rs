@@ -157,7 +157,11 @@ fn check_and_text(finding: &Finding, flags: &StoreFlags) -> (&'static str, Text)
             "eviction",
             advice(
                 format!("maxmemory-policy is {policy}"),
-                "Set it to noeviction, or a full Redis drops counts and bans unnoticed",
+                if policy.starts_with("allkeys") {
+                    "Set it to noeviction, or a full Redis drops counts, bans and customers' balances unnoticed"
+                } else {
+                    "Set it to noeviction, or a full Redis drops counts and bans unnoticed"
+                },
             ),
         ),
         Finding::EvictionPolicy(None) => (
@@ -175,9 +179,10 @@ fn check_and_text(finding: &Finding, flags: &StoreFlags) -> (&'static str, Text)
         Finding::MemoryHidden => ("memory", fact("INFO does not show how full Redis is")),
         Finding::AppendOnlyFile => ("persistence", fact("The append-only file is on")),
         Finding::SnapshotsOnly => ("persistence", fact("Snapshots are on. A crash loses what came after the last one")),
-        Finding::NoPersistence => {
-            ("persistence", advice("It is off, so a restart of Redis loses counts and bans", "Set appendonly yes"))
-        }
+        Finding::NoPersistence => (
+            "persistence",
+            advice("It is off, so a restart of Redis loses counts, bans and balances", "Set appendonly yes"),
+        ),
         Finding::PersistenceHidden => (
             "persistence",
             advice(

@@ -10,7 +10,7 @@
 local WRITER_LIFETIME_MS = 7 * 86400 * 1000
 
 if tonumber(redis.call('GET', KEYS[2]) or 0) >= tonumber(ARGV[2]) then
-  return
+  return redis.status_reply('stored')
 end
 local now = redis_time()
 for index = 4, #ARGV, 2 do
@@ -21,3 +21,4 @@ for index = 4, #ARGV, 2 do
   redis.call('HSET', KEYS[1], kind, string.format('%d', number), field, entry)
 end
 redis.call('SET', KEYS[2], ARGV[2], 'PX', WRITER_LIFETIME_MS)
+return redis.status_reply('stored')

@@ -13,13 +13,14 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     limit::{
-        Algorithm, Counter, ExpiringCounterState, ExpiringFlag, MalformedCounterState, RedisEncoding, Time, WaitTime,
+        Algorithm, Counter, ExpiringCounterState, ExpiringFlag, Kind, MalformedCounterState, RedisEncoding, Time,
+        WaitTime,
     },
     store::{
         AdminStore, Charge, ChargeBanLink, ChargePlan, CounterReading, CounterReadings, Key, RedeemedTicket, Store,
         StoreError, StoreFuture, TicketRenewalFn,
         backend::redis::{RedisStore, compare_and_set::ExpiringValue, value_encoding},
-        layer::fallback::InstanceEvent,
+        layer::{balance_transfer, fallback::InstanceEvent},
     },
 };
 
@@ -42,6 +43,9 @@ impl SecretRotationLayer {
             || (charge.key.under_previous_secret().is_none() && charge.previous_secret_fingerprint.is_none())
         {
             return Ok(());
+        }
+        if let (Kind::Balance, Some(old_key)) = (charge.algorithm.kind(), charge.key.under_previous_secret()) {
+            return balance_transfer::transfer(&self.redis, old_key, charge, deadline).await;
         }
         let (algorithm, now) = (&charge.algorithm, self.redis.now());
         let in_window = |key: &Key| key.with_window_start_suffix(algorithm.window(now));

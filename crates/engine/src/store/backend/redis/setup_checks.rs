@@ -97,10 +97,13 @@ impl RedisStore {
                     if let Some(policy) =
                         memory.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction")
                     {
+                        // Balances have no expiry, so only the `allkeys` policies evict them.
+                        let lost =
+                            if policy.starts_with("allkeys") { "counts, bans and balances" } else { "counts and bans" };
                         tracing::warn!(
                             address = %node,
                             policy,
-                            "when it is full this Redis evicts keys, which drops counts and bans; set `maxmemory-policy noeviction`"
+                            "when it is full this Redis evicts keys, which drops {lost}; set `maxmemory-policy noeviction`"
                         );
                     }
                 }
