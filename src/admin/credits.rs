@@ -88,21 +88,17 @@ impl std::fmt::Display for SignedMoney {
     }
 }
 
-/// Returns the position of the rule's one balance among its limits.
+/// Returns the position of the rule's balance among its limits. A policy gives no rule more than one.
 fn find_balance(policy: &Policy, rule: &Rule) -> Result<usize, AdminError> {
-    let mut positions = (0..rule.limits.len()).filter(|&position| rule.limits[position].is_balance());
-    let problem = match (positions.next(), positions.next()) {
-        (Some(position), None) => return Ok(position),
-        (Some(_), Some(_)) => "has several balances, and a credit is for one; give each a rule of its own".into(),
-        (None, _) => {
-            let others = policy.rules.iter().filter(|rule| rule.limits.iter().any(policy::Limit::is_balance));
-            match others.map(|rule| format!("`{}`", rule.name)).take(10).collect::<Vec<_>>().join(", ") {
-                names if names.is_empty() => "has no `balance`; to raise a limit, use `tidegate override`".into(),
-                names => format!("has no `balance`; these have one: {names}"),
-            }
-        }
-    };
-    Err(AdminError::BadRequest(format!("the rule `{}` {problem}", rule.name)))
+    let position_in = |rule: &Rule| rule.limits.iter().position(policy::Limit::is_balance);
+    position_in(rule).ok_or_else(|| {
+        let others = policy.rules.iter().filter(|other| position_in(other).is_some());
+        let help = match others.map(|other| format!("`{}`", other.name)).take(10).collect::<Vec<_>>().join(", ") {
+            names if names.is_empty() => "to raise a limit, use `tidegate override`".into(),
+            names => format!("these have one: {names}"),
+        };
+        AdminError::BadRequest(format!("the rule `{}` has no `balance`; {help}", rule.name))
+    })
 }
 
 fn parse_signed_amount(text: &str) -> Result<i64, AdminError> {

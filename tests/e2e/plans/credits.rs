@@ -93,15 +93,13 @@ attributes: { user: {}, team: {} }
 rules:
   - { name: prepaid, key: [user, team], limits: [{ balance: 0 }] }
   - { name: quota, key: [user], limits: [{ fixed: 5/day }] }
-  - { name: two, key: [user], limits: [{ balance: 1 }, { balance: 2, shadow: true }] }
 ",
     );
     let ada = "prepaid user=ada team=a";
     assert_eq!(run(&instance, &format!("credit shop {ada} --add 999999999 --id big")).0, 0);
     for (arguments, expected) in [
         ("prepayd user=ada --add 1 --id A", "no rule `prepayd`"),
-        ("quota user=ada --add 1 --id A", "has no `balance`; these have one: `prepaid`, `two`"),
-        ("two user=ada --add 1 --id A", "several balances"),
+        ("quota user=ada --add 1 --id A", "has no `balance`; these have one: `prepaid`"),
         ("prepaid user=ada --add 1 --id A", "`team` is missing"),
         (&format!("{ada} --add ten --id A"), "`ten`"),
         (&format!("{ada} --add --1 --id A"), "-1"),

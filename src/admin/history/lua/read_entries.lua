@@ -9,7 +9,7 @@
 -- The reply has {number, time, JSON} for each entry.
 
 local kind, entries = ARGV[2], {}
-local first = math.min(tonumber(redis.call('HGET', KEYS[1], kind) or 0), tonumber(ARGV[3]))
+local first = math.min((redis.call('HGET', KEYS[1], kind) or 0) + 0, ARGV[3] + 0)
 for number = first, first - ARGV[4] + 1, -1 do
   local entry = redis.call('HGET', KEYS[1], string.format('%s:%d', kind, number))
   if not entry then
