@@ -2,26 +2,29 @@
 
 use futures_util::future::try_join_all;
 use tidegate_engine::{
-    engine::InspectedCounter,
-    policy::{self, OtpConfig, Policy, Rule, RuleSelection},
+    engine::{ClientName, InspectedCounter},
+    policy::{self, Limit, OtpConfig, Policy, Rule, RuleSelection},
     request::{RequestAttributes, RequestField},
     store::Key,
 };
 
 use super::{
     AdminError, AdminService,
-    api::{BanRow, ClientCounters, LimitCounterRow, RecordKind, ResetCountersRequest, ResetCountersResponse},
+    api::{
+        BanRow, ChangeKind, ClientCounters, LimitCounterRow, RecordKind, ResetCountersRequest, ResetCountersResponse,
+    },
     client_selector,
+    history::OperatorChange,
     inspect::rules_missing_key_attributes,
 };
 
 const MAX_CONCURRENT_REMOVALS: usize = 256;
 
 impl AdminService {
-    /// Clears the client's counters. The response lists their earlier values, and the budgets and bans that remain.
+    /// Clears the client's counters. The response lists their earlier values, and the counters and bans that remain.
     pub(super) async fn reset_client_counters(
         &self,
-        ResetCountersRequest { domain, attributes: values, rule }: &ResetCountersRequest,
+        ResetCountersRequest { domain, attributes: values, rule, reason }: &ResetCountersRequest,
     ) -> Result<ResetCountersResponse, AdminError> {
         let (domain, mut request) = (self.find_domain(domain)?, client_selector::request_from_attributes(values));
         let (policy, schema) = (&domain.policy, &domain.policy.schema);
@@ -49,7 +52,10 @@ impl AdminService {
         let mut counters = self.engine.read_counters(counters).await?;
         let incomplete = rules_missing_key_attributes(policy, &named_ids, &counters);
         counters.retain(|counter| is_chosen(&counter.limit_status.rule.name));
-        let is_kept = |counter: &InspectedCounter<'_>| rule.is_none() && counter.limit_status.limit.counts_money();
+        let is_kept = |counter: &InspectedCounter<'_>| {
+            let limit = counter.limit_status.limit;
+            rule.is_none() && (limit.is_budget() || is_billed(limit))
+        };
         let (kept, cleared): (Vec<_>, Vec<_>) = counters.into_iter().partition(is_kept);
 
         request
@@ -84,6 +90,15 @@ impl AdminService {
                 }
             }
         }
+        let counters: Vec<_> = LimitCounterRow::from_counters(&cleared).chain(wrong_guesses).collect();
+        let key = key_parts.iter().filter_map(|keys| Some(keys.first()?.attribute_values())).collect::<Vec<_>>();
+        self.record_change(OperatorChange {
+            rule: rule.clone(),
+            client: Some(ClientName { label: client_label.clone(), key: key.join(",") }),
+            before: describe_cleared(&counters, &lifted_bans),
+            ..OperatorChange::new(ChangeKind::Reset, &policy.domain, reason.as_ref())
+        })
+        .await?;
         self.wait_for_other_instances().await;
         tracing::warn!(
             domain = policy.domain,
@@ -92,7 +107,6 @@ impl AdminService {
             counters = cleared.len(),
             "an operator has reset a client"
         );
-        let counters = LimitCounterRow::from_counters(&cleared).chain(wrong_guesses).collect();
         Ok(ResetCountersResponse {
             before: ClientCounters { domain: policy.domain.clone(), blocked, counters, incomplete },
             kept_budgets: LimitCounterRow::from_counters(&kept).collect(),
@@ -128,6 +142,28 @@ impl AdminService {
         bans.sort_by_key(|(key, _)| key.operator_facing_id());
         bans.dedup_by_key(|(key, _)| key.operator_facing_id());
         Ok(bans)
+    }
+}
+
+/// Returns whether a customer is billed by the limit's counters, so that only a reset that names its rule clears them.
+pub fn is_billed(limit: &Limit) -> bool {
+    limit.is_balance() || limit.is_retained()
+}
+
+/// Says what a reset has cleared, for the history. Returns `None` if nothing was counted or banned.
+fn describe_cleared(counters: &[LimitCounterRow], bans: &[BanRow]) -> Option<String> {
+    let counters =
+        counters.iter().filter_map(|row| Some(format!("{} {}: {}", row.rule, row.limit, row.describe_state()?)));
+    let bans = bans.iter().map(|ban| format!("{} {}: banned", ban.rule.as_deref().unwrap_or_default(), ban.key));
+    Some(counters.chain(bans).collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
+}
+
+impl LimitCounterRow {
+    /// Returns `None` for a counter that has nothing to clear.
+    pub(super) fn describe_state(&self) -> Option<String> {
+        let (used, remaining) = (self.used.as_ref()?, self.remaining.as_ref()?);
+        let ban = if self.banned { ", banned" } else { "" };
+        self.holds_anything().then(|| format!("{used} used, {remaining} left{ban}"))
     }
 }
 
