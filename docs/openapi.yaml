@@ -276,7 +276,8 @@ paths:
               properties:
                 domain: { type: string }
                 attributes: *named
-                rule: { type: [string, "null"], description: "Clears only this rule, including its budgets. If it is absent, every rule is cleared, but budgets are kept" }
+                rule: { type: [string, "null"], description: "Clears only this rule, including its budgets, balances and retained quotas. If it is absent, every rule is cleared, but those are kept" }
+                reason: { $ref: "#/components/schemas/Reason" }
       responses:
         "200": { $ref: "#/components/responses/ClientCounters" }
         default: { $ref: "#/components/responses/Error" }
@@ -344,17 +345,127 @@ paths:
     post:
       tags: [Admin]
       summary: Free one ban, block, code lock or counter, by its id from /v1/search or /v1/bans
-      description: It answers 404 if the record has ended or was lifted already
+      description: It answers 404 if the record has ended or was lifted already, and 400 for a balance or a retained quota
       security: *token
       requestBody:
         required: true
         content:
           application/json:
             example: { id: … }
-            schema: &id { type: object, required: [id], additionalProperties: false, properties: { id: { type: string } } }
+            schema:
+              type: object
+              required: [id]
+              additionalProperties: false
+              properties: { id: { type: string }, reason: { $ref: "#/components/schemas/Reason" } }
       responses:
-        "200": { description: The record was freed, content: { application/json: { schema: *id } } }
+        "200":
+          description: The record was freed
+          content: { application/json: { schema: { type: object, additionalProperties: false, properties: { id: { type: string } } } } }
         default: { $ref: "#/components/responses/Error" }
+  /v1/credit:
+    post:
+      tags: [Admin]
+      summary: Top up a balance or take from it, once for each id
+      description: >-
+        A repeat answers 200 and changes nothing, so send the same call again after a 503 or a timeout. The same id with
+        another amount answers 409
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, rule: prepaid, attributes: { user: ada }, add: 100, id: order-1001 }
+            schema:
+              type: object
+              required: [domain, rule, add, id]
+              additionalProperties: false
+              properties:
+                domain: { type: string }
+                rule: { type: string }
+                attributes: *named
+                add: { type: [number, string], description: "An amount with up to six decimals. A negative one takes back" }
+                id: { type: [string, integer], description: "Up to 200 bytes, such as an order's number. Each balance has its own ids" }
+                reason: { $ref: "#/components/schemas/Reason" }
+      responses:
+        "200":
+          description: The credit has been made, now or earlier
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  domain: { type: string }
+                  rule: { type: string }
+                  key: { type: string, description: The balance's key. Private values are masked }
+                  id: { type: string }
+                  add: { type: number }
+                  applied: { type: boolean, description: False if the id had already been credited }
+                  before: { type: [number, "null"], description: The balance before this call. It is null if it is unlimited }
+                  balance: { type: [number, "null"], description: The balance after this call }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/history:
+    get:
+      tags: [Admin]
+      summary: List one page of the changes that operators have made, newest first
+      description: A page has at most 100 changes. It may be empty and still have a next page
+      security: *token
+      parameters:
+        - { name: domain, in: query, schema: { type: string } }
+        - { name: rule, in: query, schema: { type: string } }
+        - { name: kind, in: query, schema: { type: string }, description: "One kind of change, or several with commas between them" }
+        - { name: since, in: query, schema: { type: string }, description: "An age such as `7d`, a date or a time" }
+        - { name: until, in: query, schema: { type: string } }
+        - { name: cursor, in: query, schema: { type: string }, description: The previous page's `next` }
+      responses: &history
+        "200":
+          description: One page of changes
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  next: *text_or_null
+                  changes:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        at: { type: string, description: "The time in RFC 3339, with the offset of the domain's time zone" }
+                        kind: { enum: [override, credit, block, unblock, budget, reset, lift] }
+                        domain: { type: string }
+                        rule: *text_or_null
+                        limit: *text_or_null
+                        label: { type: string, description: "The client, with private values masked" }
+                        key: { type: string, description: "The client, with private values as digests" }
+                        before: { type: [string, "null"], description: "What the change replaced, as text for people" }
+                        after: *text_or_null
+                        id: { type: [string, "null"], description: A credit's id }
+                        reason: *text_or_null
+        default: { $ref: "#/components/responses/Error" }
+    post:
+      tags: [Admin]
+      summary: List one page of changes, as GET does, and optionally only those to one client
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, attributes: { user: ada } }
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                domain: *text_or_null
+                attributes: *named
+                rule: *text_or_null
+                kind: *text_or_null
+                since: *text_or_null
+                until: *text_or_null
+                cursor: *text_or_null
+      responses: *history
   /v1/messages:
     post:
       tags: [Admin]
@@ -580,6 +691,7 @@ paths:
                 properties:
                   version: { type: string }
                   store: { enum: [memory, redis] }
+                  may_change: { type: boolean, description: False if the caller has sent the token that only reads }
                   domains:
                     type: array
                     items:
@@ -673,7 +785,7 @@ paths:
 
 components:
   securitySchemes:
-    token: { type: http, scheme: bearer, description: The value of TIDEGATE_ADMIN_TOKEN }
+    token: { type: http, scheme: bearer, description: "The value of TIDEGATE_ADMIN_TOKEN, or of TIDEGATE_ADMIN_READ_TOKEN. With the second, a route that changes something answers 403" }
   parameters:
     Domain: { name: domain, in: path, required: true, schema: { type: string } }
   requestBodies:
@@ -712,7 +824,7 @@ components:
               counters: { type: array, items: { $ref: "#/components/schemas/Counter" } }
               records: *records
               complete: *complete
-              kept: { description: The budgets that a reset did not clear, type: array, items: { $ref: "#/components/schemas/Counter" } }
+              kept: { description: "The budgets, balances and retained quotas that a reset did not clear", type: array, items: { $ref: "#/components/schemas/Counter" } }
               lifted: { description: The bans that a reset lifted although their keys have further attributes, allOf: [*bans] }
               standing: { description: The client's bans that are still active after a reset, allOf: [*bans] }
               incomplete:
@@ -797,10 +909,15 @@ components:
               remaining: { type: number }
               reset: { type: integer }
               shadow: { type: boolean }
+    Reason:
+      type: [string, "null"]
+      maxLength: 500
+      description: Why the change is made. /v1/history shows it
     Counter:
       type: object
       additionalProperties: false
       properties:
+        balance: { type: boolean, description: True if the counter is a balance. It is absent otherwise }
         rule: { type: string }
         limit: { type: string }
         key: { type: string, description: The counter's key. Private values are masked }

@@ -8,8 +8,10 @@ mod blocks;
 mod budgets;
 mod client_selector;
 mod console;
+mod credits;
 mod explain;
 mod fleet;
+mod history;
 mod inspect;
 mod labels;
 mod lift;
@@ -19,7 +21,6 @@ mod otp;
 mod overrides;
 mod reset;
 mod routes;
-#[expect(dead_code, reason = "no route calls it yet")]
 mod rule_key;
 mod search;
 mod status;
@@ -27,10 +28,11 @@ mod status;
 use std::sync::Arc;
 
 pub use self::{
-    access_control::{AdminAccessControl, PeerAddress},
+    access_control::{AdminAccessControl, EqualAdminTokens, PeerAddress},
     budgets::key_search::BudgetKeySearch,
     explain::explain_request,
     fleet::{Fleet, LocalInstance, RedisReports, ServerHealth},
+    history::History,
     labels::RecordLabels,
     otp::{OtpAdmin, WrongGuessCount},
     overrides::OperatorOverrideSync,
@@ -51,6 +53,7 @@ pub struct AdminService {
     pub stores: Vec<Arc<dyn AdminStore>>,
     pub store_kind: api::StoreKind,
     pub override_sync: Arc<OperatorOverrideSync>,
+    pub history: History,
     pub labels: Arc<RecordLabels>,
     pub otp: Arc<dyn OtpAdmin>,
     /// This is `None` without `--record`.
@@ -62,8 +65,10 @@ pub struct AdminService {
 
 #[derive(Debug, thiserror::Error)]
 pub enum AdminError {
-    #[error("this route needs TIDEGATE_ADMIN_TOKEN as a bearer token")]
+    #[error("this route needs TIDEGATE_ADMIN_TOKEN as a bearer token, or TIDEGATE_ADMIN_READ_TOKEN if it only reads")]
     Unauthorized,
+    #[error("this token only reads, so nothing was changed; a change needs TIDEGATE_ADMIN_TOKEN")]
+    ReadOnlyToken,
     #[error("with no TIDEGATE_ADMIN_TOKEN, this route answers only on loopback, and no other site's pages")]
     NotLocalRequest,
     #[error("no such route; the console is at /, and metrics are at /metrics")]
@@ -74,10 +79,18 @@ pub enum AdminError {
     BadRequest(String),
     #[error("{0}")]
     NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}, so the credit may or may not have been made; repeat it with the same id")]
+    UnconfirmedCredit(StoreError),
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]
     StoreDown(#[from] StoreDown),
+    #[error(
+        "the change was made, but the store has not yet taken its entry in the history; this instance keeps trying"
+    )]
+    NotYetInHistory,
     #[error("cannot read the record: {0}")]
     Record(#[from] DatabaseError),
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use axum::{
-    Router,
+    Extension, Router,
     extract::{FromRequest, Request, State},
     handler::Handler,
-    middleware::{Next, from_fn_with_state},
+    middleware::{Next, from_fn, from_fn_with_state},
     response::{IntoResponse, Response},
     routing::{MethodRouter, any},
 };
@@ -14,18 +14,20 @@ use http::{StatusCode, Uri, header};
 use serde::{Serialize, de::DeserializeOwned};
 use tidegate_engine::request::query_pairs;
 
-use super::{AdminError, AdminService, console};
+use super::{AdminError, AdminService, access_control::Access, api::HistoryRequest, console};
 use crate::frontend::{error_response, json_response, read_body};
 
 type AdminState = State<Arc<AdminService>>;
 
 pub fn admin_router(admin: Arc<AdminService>) -> Router {
     let console = console::console_router().route_layer(from_fn_with_state(admin.clone(), authorize_console));
-    let api = api_router().route_layer(from_fn_with_state(admin.clone(), authorize_api));
+    let api = reading_routes().merge(changing_routes().route_layer(from_fn(run_change)));
+    let api = api.route_layer(from_fn_with_state(admin.clone(), authorize_api));
     api.with_state(admin).merge(console).fallback(no_such_route)
 }
 
-fn api_router() -> Router<Arc<AdminService>> {
+/// The token that only reads may call these routes, so none of them may change anything.
+fn reading_routes() -> Router<Arc<AdminService>> {
     let bans = async |admin: AdminState, uri: Uri| {
         let (domain, cursor) = (query_parameter(&uri, "domain"), query_parameter(&uri, "cursor"));
         admin.list_bans(domain.as_deref(), cursor.as_deref()).await.map(Json)
@@ -37,8 +39,16 @@ fn api_router() -> Router<Arc<AdminService>> {
         let (search, offset) = (query_parameter(&uri, "search"), query_parameter(&uri, "offset"));
         admin.policy_page(search.as_deref(), offset.as_deref()).map(Json)
     };
+    let history = async |admin: AdminState, uri: Uri| {
+        let [domain, rule, kind, since, until, cursor] =
+            ["domain", "rule", "kind", "since", "until", "cursor"].map(|name| query_parameter(&uri, name));
+        let request = HistoryRequest { domain, rule, kind, since, until, cursor, ..HistoryRequest::default() };
+        admin.list_history(&request).await.map(Json)
+    };
+    let client_history = async |admin: AdminState, Json(body)| admin.list_history(&body).await.map(Json);
     Router::new()
-        .route("/v1/status", get_only(async |admin: AdminState| Json(admin.status())))
+        .route("/v1/history", get_or_post(history, client_history))
+        .route("/v1/status", get_only(async |admin: AdminState, Extension(access)| Json(admin.status(access))))
         .route("/v1/policy", get_only(policy))
         .route("/v1/fleet", get_only(async |admin: AdminState| Json(admin.fleet_status().await)))
         .route("/v1/bans", get_only(bans))
@@ -54,6 +64,25 @@ fn api_router() -> Router<Arc<AdminService>> {
         )
         .route("/v1/search", post_only(async |admin: AdminState, Json(body)| admin.search(&body).await.map(Json)))
         .route(
+            "/v1/messages",
+            post_only(async |admin: AdminState, Json(body)| admin.number_story(&body).await.map(Json)),
+        )
+        .route(
+            "/v1/spend",
+            post_only(async |admin: AdminState, Json(body)| admin.recorded_spend(&body).await.map(Json)),
+        )
+        // Unknown paths under `/v1/` are routes too, so that the access check comes before their 404.
+        .route("/v1/", any(no_such_route))
+        .route("/v1/{*unknown}", any(no_such_route))
+}
+
+fn changing_routes() -> Router<Arc<AdminService>> {
+    Router::new()
+        .route(
+            "/v1/credit",
+            post_only(async |admin: AdminState, Json(body)| admin.credit_balance(&body).await.map(Json)),
+        )
+        .route(
             "/v1/reset",
             post_only(async |admin: AdminState, Json(body)| admin.reset_client_counters(&body).await.map(Json)),
         )
@@ -67,17 +96,6 @@ fn api_router() -> Router<Arc<AdminService>> {
             "/v1/budget",
             post_only(async |admin: AdminState, Json(body)| admin.set_budget_ceiling(&body).await.map(Json)),
         )
-        .route(
-            "/v1/messages",
-            post_only(async |admin: AdminState, Json(body)| admin.number_story(&body).await.map(Json)),
-        )
-        .route(
-            "/v1/spend",
-            post_only(async |admin: AdminState, Json(body)| admin.recorded_spend(&body).await.map(Json)),
-        )
-        // Unknown paths under `/v1/` are routes too, so that the access check comes before their 404.
-        .route("/v1/", any(no_such_route))
-        .route("/v1/{*unknown}", any(no_such_route))
 }
 
 /// Routes GET to `handler`, and answers every other method with the API's own 405. axum's `get` would also serve HEAD.
@@ -90,13 +108,31 @@ fn post_only<T: 'static>(handler: impl Handler<T, Arc<AdminService>>) -> MethodR
     any(async || AdminError::WrongMethod("POST")).post(handler)
 }
 
+/// A route takes POST too if it can name a client, because a private value must stay out of URLs.
+fn get_or_post<G: 'static, P: 'static>(
+    get: impl Handler<G, Arc<AdminService>>,
+    post: impl Handler<P, Arc<AdminService>>,
+) -> MethodRouter<Arc<AdminService>> {
+    let wrong_method = async || AdminError::WrongMethod("GET, POST");
+    any(wrong_method).head(wrong_method).get(get).post(post)
+}
+
 async fn no_such_route() -> AdminError {
     AdminError::NoSuchRoute
 }
 
-async fn authorize_api(admin: AdminState, request: Request, next: Next) -> Result<Response, AdminError> {
-    admin.access_control.check_api_request(&request)?;
+async fn authorize_api(admin: AdminState, mut request: Request, next: Next) -> Result<Response, AdminError> {
+    let access = admin.access_control.check_api_request(&request)?;
+    request.extensions_mut().insert(access);
     Ok(next.run(request).await)
+}
+
+/// A change runs in a task of its own, so that it is finished and reaches the history even if its caller hangs up.
+async fn run_change(Extension(access): Extension<Access>, request: Request, next: Next) -> Response {
+    if access < Access::Change {
+        return AdminError::ReadOnlyToken.into_response();
+    }
+    tokio::spawn(next.run(request)).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
 async fn authorize_console(admin: AdminState, request: Request, next: Next) -> Result<Response, AdminError> {
@@ -136,14 +172,18 @@ impl IntoResponse for AdminError {
             Self::Unauthorized => {
                 (StatusCode::UNAUTHORIZED, "unauthorized", Some((header::WWW_AUTHENTICATE, "Bearer")))
             }
-            Self::NotLocalRequest => (StatusCode::FORBIDDEN, "forbidden", None),
+            Self::NotLocalRequest | Self::ReadOnlyToken => (StatusCode::FORBIDDEN, "forbidden", None),
             Self::NoSuchRoute => (StatusCode::NOT_FOUND, "no_such_route", None),
             Self::WrongMethod(allowed) => {
                 (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", Some((header::ALLOW, allowed)))
             }
             Self::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request", None),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found", None),
-            Self::Store(_) | Self::StoreDown(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", None),
+            Self::Conflict(_) => (StatusCode::CONFLICT, "conflict", None),
+            Self::Store(_) | Self::StoreDown(_) | Self::UnconfirmedCredit(_) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", None)
+            }
+            Self::NotYetInHistory => (StatusCode::SERVICE_UNAVAILABLE, "history_unavailable", None),
             Self::Record(_) => (StatusCode::SERVICE_UNAVAILABLE, "record_unavailable", None),
         };
         error_response(status, code, &self, extra_header).into_response()

@@ -9,6 +9,8 @@ use super::{
     admin_client::{AdminClient, parse_response},
     admin_output::{format_bans, format_block_response, format_dead_letters, format_reset, format_unblock},
     budgets::{format_budgets, print_budgets},
+    credit::CreditArgs,
+    history::{HistoryArgs, ReasonArg},
     inspect::InspectArgs,
     instances::format_instances,
     messages::{MessagesArgs, SpendArgs},
@@ -28,15 +30,21 @@ pub enum AdminCommand {
         /// The id that `inspect` shows
         id: String,
         #[command(flatten)]
+        why: ReasonArg,
+        #[command(flatten)]
         api: AdminClient,
     },
-    /// Clear a client's counters, and lift its bans. Budgets are kept unless their rule is named
+    /// Clear a client's counters, and lift its bans. Budgets, balances and retained quotas are kept unless their
+    /// rule is named
     Reset {
         #[command(flatten)]
         client: ClientSelectorArgs,
-        /// Clear only this rule, including its budgets, and lift all of the rule's bans whose keys contain these values
+        /// Clear only this rule, including its budgets, balances and retained quotas, and lift all of the rule's bans
+        /// whose keys contain these values
         #[arg(long, value_name = "NAME")]
         rule: Option<String>,
+        #[command(flatten)]
+        why: ReasonArg,
     },
     /// Refuse all requests from a client or a network, on every instance
     Block {
@@ -58,6 +66,10 @@ pub enum AdminCommand {
     Budgets(AdminClient),
     /// Raise a budget's ceiling, or stop its spending, until its current window ends
     Budget(ChangeBudgetArgs),
+    /// Top up a balance, or take from it, once for each id
+    Credit(CreditArgs),
+    /// List the changes that operators have made, newest first
+    History(HistoryArgs),
     /// List the instances that share the store, with each one's version, policy digest and health
     Instances(AdminClient),
     /// Tell what happened to the one-time codes of one phone number. The instance needs --record
@@ -128,12 +140,13 @@ impl AdminCommand {
     pub async fn run(self) -> Result<(), CliError> {
         match self {
             Self::Inspect(inspect) => inspect.run().await,
-            Self::Lift { id, api } => {
-                let response = api.post("lift", &LiftRequest { id }).await?;
+            Self::Lift { id, why, api } => {
+                let response = api.post("lift", &LiftRequest { id, reason: why.reason }).await?;
                 api.print_response(&response, |LiftResponse { id }| replace_control_characters(&format!("Lifted {id}")))
             }
-            Self::Reset { client, rule } => {
-                let request = ResetCountersRequest { attributes: client.attributes()?, domain: client.domain, rule };
+            Self::Reset { client, rule, why: ReasonArg { reason } } => {
+                let request =
+                    ResetCountersRequest { attributes: client.attributes()?, domain: client.domain, rule, reason };
                 client.api.print_response(&client.api.post("reset", &request).await?, format_reset)
             }
             Self::Block { client, duration } => {
@@ -145,6 +158,8 @@ impl AdminCommand {
             }
             Self::Bans { domain, api } => print_all_bans(domain.as_deref(), &api).await,
             Self::Budgets(api) => print_budgets(&api).await,
+            Self::Credit(credit) => credit.run().await,
+            Self::History(history) => history.run().await,
             Self::Instances(api) => api.print_response(&api.get("fleet", &[]).await?, format_instances),
             Self::Messages(messages) => messages.run().await,
             Self::Spend(spend) => spend.run().await,

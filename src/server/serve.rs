@@ -36,8 +36,8 @@ use super::{
 };
 use crate::{
     admin::{
-        AdminAccessControl, AdminService, BudgetKeySearch, Fleet, LocalInstance, OperatorOverrideSync, RecordLabels,
-        RedisReports, ServerHealth, api::StoreKind,
+        AdminAccessControl, AdminService, BudgetKeySearch, Fleet, History, LocalInstance, OperatorOverrideSync,
+        RecordLabels, RedisReports, ServerHealth, api::StoreKind,
     },
     clients::{AlertCipher, HttpClient},
     compat::{CounterKeyFormat, DescriptorOptions, DescriptorService, DescriptorServiceState},
@@ -53,6 +53,7 @@ use crate::{
 /// Serves until SIGTERM or SIGINT, then lets the requests in flight finish and gives back to the store the quota that
 /// this instance reserved but did not use.
 pub async fn run_server(settings: &ServeSettings) -> Result<(), ServeError> {
+    let access_control = AdminAccessControl::from_environment()?;
     let (stop_signals, sighup) = StopSignals::install()?;
     let metrics = install_metrics()?;
     frontend::register_error_counters();
@@ -72,7 +73,7 @@ pub async fn run_server(settings: &ServeSettings) -> Result<(), ServeError> {
     let name = instance_name(&admin_listener.address()?);
     let fleet = shared.build_fleet(name, consumers.service().engine.clone(), &loader)?;
     let (admin, reporting, ()) = tokio::join!(
-        build_admin_api(&consumers, &shared, fleet.clone()),
+        build_admin_api(&consumers, &shared, fleet.clone(), access_control),
         fleet.clone().start_reporting(),
         shared.stores.announce_to_peers(consumers.service().engine.clone())
     );
@@ -87,7 +88,8 @@ pub async fn run_server(settings: &ServeSettings) -> Result<(), ServeError> {
         "listening"
     );
 
-    let admin_router = admin_port::admin_port_router(admin, metrics, shared.descriptors.clone(), shared.health.clone());
+    let admin_router =
+        admin_port::admin_port_router(admin?, metrics, shared.descriptors.clone(), shared.health.clone());
     management_server::spawn_management_server(
         admin_listener,
         tls.clone().filter(|_| settings.tls.admin_tls),
@@ -285,14 +287,17 @@ async fn build_admin_api(
     consumers: &Arc<SmsQueueConsumers>,
     shared: &WorkerSharedState<'_>,
     fleet: Arc<Fleet>,
-) -> AdminService {
+    access_control: AdminAccessControl,
+) -> Result<AdminService, ServeError> {
     let (engine, stores) = (consumers.service().engine.clone(), &shared.stores);
     let store_kind = if stores.is_shared_across_instances() { StoreKind::Redis } else { StoreKind::Memory };
     let stores = stores.admin_stores();
     let overrides = OperatorOverrideSync::new(stores[0].clone(), engine.domains.clone(), engine.hasher.secret_id());
     overrides.start_polling(Duration::from_secs(1)).await;
     let (secret, previous_secret) = (ServeSettings::secret(), ServeSettings::previous_secret());
-    AdminService {
+    let history = History::start(shared.stores.counter_store_stack().home_redis(), &secret, previous_secret.as_deref());
+    Ok(AdminService {
+        history: history.map_err(std::io::Error::other)?,
         labels: RecordLabels::start(&engine.domains.new_labels, stores.clone(), &secret, previous_secret.as_deref()),
         engine,
         stores,
@@ -302,6 +307,6 @@ async fn build_admin_api(
         record: shared.record.clone(),
         fleet,
         budget_key_search: BudgetKeySearch::default(),
-        access_control: AdminAccessControl::new(AdminAccessControl::token_from_environment().as_deref()),
-    }
+        access_control,
+    })
 }

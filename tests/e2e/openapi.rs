@@ -19,6 +19,7 @@ rules:
   - { name: api, key: [user], limits: [{ sliding: 1/hour, action: ban, for: 1h }] }
   - { name: pair, key: [user, ip], limits: [{ fixed: 9/day, shadow: true }, { bandwidth: { download: 1k } }] }
   - { name: spend, limits: [{ budget: 500/day, cost: 0.5, refund_on: 5xx }] }
+  - { name: prepaid, key: [user], limits: [{ balance: 10 }] }
 ";
 
 /// The test makes these calls in order. Each entry is a method, a path and the expected status.
@@ -49,6 +50,9 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("post", "/v1/reset", 200),
     ("post", "/v1/budget", 200),
     ("get", "/v1/budgets", 200),
+    ("post", "/v1/credit", 200),
+    ("get", "/v1/history", 200),
+    ("post", "/v1/history", 200),
     ("get", "/metrics", 200),
     ("get", "/healthz", 200),
     ("get", "/readyz", 200),

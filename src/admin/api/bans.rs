@@ -35,6 +35,8 @@ pub struct UnblockClientResponse {
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 pub struct LiftRequest {
     pub id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<super::Reason>,
 }
 
 #[derive(Serialize, Deserialize)]

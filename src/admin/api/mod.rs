@@ -6,9 +6,11 @@
 mod bans;
 mod budgets;
 mod clients;
+mod credits;
 mod dead_letters;
 mod explain;
 mod fleet;
+mod history;
 mod messages;
 mod policy;
 mod search;
@@ -17,8 +19,8 @@ mod status;
 use serde::Deserialize;
 
 pub use self::{
-    bans::*, budgets::*, clients::*, dead_letters::*, explain::*, fleet::*, messages::*, policy::*, search::*,
-    status::*,
+    bans::*, budgets::*, clients::*, credits::*, dead_letters::*, explain::*, fleet::*, history::*, messages::*,
+    policy::*, search::*, status::*,
 };
 
 /// Holds the part of an error response that the CLI prints.

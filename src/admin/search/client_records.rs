@@ -158,7 +158,10 @@ fn active_ban<'c>(counter: &'c InspectedCounter<'_>) -> Option<(&'c Key, WaitTim
 }
 
 fn can_be_cleared(counter: &InspectedCounter<'_>) -> bool {
-    counter.used() > 0 && !counter.key().is_shared_by_all_clients()
+    // A balance that has just been topped up has used nothing, and still holds money.
+    let status = &counter.limit_status;
+    let holds_money = status.limit.is_balance() && status.reading.is_some_and(|reading| reading.remaining > 0);
+    (counter.used() > 0 || holds_money) && !counter.key().is_shared_by_all_clients()
 }
 
 fn as_ban(record: ClientRecord, counter: &InspectedCounter<'_>, time_left: WaitTime) -> ClientRecord {
@@ -187,7 +190,7 @@ fn as_counter(
         OverLimitAction::Ban { .. } => RecordEffect::Ban,
     };
     ClientRecord {
-        id: record.id.filter(|_| can_be_cleared(counter)),
+        id: record.id.filter(|_| can_be_cleared(counter) && !crate::admin::reset::is_billed(limit)),
         used: Some(limit.display_amount(used)),
         leased: leased.map(|leased| limit.display_amount(leased)),
         counts_requests_in_flight: limit.limits_concurrency(),

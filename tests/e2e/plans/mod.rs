@@ -1,3 +1,7 @@
 //! Tests plans, overrides, credits and usage.
 
+mod balances;
+mod credits;
+mod history;
+mod read_token;
 mod starter;

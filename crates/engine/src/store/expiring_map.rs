@@ -22,6 +22,8 @@ struct ExpiringEntry<V> {
 pub struct ExpiringMap<V> {
     entries: IndexMap<Box<[u8]>, ExpiringEntry<V>, RandomState>,
     capacity: usize,
+    /// The first entries, up to this many, are never evicted and do not count against the capacity.
+    lasting_count: usize,
     sweep_cursor: usize,
     on_eviction: fn(),
 }
@@ -29,7 +31,7 @@ pub struct ExpiringMap<V> {
 impl<V> ExpiringMap<V> {
     /// Creates an empty map. `on_eviction` is called whenever an unexpired entry is evicted to make room.
     pub fn new(capacity: usize, on_eviction: fn()) -> Self {
-        Self { entries: IndexMap::default(), capacity, sweep_cursor: 0, on_eviction }
+        Self { entries: IndexMap::default(), capacity, lasting_count: 0, sweep_cursor: 0, on_eviction }
     }
 
     pub fn get_and_touch(&mut self, name: &[u8], now: Time) -> Option<&V> {
@@ -51,9 +53,11 @@ impl<V> ExpiringMap<V> {
         self.entries.is_empty()
     }
 
-    /// Removes the expired entries, and the entries for which `keep` returns false.
+    /// Removes the expired entries, and the entries for which `keep` returns false. Lasting entries stay.
     pub fn retain(&mut self, now: Time, mut keep: impl FnMut(&[u8], &mut V) -> bool) {
-        self.entries.retain(|name, entry| now < entry.expires_at && keep(name, &mut entry.value));
+        let mut lasting = 0..self.lasting_count;
+        self.entries
+            .retain(|name, entry| lasting.next().is_some() || (now < entry.expires_at && keep(name, &mut entry.value)));
     }
 
     /// Advances `cursor` over up to `count` entries, and returns those that have not expired. A cursor that has reached
@@ -85,7 +89,7 @@ impl<V> ExpiringMap<V> {
             let Some((_, entry)) = self.entries.get_index_mut(*cursor) else {
                 return;
             };
-            if now < entry.expires_at && keep(&mut entry.value) {
+            if *cursor < self.lasting_count || (now < entry.expires_at && keep(&mut entry.value)) {
                 *cursor += 1;
             } else {
                 self.entries.swap_remove_index(*cursor);
@@ -94,7 +98,25 @@ impl<V> ExpiringMap<V> {
     }
 
     pub fn take(&mut self, name: &[u8], now: Time) -> Option<V> {
+        if let Some(index) = self.entries.get_index_of(name).filter(|&index| index < self.lasting_count) {
+            self.lasting_count -= 1;
+            self.entries.swap_indices(index, self.lasting_count);
+        }
         self.entries.swap_remove(name).filter(|entry| now < entry.expires_at).map(|entry| entry.value)
+    }
+
+    /// Stores an entry that only [`Self::take`] removes. The caller must bound [`Self::lasting_count`].
+    pub fn insert_lasting(&mut self, name: &[u8], value: V, now: Time) {
+        let entry = ExpiringEntry { value, expires_at: Time::NEVER, is_exhausted_counter: false, last_used: now };
+        let (index, _) = self.entries.insert_full(name.into(), entry);
+        if index >= self.lasting_count {
+            self.entries.swap_indices(index, self.lasting_count);
+            self.lasting_count += 1;
+        }
+    }
+
+    pub fn lasting_count(&self) -> usize {
+        self.lasting_count
     }
 
     /// Returns all entries, including expired entries that have not been removed yet.
@@ -109,7 +131,7 @@ impl<V> ExpiringMap<V> {
             return;
         }
         self.remove_some_expired(now);
-        if self.entries.len() >= self.capacity {
+        if self.entries.len() - self.lasting_count >= self.capacity {
             self.evict(now);
         }
         self.entries.insert(name.into(), entry);
@@ -124,8 +146,8 @@ impl<V> ExpiringMap<V> {
 
     fn remove_some_expired(&mut self, now: Time) {
         for _ in 0..ENTRIES_PER_EXPIRY_SWEEP {
-            if self.sweep_cursor >= self.entries.len() {
-                self.sweep_cursor = 0;
+            if !(self.lasting_count..self.entries.len()).contains(&self.sweep_cursor) {
+                self.sweep_cursor = self.lasting_count;
             }
             if self.entries.get_index(self.sweep_cursor).is_some_and(|(_, entry)| entry.expires_at <= now) {
                 self.entries.swap_remove_index(self.sweep_cursor);
@@ -138,13 +160,14 @@ impl<V> ExpiringMap<V> {
     /// Evicts one of a few sampled entries. Exhausted counters are evicted last, so that a client cannot reset its own
     /// counter by flooding the map with new keys.
     fn evict(&mut self, now: Time) {
-        let candidates =
-            (self.sweep_cursor..self.sweep_cursor + EVICTION_SAMPLE_SIZE).map(|index| index % self.entries.len());
+        let (first, count) = (self.lasting_count, self.entries.len() - self.lasting_count);
+        let wrap = |index: usize| first + (index - first) % count;
+        let candidates = (self.sweep_cursor..self.sweep_cursor + EVICTION_SAMPLE_SIZE).map(wrap);
         let victim = candidates.min_by_key(|&index| {
             let entry = &self.entries[index];
             (now < entry.expires_at, entry.is_exhausted_counter, entry.last_used)
         });
-        self.sweep_cursor = (self.sweep_cursor + EVICTION_SAMPLE_SIZE) % self.entries.len();
+        self.sweep_cursor = wrap(self.sweep_cursor + EVICTION_SAMPLE_SIZE);
         let evicted = victim.and_then(|index| self.entries.swap_remove_index(index));
         if evicted.is_some_and(|(_, entry)| now < entry.expires_at) {
             (self.on_eviction)();
@@ -169,6 +192,19 @@ mod tests {
         }
         assert_eq!(map.entries.len(), 100);
         assert_eq!(map.get_and_touch(b"exhausted", Time(10_000)), Some(&1));
+    }
+
+    #[test]
+    fn a_flood_evicts_no_lasting_entry() {
+        let mut map = ExpiringMap::new(10, || {});
+        for now in 0..1000 {
+            write(&mut map, &now.to_string(), now + 50, false, now);
+            map.insert_lasting(format!("lasting {}", now / 4).as_bytes(), 2, Time(now));
+        }
+        assert_eq!(map.take(b"lasting 7", Time(1000)), Some(2));
+        (1000..2000).for_each(|now| write(&mut map, &now.to_string(), u64::MAX, false, now));
+        assert_eq!((map.lasting_count(), map.entries().filter(|(_, value)| **value == 2).count()), (249, 249));
+        assert_eq!(map.entries.len(), 259);
     }
 
     #[test]

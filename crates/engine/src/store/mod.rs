@@ -10,6 +10,7 @@ mod charge_plan;
 mod expiring_map;
 mod key;
 mod layer;
+mod once_per_id;
 mod outbox;
 mod stack;
 pub mod ticket;
@@ -37,6 +38,7 @@ pub use charge_plan::{
 pub use expiring_map::ExpiringMap;
 pub use key::{Key, KeyBuilder, escape_name_for_key};
 pub use layer::{fallback::RelayedOutcome, lease::LeaseReport};
+pub use once_per_id::{OnceOutcome, OncePerId};
 pub use outbox::{AlertEnqueueResult, AlertOutboxes, NewAlert, Outbox, QueuedAlert};
 pub use stack::{StoreStack, WorkerStoreConnections};
 pub use time_source::TimeSource;

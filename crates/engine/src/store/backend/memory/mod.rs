@@ -1,6 +1,7 @@
 //! The memory store keeps a bounded number of counters in this process, for a single instance.
 
 mod admin;
+mod balances;
 pub mod outbox;
 
 use std::{
@@ -46,6 +47,8 @@ struct MemoryShard {
     tickets: ExpiringMap<ChargeReceipts>,
     get_and_set_values: ExpiringMap<Vec<u8>>,
     labels: ExpiringMap<Vec<u8>>,
+    /// `pinned_counters` holds up to this many balances and markers of credits, besides its budgets.
+    max_balances: usize,
 }
 
 impl MemoryShard {
@@ -58,6 +61,7 @@ impl MemoryShard {
             tickets: ExpiringMap::new(side_table_size, report_live_key_eviction),
             get_and_set_values: ExpiringMap::new(side_table_size, report_live_key_eviction),
             labels: ExpiringMap::new(side_table_size, || {}),
+            max_balances: size,
         }
     }
 
@@ -116,15 +120,27 @@ impl MemoryStore {
             flags.push(ExpiringFlag::from_state(state, now).map_err(|_| malformed(key))?);
         }
 
-        let (passed, readings) = transaction::apply_charge_plan(
+        let (passed, mut readings) = transaction::apply_charge_plan(
             charge_plan,
             ReindexedSlice::in_order(&mut counters),
             ReindexedSlice::in_order(&mut flags),
         );
 
-        for (index, name_range) in name_ranges.into_iter().enumerate() {
+        for (index, charge) in charge_plan.charges.iter().enumerate() {
+            if locked.shard(counter_shards[index]).lacks_room_for(charge, &counters[index]) {
+                if !charge.may_go_uncounted() {
+                    return Ok(CounterReadings::from_elem(None, readings.len()));
+                }
+                readings[index] = None;
+            }
+        }
+        for (index, name_range) in name_ranges.into_iter().enumerate().filter(|&(index, _)| readings[index].is_some()) {
             let (charge, counter) = (&charge_plan.charges[index], &counters[index]);
             if let Some(ExpiringCounterState { state, .. }) = counter.changed_state() {
+                if charge.algorithm.kind() == crate::limit::Kind::Balance {
+                    locked.shard(counter_shards[index]).store_balance(&names[name_range], state, now);
+                    continue;
+                }
                 let is_evicted_last = counter.remaining() == 0 || !charge.algorithm.retention().is_zero();
                 let table = locked.shard(counter_shards[index]).table_for(charge);
                 table.insert(&names[name_range], state, counter.kept_until(), is_evicted_last, now);
