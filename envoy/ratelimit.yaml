@@ -21,6 +21,15 @@ static_resources:
                 skip_xff_append: true
                 # Tidegate resolves `..` in a path, so the application should get it resolved too.
                 normalize_path: true
+                # The rate-limit filter refuses with 429 whatever the policy says. This mapper restores a 402, which a
+                # `balance` refuses with. Add a mapper for any other status that clients should get.
+                local_reply_config:
+                  mappers:
+                    - status_code: 402
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: { filter: envoy.filters.http.ratelimit, path: [{ key: status }], value: { string_match: { exact: "402" } } }
                 # Only Tidegate may give a request tags, a ticket or a bandwidth, also when it gives no answer.
                 early_header_mutation_extensions:
                   - name: envoy.http.early_header_mutation.header_mutation

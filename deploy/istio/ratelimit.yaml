@@ -36,6 +36,27 @@ spec:
                   # The authority defaults to the cluster's name, whose `|` is not valid in an authority.
                   authority: tidegate.tidegate.svc.cluster.local
 
+    # The rate-limit filter refuses with 429 whatever the policy says. This mapper restores a 402, which a `balance`
+    # refuses with.
+    - applyTo: NETWORK_FILTER
+      match:
+        context: GATEWAY
+        listener:
+          filterChain:
+            filter: { name: envoy.filters.network.http_connection_manager }
+      patch:
+        operation: MERGE
+        value:
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+            local_reply_config:
+              mappers:
+                - status_code: 402
+                  filter:
+                    metadata_filter:
+                      match_if_key_not_found: false
+                      matcher: { filter: envoy.filters.http.ratelimit, path: [{ key: status }], value: { string_match: { exact: "402" } } }
+
     - applyTo: VIRTUAL_HOST
       match: { context: GATEWAY }
       patch:

@@ -3,10 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tidegate_engine::{
-    engine::{AlertLevel, BudgetAlert, IncidentAlert},
-    limit::Money,
-};
+use tidegate_engine::engine::{AlertLevel, AlertSubject, IncidentAlert, LimitAlert};
 
 /// Webhooks in the `json` format receive this payload. It is also stored until delivery, with `key` encrypted.
 #[derive(Default, Serialize, Deserialize)]
@@ -25,6 +22,11 @@ pub struct AlertPayload {
     window_start: String,
     window_end: String,
     pub shadow: bool,
+    /// Only the alerts of quotas and balances have this field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remaining: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    plan: Option<String>,
     /// Only an incident's alerts have these three fields.
     #[serde(skip_serializing_if = "Option::is_none")]
     kind: Option<String>,
@@ -35,40 +37,39 @@ pub struct AlertPayload {
 }
 
 impl AlertPayload {
-    pub fn new(domain: &str, alert: BudgetAlert) -> Self {
-        let BudgetAlert {
-            id,
-            rule_name: rule,
-            limit_label: limit,
-            masked_key: key,
-            level,
-            spent,
-            ceiling,
-            window,
-            is_shadow_mode: shadow,
-        } = alert;
-        let to_json_number = |money: Money| RawValue::from_string(money.to_string()).ok();
-        let (percent, reached) = match level {
-            AlertLevel::Percent(percent) => (percent, format!("{percent}% of")),
-            AlertLevel::Ceiling => (100, "the ceiling of".into()),
+    pub fn new(domain: &str, alert: &LimitAlert) -> Self {
+        let to_json_number = |amount| RawValue::from_string(alert.format_amount(amount)).ok();
+        let percent = match alert.level {
+            AlertLevel::Percent(percent) => percent,
+            AlertLevel::Left(amount) => {
+                let share = alert.ceiling.saturating_sub(amount).saturating_mul(100) / alert.ceiling.max(1);
+                u8::try_from(share).unwrap_or(100)
+            }
+            AlertLevel::Ceiling => 100,
         };
         Self {
-            id,
+            id: alert.id.clone(),
             // The text omits the client's attribute values, because a chat service could read them as markup.
-            text: format!("Tidegate: {domain}/{rule} has reached {reached} its {limit}, with {spent} spent."),
+            text: format!("Tidegate: {domain}/{} {}.", alert.rule_name, describe_level(alert)),
             domain: domain.into(),
-            rule,
-            limit,
-            key,
-            level: level.to_string(),
+            rule: alert.rule_name.clone(),
+            limit: alert.limit_label.clone(),
+            key: alert.masked_key.clone(),
+            level: alert.level.to_string(),
             percent,
-            spent: to_json_number(spent),
-            ceiling: to_json_number(ceiling),
-            window_start: format_time(window.start.unix_seconds()),
-            window_end: format_time(window.end.unix_seconds()),
-            shadow,
+            spent: to_json_number(alert.used),
+            ceiling: to_json_number(alert.ceiling),
+            window_start: format_time(alert.window.start.unix_seconds()),
+            window_end: format_time(alert.window.end.unix_seconds()),
+            shadow: alert.is_shadow_mode,
+            remaining: to_json_number(alert.remaining()).filter(|_| alert.subject != AlertSubject::Budget),
+            plan: alert.plan.clone(),
             ..Self::default()
         }
+    }
+
+    pub fn is_about_budget(&self) -> bool {
+        self.limit.starts_with("budget")
     }
 
     pub fn for_incident(domain: &str, alert: &IncidentAlert) -> Self {
@@ -104,6 +105,27 @@ impl AlertPayload {
             window_end: time,
             ..Self::default()
         }
+    }
+}
+
+fn describe_level(alert: &LimitAlert) -> String {
+    let [used, remaining, ceiling] =
+        [alert.used, alert.remaining(), alert.ceiling].map(|amount| alert.format_amount(amount));
+    let limit = &alert.limit_label;
+    let plan = alert.plan.as_ref().map(|plan| format!(" on the {plan} plan")).unwrap_or_default();
+    match (alert.subject, alert.level) {
+        (AlertSubject::Balance, AlertLevel::Ceiling) => {
+            format!("has run out of credit, with {remaining} of {ceiling} left")
+        }
+        (AlertSubject::Balance, _) => format!("is low on credit, with {remaining} of {ceiling} left"),
+        (AlertSubject::Budget, AlertLevel::Ceiling) => {
+            format!("has reached the ceiling of its {limit}{plan}, with {used} spent")
+        }
+        (AlertSubject::Budget, level) => format!("has reached {level} of its {limit}{plan}, with {used} spent"),
+        (AlertSubject::Quota, AlertLevel::Ceiling) => {
+            format!("has reached its limit{plan} ({limit}), with {used} used")
+        }
+        (AlertSubject::Quota, level) => format!("has reached {level} of its limit{plan} ({limit}), with {used} used"),
     }
 }
 

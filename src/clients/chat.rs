@@ -73,7 +73,7 @@ pub fn find_delivery_error(format: AlertFormat, body: &[u8]) -> Option<String> {
 /// Returns how many alerts a minute may be posted, or `None` if the format has no limit.
 ///
 /// `DingTalk` and `WeCom` accept 20 messages a minute, and beyond that `DingTalk` blocks the bot for ten minutes.
-/// Alerts for per-key budgets get a lower limit, so that a flood of them leaves room for a shared budget's alert.
+/// Alerts with a key get a lower limit, so that a flood of them leaves room for a shared budget's alert.
 pub fn max_alerts_per_minute(format: AlertFormat, has_key: bool) -> Option<u64> {
     matches!(format, AlertFormat::Dingtalk | AlertFormat::Wecom).then_some(if has_key { 15 } else { 18 })
 }
@@ -83,7 +83,8 @@ fn hmac_signature(key: &str, text: &str) -> String {
 }
 
 fn chat_message_text(payload: &AlertPayload) -> String {
-    let shadow = if payload.shadow { " The budget is in shadow mode." } else { "" };
+    let subject = if payload.is_about_budget() { "budget" } else { "limit" };
+    let shadow = if payload.shadow { format!(" The {subject} is in shadow mode.") } else { String::new() };
     let key = if payload.key.is_empty() { String::new() } else { format!(" Key: {}", escape_markup(&payload.key)) };
     format!("{}{shadow}{key}", payload.text)
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use reqwest::{Client, Url};
 use tidegate_engine::{
-    engine::{AlertSink, BudgetAlert, IncidentAlert, SendAlertFuture},
+    engine::{AlertSink, IncidentAlert, LimitAlert, SendAlertFuture},
     policy::{self, AlertFormat, AlertWebhook, Diagnostic, EnvVariable, SourcePosition},
 };
 use tokio::sync::Semaphore;
@@ -139,8 +139,8 @@ impl WebhookClient {
 }
 
 impl AlertSink for WebhookClient {
-    fn encode(&self, domain: &str, alert: &BudgetAlert) -> String {
-        let mut payload = AlertPayload::new(domain, alert.clone());
+    fn encode(&self, domain: &str, alert: &LimitAlert) -> String {
+        let mut payload = AlertPayload::new(domain, alert);
         if !payload.key.is_empty() {
             payload.key = self
                 .http_client

@@ -27,12 +27,10 @@ pub struct DisclosableQuota<'d> {
 }
 
 impl<'d> DisclosableQuota<'d> {
+    /// Returns `None` for a hidden limit, and for one that is `unlimited` and so has no numbers to show.
     pub fn from_status(limit_status: &'d LimitStatus<'d>) -> Option<Self> {
-        limit_status
-            .reading
-            .as_ref()
-            .filter(|_| limit_status.limit.is_visible_to_clients())
-            .map(|reading| Self { limit_status, reading })
+        let is_shown = limit_status.limit.is_visible_to_clients() && !limit_status.effective.is_unlimited();
+        limit_status.reading.as_ref().filter(|_| is_shown).map(|reading| Self { limit_status, reading })
     }
 
     pub fn remaining(&self) -> u64 {

@@ -21,8 +21,7 @@ pub const TICKET_HEADER: &str = "x-tidegate-ticket";
 const ESCAPED_IN_TAGS: &AsciiSet = &CONTROLS.add(b' ').add(b',').add(b'%');
 const JSON_CONTENT_TYPE: (HeaderName, HeaderValue) =
     (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-const HTML_CONTENT_TYPE: (HeaderName, HeaderValue) =
-    (header::CONTENT_TYPE, HeaderValue::from_static("text/html; charset=utf-8"));
+const HTML_CONTENT_TYPE: &str = "text/html; charset=utf-8";
 
 /// Returns the headers for the client's response, whether that is the application's response or a refusal.
 pub fn client_response_headers(decision: &Decision<'_>) -> Headers {
@@ -64,25 +63,39 @@ fn tags_header(decision: &Decision<'_>) -> Option<(HeaderName, HeaderValue)> {
     Some((HeaderName::from_static(TAGS_HEADER), HeaderValue::try_from(tags.join(",")).ok()?))
 }
 
-/// Returns the HTML page for a refused request, if the client prefers HTML.
+/// Returns the HTML page for a refused request, if the client prefers HTML. The built-in page never takes the place of
+/// the policy's own body.
 pub fn refusal_html_page(decision: &Decision<'_>, request: &Request<'_>) -> Option<String> {
+    let (refusal, page) = (decision.refusal.as_ref()?, &decision.policy.refusal_page);
+    let media_type = match refusal.body_template(decision.policy) {
+        Some(_) if page.is_built_in() => return None,
+        Some(template) => template.media_type(),
+        None => "application/json",
+    };
+    accept_header::prefers_html(request.headers_named("accept").map(|header| header.value), media_type)
+        .then(|| page.render(refusal.status, &refusal.message, refusal.retry_after_secs))
+}
+
+/// Returns the content type and the text of a refusal's body, if the policy has a `refusal_body` for it.
+pub fn templated_refusal_body<'p>(decision: &Decision<'p>) -> Option<(&'p str, String)> {
     let refusal = decision.refusal.as_ref()?;
-    accept_header::prefers_html(request.headers_named("accept").map(|header| header.value))
-        .then(|| decision.policy.refusal_page.render(refusal.status, &refusal.message, refusal.retry_after_secs))
+    let template = refusal.body_template(decision.policy)?;
+    Some((&template.content_type, refusal.render_body(template)))
 }
 
 /// Returns the headers for the client's response, and a refusal's body in the format that the client prefers.
 pub fn client_headers_and_body(decision: &Decision<'_>, request: &Request<'_>) -> (Headers, String) {
     let mut headers = client_response_headers(decision);
-    let Some(page) = refusal_html_page(decision, request) else {
+    let page = refusal_html_page(decision, request).map(|page| (HTML_CONTENT_TYPE, page));
+    let Some((content_type, body)) = page.or_else(|| templated_refusal_body(decision)) else {
         return (headers, decision.refusal.as_deref().map(refusal_json_body).unwrap_or_default());
     };
     headers.retain(|(name, _)| name != header::CONTENT_TYPE);
-    headers.push(HTML_CONTENT_TYPE);
-    (headers, page)
+    headers.extend(HeaderValue::try_from(content_type).map(|value| (header::CONTENT_TYPE, value)));
+    (headers, body)
 }
 
-/// Returns a refusal's JSON body, which names no rule and no limit.
+/// Returns a refusal's default body, which names no rule and no limit.
 pub fn refusal_json_body(refusal: &Refusal<'_>) -> String {
     #[derive(Serialize)]
     struct Body<'a> {

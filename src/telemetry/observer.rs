@@ -9,7 +9,9 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tidegate_engine::{
-    engine::{AlertDeliveryResult, BudgetAlert, CaptchaResult, Decision, IncidentAlert, LimitStatus, Observer},
+    engine::{
+        AlertDeliveryResult, AlertSubject, CaptchaResult, Decision, IncidentAlert, LimitAlert, LimitStatus, Observer,
+    },
     log_throttle::LogThrottle,
     policy::{IncidentKind, Policy, Rule},
     request::{AttributeId, NormalizedValue, Request},
@@ -228,22 +230,28 @@ impl Observer for TelemetryObserver {
         }
     }
 
-    fn on_alert_raised(&self, policy: &Policy, alert: &BudgetAlert) {
-        let BudgetAlert {
-            rule_name: rule,
-            limit_label: limit,
-            masked_key: key,
-            level,
-            spent,
-            ceiling,
-            is_shadow_mode: shadow,
-            ..
-        } = alert;
-        let labels = [("domain", policy.domain.clone()), ("rule", rule.clone()), ("level", level.to_string())];
-        metrics::counter!("tidegate_budget_alerts_total", &labels).increment(1);
-        let domain = &policy.domain;
-        // The budget threshold that was crossed is logged as `reached`, because JSON logs already have a `level` field.
-        tracing::warn!(domain, rule, limit, key, reached = %level, %spent, %ceiling, shadow, "budget alert");
+    fn on_alert_raised(&self, policy: &Policy, alert: &LimitAlert) {
+        let LimitAlert { rule_name: rule, limit_label: limit, masked_key: key, level, is_shadow_mode: shadow, .. } =
+            alert;
+        let (domain, plan) = (&policy.domain, alert.plan.as_deref());
+        let labels = [("domain", domain.clone()), ("rule", rule.clone()), ("level", level.to_string())];
+        let is_budget = alert.subject == AlertSubject::Budget;
+        let name = if is_budget { "tidegate_budget_alerts_total" } else { "tidegate_quota_alerts_total" };
+        metrics::counter!(name, &labels).increment(1);
+        let [used, remaining, ceiling] =
+            [alert.used, alert.remaining(), alert.ceiling].map(|amount| alert.format_amount(amount));
+        // The level is logged as `reached`, because JSON logs already have a `level` field.
+        match alert.subject {
+            AlertSubject::Budget => {
+                tracing::warn!(domain, rule, limit, key, plan, reached = %level, spent = %used, %ceiling, shadow, "budget alert");
+            }
+            AlertSubject::Quota => {
+                tracing::warn!(domain, rule, limit, key, plan, reached = %level, %used, %ceiling, shadow, "quota alert");
+            }
+            AlertSubject::Balance => {
+                tracing::warn!(domain, rule, key, plan, reached = %level, %remaining, %ceiling, shadow, "balance alert");
+            }
+        }
     }
 
     fn on_incident_alert(&self, policy: &Policy, alert: &IncidentAlert) {

@@ -65,6 +65,7 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_gauge!("tidegate_budget_spent", "What a budget has spent in this window; with a key, the most of any.");
     describe_gauge!("tidegate_budget_ceiling", "What a budget may spend in one window.");
     describe_counter!("tidegate_budget_alerts_total", "Budget alerts that this instance raised.");
+    describe_counter!("tidegate_quota_alerts_total", "Alerts on quotas and balances that this instance raised.");
     describe_counter!(
         "tidegate_webhooks_total",
         "Tries at delivering an alert that succeeded or failed, and alerts lost."

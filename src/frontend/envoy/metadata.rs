@@ -11,6 +11,7 @@ use crate::frontend::proto::{
 };
 
 const TICKET_METADATA_KEY: &str = "ticket";
+const STATUS_METADATA_KEY: &str = "status";
 
 /// Metadata that filters set for the request takes precedence over the route's configured metadata.
 impl ProxyMetadata for AttributeContext {
@@ -28,11 +29,18 @@ impl ProxyMetadata for AttributeContext {
 /// Encodes the token for reporting a request's outcome as dynamic metadata, which Envoy keeps under the filter's name
 /// and sends back in its access log.
 pub fn encode_ticket_metadata(ticket: Option<&str>) -> Bytes {
-    let field = |ticket: &str| {
-        let value = Value { kind: Some(Kind::StringValue(Bytes::copy_from_slice(ticket.as_bytes()))) };
-        FieldsEntry { key: TICKET_METADATA_KEY.into(), value: Some(value) }
-    };
-    Struct { fields: ticket.into_iter().map(field).collect() }.encode_to_vec().into()
+    ticket.map(|ticket| encode_text_field(TICKET_METADATA_KEY, ticket.into())).unwrap_or_default()
+}
+
+/// Encodes a refusal's status as dynamic metadata. The rate-limit filter takes no status from its service, but Envoy's
+/// `local_reply_config` can set one by this field.
+pub fn encode_status_metadata(status: u16) -> Bytes {
+    encode_text_field(STATUS_METADATA_KEY, status.to_string())
+}
+
+fn encode_text_field(key: &'static str, text: String) -> Bytes {
+    let value = Some(Value { kind: Some(Kind::StringValue(text.into())) });
+    Struct { fields: vec![FieldsEntry { key: key.into(), value }] }.encode_to_vec().into()
 }
 
 pub fn tickets_in_metadata(metadata: &v3::Metadata) -> Vec<Vec<u8>> {

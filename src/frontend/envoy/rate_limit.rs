@@ -193,6 +193,9 @@ fn fill_rate_limit_response(decision: &Decision<'_>, request: &Request<'_>, resp
     };
     response.overall_code = Code::OverLimit.into();
     response.raw_body = body.into();
+    if refusal.status != http::StatusCode::TOO_MANY_REQUESTS {
+        response.dynamic_metadata = metadata::encode_status_metadata(refusal.status);
+    }
     // A refusal that no limit caused, such as a block, is reported on the first descriptor.
     let refusing = decision.limit_statuses.iter().filter(|s| !s.limit.is_shadow_mode && s.verdict() != Verdict::Allow);
     let first_descriptor = (!refusal.is_caused_by_limit).then_some(0);

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use http::{HeaderName, HeaderValue, StatusCode, request::Parts};
 use tidegate_engine::{
-    engine::{Decision, Domain, StoreDown, Verdict},
+    engine::{Decision, Domain, Refusal, StoreDown, Verdict},
     log_throttle::LogThrottle,
     request::{Body, MAX_BODY_BYTES, Request, RequestField, query_pairs},
 };
@@ -31,6 +31,7 @@ static FORWARD_AUTH_HEADERS: [HeaderName; 2] =
     [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-forwarded-uri")];
 const REFUSAL_STATUS_HEADER: HeaderName = HeaderName::from_static("x-tidegate-status");
 const REFUSAL_BODY_HEADER: HeaderName = HeaderName::from_static("x-tidegate-body");
+const REFUSAL_TYPE_HEADER: HeaderName = HeaderName::from_static("x-tidegate-type");
 const REFUSAL_PAGE_HEADER: HeaderName = HeaderName::from_static("x-tidegate-page");
 const ACCEL_REDIRECT_TO_APPLICATION: (HeaderName, HeaderValue) =
     (HeaderName::from_static("x-accel-redirect"), HeaderValue::from_static("@tidegate_pass"));
@@ -67,12 +68,8 @@ impl Frontend {
         let mut response = headers_only_nginx_response(&decision, response::client_response_headers(&decision), &head);
         if let Some(refusal) = &decision.refusal {
             *response.status_mut() = StatusCode::FORBIDDEN;
-            let body = HeaderValue::try_from(response::to_ascii_json(&response::refusal_json_body(refusal)));
             response.headers_mut().insert(REFUSAL_STATUS_HEADER, refusal.status.into());
-            response.headers_mut().extend(body.map(|body| (REFUSAL_BODY_HEADER, body)));
-            let page = response::refusal_html_page(&decision, &request)
-                .and_then(|page| HeaderValue::from_bytes(page.as_bytes()).ok());
-            response.headers_mut().extend(page.map(|page| (REFUSAL_PAGE_HEADER, page)));
+            response.headers_mut().extend(refusal_body_headers(&decision, refusal, &request));
         }
         attach_response_hold(decision, response.extensions_mut());
         Ok(response)
@@ -134,6 +131,28 @@ impl Frontend {
             NginxCallAttempt::Repeat => Box::pin(self.engine.decide_proxy_retry(domain, request)).await,
         }
     }
+}
+
+/// Returns the headers that carry a refusal's body. A page and a templated body may each fill most of NGINX's buffer, so
+/// only one of them is sent.
+fn refusal_body_headers(
+    decision: &Decision<'_>,
+    refusal: &Refusal<'_>,
+    request: &Request<'_>,
+) -> impl Iterator<Item = (HeaderName, HeaderValue)> + use<> {
+    let page = response::refusal_html_page(decision, request);
+    let (content_type, body) = page.is_none().then(|| response::templated_refusal_body(decision)).flatten().unzip();
+    let body = body.unwrap_or_else(|| response::to_ascii_json(&response::refusal_json_body(refusal)));
+    let headers = [
+        (REFUSAL_BODY_HEADER, Some(body)),
+        (REFUSAL_TYPE_HEADER, content_type.map(String::from)),
+        (REFUSAL_PAGE_HEADER, page),
+    ];
+    headers.into_iter().filter_map(|(name, text)| {
+        // A header holds no line breaks, and NGINX has no way to decode escapes. Other text passes as UTF-8.
+        let line = text?.replace(|character: char| character.is_ascii_control(), " ");
+        Some((name, HeaderValue::from_bytes(line.as_bytes()).ok()?))
+    })
 }
 
 /// Refuses a proxy that does not describe the request, or that lets the client describe it. The reason is logged too,

@@ -15,9 +15,9 @@ use std::{
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
-use super::{BudgetAlert, Domain, Engine, IncidentAlert, incidents::IncidentMonitor};
+use super::{Domain, Engine, IncidentAlert, LimitAlert, incidents::IncidentMonitor};
 use crate::{
-    limit::{Algorithm, SlidingWindowLimit},
+    limit::{Algorithm, SlidingWindowLimit, Time},
     log_throttle::LogThrottle,
     store::{
         AdminStore, AlertOutboxes, Charge, ChargePlan, ChargePlanMode, Key, OnStoreError, Outbox, QueuedAlert,
@@ -34,6 +34,8 @@ const INITIAL_ALERT_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_ALERT_BACKOFF: Duration = Duration::from_secs(30);
 /// One poll of the alert queue reserves at most this many alerts for delivery.
 const MAX_ALERTS_PER_POLL: usize = 1024;
+/// One tick starts at most this many attempts for a domain's alerts that did not fit in the outbox.
+const MAX_UNQUEUED_ATTEMPTS_PER_TICK: usize = 512;
 /// A tick comes about once a second. A domain's incidents are updated less often while this instance counts nothing.
 const TICKS_PER_INCIDENT_UPDATE: u64 = 5;
 const TICKS_PER_IDLE_INCIDENT_UPDATE: u64 = 30;
@@ -45,7 +47,7 @@ pub type SendAlertFuture<'a> = Pin<Box<dyn Future<Output = Result<(), String>> +
 pub trait AlertSink: Send + Sync {
     /// Encodes an alert as the body that is kept in the store. The body must not reveal a webhook's URL or a client's
     /// attribute values.
-    fn encode(&self, domain: &str, alert: &BudgetAlert) -> String;
+    fn encode(&self, domain: &str, alert: &LimitAlert) -> String;
 
     fn encode_incident(&self, domain: &str, alert: &IncidentAlert) -> String;
 
@@ -101,7 +103,8 @@ impl AlertDispatcher {
         Self { engine, outboxes, incident_monitor: None, ticks: 0, delivery_tasks: JoinSet::new() }
     }
 
-    /// Also watches for incidents, whose state is kept in `store`. It must be the home backend.
+    /// Also watches for incidents, whose state is kept in `store`, and searches it for alerts that found no room. It must
+    /// be the home backend.
     pub fn with_incident_store(self, store: Arc<dyn AdminStore>) -> Self {
         Self { incident_monitor: Some(IncidentMonitor { store, outbox: self.outboxes.home.clone() }), ..self }
     }
@@ -110,8 +113,10 @@ impl AlertDispatcher {
     pub async fn tick(&mut self) {
         let mut domains = self.engine.domains.all();
         for domain in &domains {
-            let overflowed = self.engine.raise_alerts(domain, &self.outboxes).await;
-            self.send_without_queueing(domain, overflowed);
+            if let Some(monitor) = &self.incident_monitor {
+                self.engine.sweep_for_alerts(domain, &*monitor.store).await;
+            }
+            self.engine.raise_alerts(domain, &self.outboxes).await;
         }
         if self.ticks.is_multiple_of(TICKS_PER_INCIDENT_UPDATE) {
             self.update_incidents(self.ticks.is_multiple_of(TICKS_PER_IDLE_INCIDENT_UPDATE)).await;
@@ -122,26 +127,25 @@ impl AlertDispatcher {
         if !domains.is_empty() {
             self.start_due_deliveries(&domains).await;
         }
+        for domain in &domains {
+            self.start_unqueued_deliveries(domain);
+        }
     }
 
-    async fn update_incidents(&mut self, includes_idle: bool) {
+    async fn update_incidents(&self, includes_idle: bool) {
         let Some(monitor) = &self.incident_monitor else { return };
         for (domain, overflowed) in monitor.update(self.engine.domains.all(), includes_idle).await {
-            self.send_without_queueing(&domain, overflowed);
+            let alerts = overflowed.into_iter().map(|(id, body)| UnqueuedAlert::new(id, body));
+            domain.alert_watcher.unqueued.lock().extend(alerts);
         }
     }
 
     /// Sends the alerts that did not fit in the outbox, because one failing webhook can fill the outbox and the other
     /// webhooks must still get new alerts.
-    fn send_without_queueing(&mut self, domain: &Arc<Domain>, ids_and_bodies: Vec<(String, String)>) {
-        for (id, body) in ids_and_bodies {
-            let unqueued_reason = "too many alerts are waiting";
-            let attempt = FinalAlertAttempt { id, body, delivered_webhook_ids: Vec::new(), unqueued_reason };
-            self.delivery_tasks.spawn(attempt.deliver_once(
-                self.engine.clone(),
-                domain.clone(),
-                ALERT_DELIVERY_TIMEOUT,
-            ));
+    fn start_unqueued_deliveries(&mut self, domain: &Arc<Domain>) {
+        let (mut unqueued, now) = (domain.alert_watcher.unqueued.lock(), self.engine.clock.now());
+        for alert in unqueued.extract_if(.., |alert| alert.due_at <= now).take(MAX_UNQUEUED_ATTEMPTS_PER_TICK) {
+            self.delivery_tasks.spawn(alert.deliver_or_keep(self.engine.clone(), domain.clone()));
         }
     }
 
@@ -164,7 +168,8 @@ impl AlertDispatcher {
         }
         for (domain, count) in domains.iter().zip(undelivered) {
             if let Some(count) = count {
-                domain.observer.on_undelivered_alert_count(&domain.policy, count);
+                let unqueued = domain.alert_watcher.unqueued.lock().iter().filter(|alert| alert.attempts > 0).count();
+                domain.observer.on_undelivered_alert_count(&domain.policy, count + unqueued);
             }
         }
     }
@@ -183,15 +188,22 @@ impl AlertDispatcher {
         tokio::time::timeout(timeout, finish).await.ok();
         self.delivery_tasks.shutdown().await;
         for domain in self.engine.domains.all() {
-            for alert in self.outboxes.all().flat_map(|outbox| outbox.take_unpersisted_alerts(&domain.policy.domain)) {
-                let QueuedAlert { id, body, delivered_to, .. } = alert;
-                let final_attempt = FinalAlertAttempt {
-                    id,
-                    body,
-                    delivered_webhook_ids: delivered_to,
-                    unqueued_reason: "the memory store ends with this process",
-                };
-                self.delivery_tasks.spawn(final_attempt.deliver_once(self.engine.clone(), domain.clone(), timeout));
+            let in_memory =
+                self.outboxes.all().flat_map(|outbox| outbox.take_unpersisted_alerts(&domain.policy.domain));
+            let in_memory = in_memory.map(|QueuedAlert { id, body, delivered_to, .. }| {
+                (
+                    UnqueuedAlert { delivered_to, ..UnqueuedAlert::new(id, body) },
+                    "the memory store ends with this process",
+                )
+            });
+            let unqueued = std::mem::take(&mut *domain.alert_watcher.unqueued.lock());
+            for (alert, why_last) in
+                in_memory.chain(unqueued.into_iter().map(|alert| (alert, "the instance is stopping")))
+            {
+                let (engine, domain) = (self.engine.clone(), domain.clone());
+                self.delivery_tasks.spawn(async move {
+                    alert.report_last_attempt(&domain, &alert.send(&engine, &domain, timeout).await, why_last);
+                });
             }
         }
         self.wait_for_deliveries().await;
@@ -259,32 +271,56 @@ async fn deliver_queued_alert(engine: Engine, domain: Arc<Domain>, outbox: Arc<d
     }
 }
 
-/// Holds an alert that no outbox will keep, and that therefore gets only one more delivery attempt.
-struct FinalAlertAttempt {
+/// Holds an alert that no outbox keeps.
+pub(super) struct UnqueuedAlert {
     id: String,
     body: String,
-    delivered_webhook_ids: Vec<String>,
-    /// Explains, for the log, why the alert cannot stay queued.
-    unqueued_reason: &'static str,
+    delivered_to: Vec<String>,
+    attempts: u32,
+    due_at: Time,
 }
 
-impl FinalAlertAttempt {
-    async fn deliver_once(self, engine: Engine, domain: Arc<Domain>, timeout: Duration) {
-        let report = |result: AlertDeliveryResult<'_>| {
-            domain.observer.on_alert_delivery_attempt(&domain.policy, &self.id, result);
+impl UnqueuedAlert {
+    pub fn new(id: String, body: String) -> Self {
+        Self { id, body, delivered_to: Vec::new(), attempts: 0, due_at: Time::default() }
+    }
+
+    /// Keeps the alert for a retry only if no webhook takes it, so that a failing webhook does not hold up the others.
+    async fn deliver_or_keep(mut self, engine: Engine, domain: Arc<Domain>) {
+        let results = self.send(&engine, &domain, ALERT_DELIVERY_TIMEOUT).await;
+        // A reload may have replaced the domain during the attempt.
+        let current = engine.domains.get(domain.policy.domain.as_bytes());
+        let Some(current) = current.filter(|_| !results.is_empty() && results.iter().all(Result::is_err)) else {
+            return self.report_last_attempt(&domain, &results, "too many alerts are waiting");
         };
-        let mut attempts = Vec::new();
-        for webhook in webhooks_awaiting_delivery(&domain, &self.delivered_webhook_ids) {
-            let (sending, unqueued_reason) =
-                (send_alert_within_rate_limit(&engine, webhook, &self.body, timeout), self.unqueued_reason);
-            attempts.push(async move {
-                match sending.await {
-                    Ok(()) => report(AlertDeliveryResult::Delivered),
-                    Err(error) => report(AlertDeliveryResult::Lost { reason: &format!("{unqueued_reason}; {error}") }),
-                }
-            });
+        (self.attempts, self.due_at) = (self.attempts.saturating_add(1), engine.clock.now() + MAX_ALERT_BACKOFF);
+        for error in results.iter().filter_map(|result| result.as_ref().err()) {
+            self.report(&domain, AlertDeliveryResult::Failed { attempt: self.attempts, error });
         }
-        join_all(attempts).await;
+        current.alert_watcher.unqueued.lock().push(self);
+    }
+
+    async fn send(&self, engine: &Engine, domain: &Domain, timeout: Duration) -> Vec<Result<(), String>> {
+        let mut attempts = Vec::new();
+        for webhook in webhooks_awaiting_delivery(domain, &self.delivered_to) {
+            attempts.push(send_alert_within_rate_limit(engine, webhook, &self.body, timeout));
+        }
+        join_all(attempts).await
+    }
+
+    fn report_last_attempt(&self, domain: &Domain, results: &[Result<(), String>], why_last: &str) {
+        for result in results {
+            match result {
+                Ok(()) => self.report(domain, AlertDeliveryResult::Delivered),
+                Err(error) => {
+                    self.report(domain, AlertDeliveryResult::Lost { reason: &format!("{why_last}; {error}") });
+                }
+            }
+        }
+    }
+
+    fn report(&self, domain: &Domain, result: AlertDeliveryResult<'_>) {
+        domain.observer.on_alert_delivery_attempt(&domain.policy, &self.id, result);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use super::{AlertDeliveryResult, BudgetAlert, CaptchaResult, Decision, IncidentAlert, LimitStatus};
+use super::{AlertDeliveryResult, CaptchaResult, Decision, IncidentAlert, LimitAlert, LimitStatus};
 use crate::{
     policy::{IncidentKind, Policy, Rule},
     request::{AttributeId, Request},
@@ -45,7 +45,7 @@ pub trait Observer: Send + Sync {
     fn on_budget_reading(&self, limit_status: &LimitStatus<'_>) {}
 
     /// Called when this instance raises a budget alert. No other instance raises the same alert.
-    fn on_alert_raised(&self, policy: &Policy, alert: &BudgetAlert) {}
+    fn on_alert_raised(&self, policy: &Policy, alert: &LimitAlert) {}
 
     /// Called when this instance announces the start or the end of an incident. No other instance announces the same.
     fn on_incident_alert(&self, policy: &Policy, alert: &IncidentAlert) {}

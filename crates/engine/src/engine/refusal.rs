@@ -1,13 +1,14 @@
-//! Describes why a request was refused, and the status and message that its client gets.
+//! Describes why a request was refused, and the status, message and body that its client gets.
 
 use super::{LimitStatus, Verdict};
 use crate::{
-    limit::{WaitTime, ceil_seconds},
-    policy::{InvalidRequestReason, Policy, Rule},
+    limit::{Money, WaitTime, ceil_seconds},
+    policy::{InvalidRequestReason, Placeholder, PlaceholderValue, Policy, RefusalBody, Rule, fill_in_message},
     request::AttributeId,
 };
 
 const SEE_OTHER: u16 = 303;
+const EMPTY_BALANCE_MESSAGE: &str = "Your credit has run out.";
 
 #[derive(Clone, Debug)]
 pub struct Refusal<'p> {
@@ -16,6 +17,8 @@ pub struct Refusal<'p> {
     pub rule: Option<(usize, &'p Rule)>,
     /// Is true if a limit refused the request, and false if the request was found blocked or invalid during planning.
     pub is_caused_by_limit: bool,
+    /// Holds the limit whose quota refused the request. It is `None` if the limit refused because the store failed.
+    pub limit_status: Option<LimitStatus<'p>>,
     /// A block on this attribute refused the request. It is `None` for an operator's block on a network.
     pub blocked_attribute: Option<AttributeId>,
     pub invalid_reason: Option<InvalidRequestReason>,
@@ -34,6 +37,7 @@ impl<'p> Refusal<'p> {
             verdict,
             rule,
             is_caused_by_limit: false,
+            limit_status: None,
             blocked_attribute: None,
             invalid_reason: None,
             status,
@@ -73,18 +77,51 @@ impl<'p> Refusal<'p> {
             WaitTime::For(wait) => Some(ceil_seconds(wait).max(1)),
             WaitTime::Never => None,
         };
-        // A limit's custom status and message describe its quota, so they are not used for a store outage.
+        // A limit's own status, message and body describe its quota, so they are not used for a store outage.
         if verdict != Verdict::Unavailable {
-            refusal.status = limit_status.limit.refusal_status.unwrap_or(refusal.status);
-            match (&limit_status.limit.refusal_message, refusal.retry_after_secs) {
-                (Some(message), Some(seconds)) => {
-                    refusal.message = message.replace("{retry_after}", &seconds.to_string());
-                }
-                (Some(message), None) if !message.contains("{retry_after}") => refusal.message.clone_from(message),
-                _ => {}
+            let limit = limit_status.limit;
+            refusal.limit_status = Some(*limit_status);
+            refusal.status = limit.refusal_status.unwrap_or(refusal.status);
+            if limit.is_balance() && verdict == Verdict::Reject {
+                refusal.message = EMPTY_BALANCE_MESSAGE.into();
+            }
+            let fill_in = |template| fill_in_message(template, |placeholder| refusal.value_of(placeholder));
+            if let Some(message) = limit.refusal_message.as_deref().and_then(fill_in) {
+                refusal.message = message;
             }
         }
         refusal
+    }
+
+    /// Returns the template for the refusal's body: the refusing limit's, or else the policy's.
+    pub fn body_template(&self, policy: &'p Policy) -> Option<&'p RefusalBody> {
+        self.limit_status.and_then(|status| status.limit.refusal_body.as_deref()).or(policy.refusal_body.as_ref())
+    }
+
+    /// Fills in [`Self::body_template`]. The policy's template serves every rule, so it does not count as asking for
+    /// the numbers of a hidden limit, unless they are the client's own money.
+    pub fn render_body(&self, template: &RefusalBody) -> String {
+        let shows_numbers = self.limit_status.is_some_and(|LimitStatus { rule, limit, .. }| {
+            limit.refusal_body.is_some()
+                || limit.is_visible_to_clients()
+                || (limit.counts_money() && !rule.key.is_empty())
+        });
+        template.render(|placeholder| match placeholder {
+            Placeholder::Limit | Placeholder::Used | Placeholder::Remaining if !shows_numbers => None,
+            _ => self.value_of(placeholder),
+        })
+    }
+
+    fn value_of(&self, placeholder: Placeholder) -> Option<PlaceholderValue<'_>> {
+        use PlaceholderValue::{Count, Text};
+        match placeholder {
+            Placeholder::Message => Some(Text(&self.message)),
+            Placeholder::Status => Some(Count(self.status.into())),
+            Placeholder::RetryAfter => self.retry_after_secs.map(Count),
+            Placeholder::Rule => self.rule.map(|(_, rule)| Text(&rule.name)),
+            Placeholder::Verdict => Some(Text(self.verdict.name())),
+            _ => limit_value(self.limit_status.as_ref()?, placeholder),
+        }
     }
 
     /// Adds the policy's captcha page to a challenge, and changes the status to 303 if the client is a browser.
@@ -100,4 +137,28 @@ impl<'p> Refusal<'p> {
     pub fn redirect_location(&self) -> Option<&'p str> {
         self.challenge_page_url.filter(|_| self.status == SEE_OTHER)
     }
+}
+
+/// Returns one of the client's own numbers under a limit, or its plan.
+fn limit_value<'p>(limit_status: &LimitStatus<'p>, placeholder: Placeholder) -> Option<PlaceholderValue<'p>> {
+    let (LimitStatus { limit, effective, .. }, reading) = (limit_status, limit_status.reading?);
+    let amount = match placeholder {
+        Placeholder::Plan => {
+            return limit.plan_attribute().map(|_| PlaceholderValue::Text(effective.plan_name().unwrap_or("default")));
+        }
+        Placeholder::Reset if !limit.is_balance() && limit_status.verdict() != Verdict::Block => {
+            let wait = match limit_status.retry_wait() {
+                WaitTime::For(wait) if !wait.is_zero() => wait,
+                _ => reading.reset_after,
+            };
+            return Some(PlaceholderValue::Count(ceil_seconds(wait)));
+        }
+        Placeholder::Used => reading.used,
+        _ if effective.is_unlimited() => return None,
+        Placeholder::Limit if limit.is_balance() => reading.capacity,
+        Placeholder::Limit => effective.amount(),
+        Placeholder::Remaining => reading.remaining,
+        _ => return None,
+    };
+    Some(if limit.counts_money() { PlaceholderValue::Money(Money(amount)) } else { PlaceholderValue::Count(amount) })
 }

@@ -30,6 +30,10 @@ impl RefusalPage {
         Self(replace_control_characters(template.trim()).into())
     }
 
+    pub fn is_built_in(&self) -> bool {
+        matches!(self.0, Cow::Borrowed(_))
+    }
+
     /// Fills in the template. `retry_after` is in seconds; if it is `None`, `{retry_after}` and `{wait}` become empty.
     /// `{wait}` is also empty if the message already contains that number of seconds.
     pub fn render(&self, status: u16, message: &str, retry_after: Option<u64>) -> String {

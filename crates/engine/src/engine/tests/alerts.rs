@@ -23,7 +23,7 @@ const WEBHOOK_POLICY: &str = "
       - { name: each, when: { plan: own }, key: user, limits: [{ budget: 1/day }] }";
 
 impl TestEngine {
-    fn set_webhook_status(&self, status: u16) {
+    pub fn set_webhook_status(&self, status: u16) {
         self.services.webhook_status.store(status, Ordering::Relaxed);
     }
 
@@ -140,20 +140,20 @@ on_every_store! {
             key.finish().shard() == 0
         };
         let users: Vec<_> = (0_u32..).map(|user| user.to_string()).filter(in_first_shard).take(1030).collect();
-        let mut lost = 0;
         for users in users.chunks(500) {
             let check = async |user| engine.check(&format!("plan=own user={user}")).await;
             futures_util::future::join_all(users.iter().map(check)).await;
-            lost += engine.dispatch_and_take_alert_events().await.iter().filter(|event| *event == "lost").count();
+            engine.dispatch_and_take_alert_events().await;
         }
         // An endpoint that hides its shards has not shown them, because all these keys are in one slot.
         let cluster_info = |redis: &RedisServer| redis::cmd("CLUSTER").arg("INFO").exec(&mut redis.connect());
         let is_cluster = engine.redis.as_ref().is_some_and(|redis| cluster_info(redis).is_ok());
-        assert_eq!(1030 - lost, if is_cluster { 64 } else { 1024 });
+        let unqueued = engine.inner.domains.single_domain().unwrap().alert_watcher.unqueued.lock().len();
+        assert_eq!(1030 - unqueued, if is_cluster { 64 } else { 1024 });
         let posts = [engine.spend_and_deliver_alerts(5).await, engine.deliver_alerts().await].concat();
         assert!(posts.contains(&"50% of budget 10/day".into()));
 
-        // An alert that does not fit in the queue still gets one delivery attempt, so a working webhook receives it.
+        // An alert that does not fit in the queue is still sent, so a working webhook receives it.
         engine.set_webhook_status(200);
         let user = (1_000_000..2_000_000).map(|user| user.to_string()).find(in_first_shard).unwrap();
         engine.check(&format!("plan=own user={user}")).await;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::{
     engine::{
-        AlertDeliveryResult, AlertSink, BudgetAlert, CaptchaResult, CaptchaVerifier, Decision, IncidentAlert, Observer,
+        AlertDeliveryResult, AlertSink, CaptchaResult, CaptchaVerifier, Decision, IncidentAlert, LimitAlert, Observer,
         SendAlertFuture, VerifyCaptchaFuture,
     },
     policy::{Policy, Rule},
@@ -49,7 +49,7 @@ impl CaptchaVerifier for FakeServices {
 }
 
 impl AlertSink for FakeServices {
-    fn encode(&self, _: &str, alert: &BudgetAlert) -> String {
+    fn encode(&self, _: &str, alert: &LimitAlert) -> String {
         format!("{} of {} {}", alert.level, alert.limit_label, alert.masked_key).trim().into()
     }
 
@@ -93,8 +93,10 @@ impl Observer for FakeServices {
         self.events.lock().push(format!("no usage {name}"));
     }
 
-    fn on_alert_raised(&self, _: &Policy, alert: &BudgetAlert) {
-        self.events.lock().push(format!("{} at {} {}", alert.level, alert.spent, alert.masked_key).trim().into());
+    fn on_alert_raised(&self, _: &Policy, alert: &LimitAlert) {
+        self.events
+            .lock()
+            .push(format!("{} at {} {}", alert.level, alert.format_amount(alert.used), alert.masked_key).trim().into());
     }
 
     fn on_incident_alert(&self, _: &Policy, alert: &IncidentAlert) {

@@ -46,7 +46,10 @@ impl MemoryOutbox {
             .chain([alert.dedup_key])
             .all(|key| claims.get_and_touch(key.name().as_bytes(), now).is_none());
         for key in alert.suppression_key_to_set.into_iter().chain(is_new.then_some(alert.dedup_key)) {
-            claims.insert(key.name().as_bytes(), (), now + alert.dedup_lifetime, false, now);
+            // As in Redis, a key that exists keeps its expiry.
+            if claims.get_and_touch(key.name().as_bytes(), now).is_none() {
+                claims.insert(key.name().as_bytes(), (), now + alert.dedup_lifetime, false, now);
+            }
         }
         is_new
     }

@@ -1,6 +1,6 @@
-//! Remembers the budget alert levels that this instance has queued, so that it queues each only once.
+//! Remembers the alert levels that this instance has queued, so that it queues each only once.
 //!
-//! Once a budget has reached a level, every later decision asks about that level. Those questions take no lock.
+//! Once a counter has reached a level, every later decision asks about that level. Those questions take no lock.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 
 /// The record is cleared at this size. Forgetting a level costs only an extra store call, which finds that its alert
 /// was already raised.
-const MAX_SEEN_ALERT_LEVELS: usize = 10_000;
+const MAX_SEEN_ALERT_LEVELS: usize = 100_000;
 const RECENT_LEVEL_SLOTS: usize = 256;
 
 pub struct SeenAlertLevels {
-    /// Maps the hash of each level to whether this instance saw spending cross that level.
+    /// Maps the hash of each level to whether this instance saw usage cross that level.
     saw_crossing_by_hash: Mutex<HashMap<u64, bool>>,
     /// Each slot copies a recent entry of the map as [`pack`] encodes it, and is only written under the map's lock.
     recent: Box<[AtomicU64]>,
