@@ -43,7 +43,8 @@ impl TestEngine {
 on_every_store! {
     async fn each_kind_of_quota_alerts_once_a_period_against_the_customers_own_limit(engine) {
         let table = "{ by: plan, values: { free: 4, pro: 8, top: unlimited }, per: day }";
-        for kind in ["fixed", "starts: first_request, fixed", "budget", "sliding", "rate", "of: size, distinct"] {
+        let rate = "burst: { by: plan, values: { free: 3, pro: 7, top: 9 } }, rate";
+        for kind in ["fixed", "starts: first_request, fixed", "budget", "sliding", rate, "of: size, distinct"] {
             let policy = format!("{{ alert_at: 50%, {kind}: {table} }}");
             // Redis expires a claim by its own clock, which the test cannot move.
             for _ in 0..if engine.redis.is_some() { 1 } else { 2 } {
