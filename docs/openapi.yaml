@@ -883,6 +883,8 @@ components:
         message: { type: string }
         retry_after: { type: integer }
         redirect: { type: string }
+        body: { type: string, description: "For a refusal, the policy's refusal_body with its values filled in" }
+        content_type: { type: string, description: The content type of `body` }
         tags: *texts
         delay_ms: { type: integer }
         id: { type: string, description: "The id of the queued message, when a one-time code was sent" }

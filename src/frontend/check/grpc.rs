@@ -91,7 +91,8 @@ pub fn build_check_response(decision: &Decision<'_>) -> CheckResponse {
             after: rates.after.unwrap_or(0),
         }),
         limits: limits.collect(),
-        headers: headers.collect(),
+        headers: headers.chain(body.content_type.map(|own_type| ("content-type".into(), own_type.into()))).collect(),
+        body: body.body.unwrap_or_default(),
         ignored: body.ignored,
     }
 }

@@ -33,6 +33,11 @@ pub struct CheckResponseBody<'d> {
     retry_after: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     redirect: Option<&'d str>,
+    /// These two fields are the policy's `refusal_body`, for the caller to pass on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content_type: Option<&'d str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<String>,
     tags: Vec<&'d str>,
     delay_ms: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,7 +110,10 @@ impl<'d> CheckResponseBody<'d> {
             upload_bytes_per_second: upload,
             unthrottled_bytes: after,
         } = decision.bandwidth;
+        let (content_type, body) = super::response::templated_refusal_body(decision).unzip();
         Self {
+            content_type,
+            body,
             decision: decision.verdict().name(),
             rule: decision.refusing_rule_name(),
             message: refusal.map(|refusal| refusal.message.as_str()),

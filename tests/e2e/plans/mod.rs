@@ -4,4 +4,5 @@ mod balances;
 mod credits;
 mod history;
 mod read_token;
+mod responses;
 mod starter;

@@ -9,9 +9,14 @@ use arc_swap::ArcSwap;
 use foldhash::HashMap;
 
 use super::{
-    AlertSink, CaptchaVerifier, Decision, LimitStatus, Observer, OperatorOverrides, budgets::BudgetWatcher,
-    conversions::RecipientTicketKind, incidents::TrafficCounter, missing_keys::MissingKeyDetector,
-    observer::NoopObserver, outcome_monitor::OutcomeArrivalMonitor, planner::ChargePlanningNotes,
+    AlertSink, CaptchaVerifier, Decision, LimitStatus, Observer, OperatorOverrides,
+    conversions::RecipientTicketKind,
+    incidents::TrafficCounter,
+    limit_alerts::{AlertWatcher, ReadingSource},
+    missing_keys::MissingKeyDetector,
+    observer::NoopObserver,
+    outcome_monitor::OutcomeArrivalMonitor,
+    planner::ChargePlanningNotes,
     shared_flag::set_shared_flag,
 };
 use crate::{
@@ -26,7 +31,7 @@ pub struct Domain {
     pub(super) observer: Arc<dyn Observer>,
     pub(super) captcha_verifier: Option<Box<dyn CaptchaVerifier>>,
     pub(super) alert_sink: Option<Box<dyn AlertSink>>,
-    pub(super) budget_watcher: BudgetWatcher,
+    pub(super) alert_watcher: AlertWatcher,
     pub(super) traffic: TrafficCounter,
     pub(super) missing_key_detector: MissingKeyDetector,
     pub(super) outcome_monitor: OutcomeArrivalMonitor,
@@ -57,7 +62,7 @@ impl Domain {
             observer,
             captcha_verifier: verifier,
             alert_sink: None,
-            budget_watcher: BudgetWatcher::default(),
+            alert_watcher: AlertWatcher::default(),
             traffic: TrafficCounter::new(&policy),
             missing_key_detector: MissingKeyDetector::new(&policy),
             outcome_monitor: OutcomeArrivalMonitor::default(),
@@ -109,7 +114,7 @@ impl Domain {
             .map(|&(index, limit)| (index, &self.policy.rules[index], &self.policy.rules[index].limits[limit]))
     }
 
-    /// Updates the domain's outcome monitor, missing-key detector, traffic counts and budget alerts from a decision.
+    /// Updates the domain's outcome monitor, missing-key detector, traffic counts and alerts from a decision.
     pub(super) fn record_decision(&self, decision: &Decision<'_>, request: &Request<'_>) {
         if decision.outcome_ticket.is_some() {
             self.outcome_monitor.record_ticket(decision, request);
@@ -117,24 +122,27 @@ impl Domain {
         self.missing_key_detector.observe(decision, request);
         self.count_decision(decision);
         for (charge, limit_status) in decision.charge_plan.charges.iter().zip(&decision.limit_statuses) {
-            if limit_status.limit.is_budget() {
-                let newly_spent = limit_status.reading.map_or(0, |reading| reading.cost_added_by_charge);
-                self.record_budget_spending(charge, limit_status, newly_spent, || {
+            if limit_status.limit.alert_percentages.is_some() {
+                let newly_used = limit_status.reading.map_or(0, |reading| reading.cost_added_by_charge);
+                self.record_usage(charge, limit_status, newly_used, || {
                     self.policy.describe_key(Some(limit_status.rule), request)
                 });
             }
         }
     }
 
-    pub(super) fn record_budget_spending(
+    pub(super) fn record_usage(
         &self,
         charge: &Charge,
         limit_status: &LimitStatus<'_>,
-        newly_spent: u64,
+        newly_used: u64,
         describe_key: impl Fn() -> String,
     ) {
-        self.observer.on_budget_reading(limit_status);
-        self.budget_watcher.queue_alerts_for_reached_levels(charge, limit_status, newly_spent, describe_key);
+        if limit_status.limit.is_budget() {
+            self.observer.on_budget_reading(limit_status);
+        }
+        let source = ReadingSource::Use { newly_used };
+        self.alert_watcher.observe(&self.policy.schema, source, charge, limit_status, describe_key);
     }
 }
 
@@ -152,7 +160,7 @@ impl Domains {
         self.flush_observers();
         for (name, old) in self.by_name.swap(Arc::new(by_name.collect())).iter() {
             if let Some(new) = self.get(name).filter(|new| !Arc::ptr_eq(new, old)) {
-                new.budget_watcher.inherit_pending_alerts(&old.budget_watcher);
+                new.alert_watcher.inherit(&old.alert_watcher);
                 new.traffic.inherit(&old.traffic);
                 new.outcome_monitor.inherit(&old.outcome_monitor);
             }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Diagnostic, Outcome, OutcomeSet, PlanTable, ProviderPriceSummary, ValueTable, yaml};
+use super::{Diagnostic, Outcome, OutcomeSet, PlanTable, ProviderPriceSummary, RefusalBody, ValueTable, yaml};
 use crate::{
     limit::{Algorithm, BanDurations, Kind, Money, Period, PlanId, UNLIMITED},
     request::AttributeId,
@@ -26,6 +26,8 @@ pub struct Limit {
     /// An alert is sent at each of these percentages, which ascend and are below 100, and at 100%. A limit without the
     /// list sends no alerts.
     pub alert_percentages: Option<Vec<u8>>,
+    /// A balance also sends an alert when it falls to each of these amounts.
+    pub alert_amounts_left: Vec<u64>,
     pub cost: CostSource,
     pub action: OverLimitAction,
     pub is_shadow_mode: bool,
@@ -33,6 +35,7 @@ pub struct Limit {
     pub settlement: Option<Box<SettlementConfig>>,
     pub refusal_status: Option<u16>,
     pub refusal_message: Option<String>,
+    pub refusal_body: Option<Box<RefusalBody>>,
     pub on_store_error: OnStoreError,
     pub counter_placement: CounterPlacement,
     /// This many Redis replicas must acknowledge a charge before the request is allowed.

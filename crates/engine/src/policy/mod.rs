@@ -14,8 +14,10 @@ mod limit_overrides;
 mod matching;
 mod otp;
 mod outcome;
+mod placeholder;
 mod plan_table;
 mod provider_prices;
+mod refusal_body;
 mod refusal_page;
 mod rule;
 mod services;
@@ -37,8 +39,10 @@ pub use limit_overrides::LimitOverrides;
 pub use matching::{BlockOrigin, InvalidRequestReason, RuleKeyPart, RuleMatch, RuleSelection};
 pub use otp::{ByCountry, Channel, OtpConfig, OtpPurpose, RouteOrder, SmsRouteStep, VoiceConfig};
 pub use outcome::{Outcome, OutcomeSet};
+pub use placeholder::{Placeholder, PlaceholderValue, fill_in_message};
 pub use plan_table::{PlanRow, PlanTable};
 pub use provider_prices::ProviderPriceSummary;
+pub use refusal_body::RefusalBody;
 pub use refusal_page::RefusalPage;
 pub use rule::{IfKeyMissing, Rule};
 pub use services::{
@@ -64,6 +68,7 @@ pub struct Policy {
     pub time_zone: TimeZone,
     pub header_style: RateLimitHeaderStyle,
     pub refusal_page: RefusalPage,
+    pub refusal_body: Option<RefusalBody>,
     pub schema: AttributeSchema,
     pub block_condition: Condition,
     pub allow_condition: Condition,

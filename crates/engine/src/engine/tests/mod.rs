@@ -69,6 +69,7 @@ mod outcomes;
 mod over_limit_actions;
 mod pacing;
 mod plans;
+mod quota_alerts;
 mod shared_store;
 mod sms_pumping;
 

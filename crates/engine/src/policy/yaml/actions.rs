@@ -5,7 +5,10 @@ use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 use super::{PolicyParseContext, attributes, node::YamlNode, options::LimitOptions, quantities};
 use crate::{
     limit::{Algorithm, BanDurations, WaitTime},
-    policy::{CostSource, Diagnostic, Outcome, OutcomeSet, OverLimitAction, SettlementConfig},
+    policy::{
+        CostSource, Diagnostic, Outcome, OutcomeSet, OverLimitAction, SettlementConfig,
+        placeholder::MAX_REFUSAL_MESSAGE_BYTES,
+    },
     request::{AttributeId, AttributeKind},
 };
 
@@ -13,8 +16,6 @@ const DEFAULT_FORGET_BANS_AFTER: Duration = Duration::from_hours(7 * 24);
 const DEFAULT_TICKET_LIFETIME: Duration = Duration::from_hours(1);
 /// The list of ban durations is capped because it is sent to Redis with every attempt.
 const MAX_BAN_DURATIONS: usize = 16;
-/// NGINX receives a refusal's message in a header, which must fit NGINX's buffer.
-const MAX_REFUSAL_MESSAGE_BYTES: usize = 1024;
 /// A status class in `reset_on`, such as `3xx`, excludes these statuses, because a client can cause them without a
 /// password: it gets the redirects by omitting a trailing slash, and 499 by disconnecting.
 const CLIENT_FORCIBLE_STATUSES: &[u16] = &[301, 307, 308, Outcome::CLIENT_ABORT];

@@ -5,12 +5,12 @@ use std::fmt::Write;
 use foldhash::HashMap;
 
 use super::{
-    Diagnostics, PolicyParseContext, actions,
+    Diagnostics, PolicyParseContext, actions, alert_levels,
     algorithms::{self, ParsedAlgorithm},
     attributes, bandwidth, costs,
     node::{YamlFields, YamlNode, join_quoted},
     options::{self, LimitOptions, ReadTrackingYamlFields},
-    quantities, storage,
+    refusal_body, storage,
 };
 use crate::{
     limit::{CountedQuantity, Kind},
@@ -210,6 +210,7 @@ fn read_limit<'n>(
         algorithms::read_limit_algorithm((policy_key, value), kind, unit, &action, options, context)?;
     let (status, message) = actions::read_status_and_message(options, &action)?;
     let is_rejecting_balance = kind == Kind::Balance && matches!(action, OverLimitAction::Reject);
+    let (alert_percentages, alert_amounts_left) = read_alert_at(entry_kind, options)?;
     let mut limit = Limit {
         label: plans.as_ref().map_or(numbers.label.clone(), |plans| {
             let by = &context.schema[plans.attribute()].name;
@@ -223,11 +224,13 @@ fn read_limit<'n>(
         renewal_day_attribute,
         period,
         unit,
-        alert_percentages: read_alert_percentages(entry_kind, options)?,
+        alert_percentages,
+        alert_amounts_left,
         counts_refused_attempts: !counts_only_allowed && read_counts_refused_attempts(options, &action)?,
         on_store_error: storage::read_on_store_error(options, counts_money)?,
         counter_placement: CounterPlacement::Home,
         required_replica_acks: if counts_money { storage::read_required_replicas(options)? } else { 0 },
+        refusal_body: refusal_body::read_limit_refusal_body(options, &action)?,
         cost,
         action,
         is_shadow_mode: shadow,
@@ -300,10 +303,11 @@ fn read_limit_kind<'n>(node: &YamlNode, fields: &YamlFields<'n>) -> Result<(Limi
     }
 }
 
-fn read_alert_percentages(
+/// Returns [`Limit::alert_percentages`] and [`Limit::alert_amounts_left`].
+fn read_alert_at(
     kind: LimitEntryKind,
     options: &LimitOptions<'_, '_, '_>,
-) -> Result<Option<Vec<u8>>, Diagnostic> {
+) -> Result<(Option<Vec<u8>>, Vec<u64>), Diagnostic> {
     let is_money_entry = |entry: &YamlNode| {
         let mut keys = entry.entries("").unwrap_or_default().iter().filter_map(|(key, _)| key.trimmed_text("").ok());
         keys.any(|key| {
@@ -318,15 +322,12 @@ fn read_alert_percentages(
         _ if !kind.counts_money() && rule_counts_money() => options.own.get_and_mark_used("alert_at"),
         _ => options.get_and_mark_used("alert_at"),
     };
+    let is_balance = kind == LimitEntryKind::Limit(Kind::Balance);
     let Some(levels) = levels else {
-        let low_balance = (kind == LimitEntryKind::Limit(Kind::Balance)).then_some(LOW_BALANCE_PERCENTAGE);
-        return Ok(kind.counts_money().then(|| low_balance.into_iter().collect()));
+        let low_balance = is_balance.then_some(LOW_BALANCE_PERCENTAGE);
+        return Ok((kind.counts_money().then(|| low_balance.into_iter().collect()), Vec::new()));
     };
-    let mut alert_at: Vec<_> = levels.items().iter().map(quantities::read_percentage).collect::<Result<_, _>>()?;
-    alert_at.retain(|&level| level < 100);
-    alert_at.sort_unstable();
-    alert_at.dedup();
-    Ok(Some(alert_at))
+    alert_levels::read_alert_levels(levels, is_balance).map(|(percentages, amounts)| (Some(percentages), amounts))
 }
 
 fn read_counts_refused_attempts(

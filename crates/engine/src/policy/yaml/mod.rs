@@ -2,6 +2,7 @@
 //! validated and converted into a [`Policy`].
 
 mod actions;
+mod alert_levels;
 mod algorithms;
 mod attributes;
 mod bandwidth;
@@ -17,6 +18,7 @@ mod otp_routes;
 mod pattern_syntax;
 mod providers;
 mod quantities;
+mod refusal_body;
 mod refusal_page;
 mod rules;
 mod services;
@@ -56,6 +58,7 @@ const POLICY_YAML_KEYS: &[&str] = &[
     "timezone",
     "headers",
     "refusal_page",
+    "refusal_body",
     "client_ip",
     "attributes",
     "routes",
@@ -205,6 +208,7 @@ fn read_policy(
         time_zone: zone,
         header_style: headers,
         refusal_page,
+        refusal_body: diagnostics.record(fields.read("refusal_body", refusal_body::read_refusal_body)).flatten(),
         digest: digest::policy_digest(root),
         written: written::read_written_policy(&fields, &schema),
         schema,
@@ -219,10 +223,11 @@ fn read_policy(
         muted_incidents: diagnostics.record(services::read_muted_incidents(&fields)).unwrap_or_default(),
         otp: codes,
     };
-    let can_alert = policy.rules.iter().any(Rule::has_budget) || !policy.watched_incidents().is_empty();
+    let mut limits = policy.rules.iter().flat_map(|rule| &rule.limits);
+    let can_alert = limits.any(|limit| limit.alert_percentages.is_some()) || !policy.watched_incidents().is_empty();
     let sections = [
         ("challenge", policy.rules.iter().any(has_challenge), "add `action: challenge` to a limit"),
-        ("alerts", can_alert, "add a `budget`, a ban or `codes`"),
+        ("alerts", can_alert, "add a `budget`, `alert_at`, a ban or `codes`"),
     ];
     for (section, used, help) in sections {
         if let Some((key, _)) = fields.entry(section).filter(|_| !used) {

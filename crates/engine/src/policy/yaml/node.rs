@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::policy::{Diagnostic, SourcePosition};
 
-const MAX_NAME_BYTES: usize = 128;
+pub const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Debug)]
 pub struct YamlNode {

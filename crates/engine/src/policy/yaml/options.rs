@@ -22,6 +22,7 @@ const INHERITABLE_LIMIT_OPTIONS: &[(&str, &str)] = &[
     ("cost", "on `fixed`, `sliding`, `rate`, `budget` and `balance`, and on a `concurrent` limit itself"),
     ("status", "on a limit that refuses"),
     ("message", "on a limit that refuses"),
+    ("refusal_body", "on a limit that refuses"),
     ("for", "with `action: ban`"),
     ("forget_after", "with `action: ban`"),
     ("pass", "with `action: challenge`"),

@@ -5,7 +5,7 @@ use foldhash::{HashMap, HashSet};
 use super::{
     Diagnostics, PolicyParseContext, attributes, conditions, limits,
     node::{YamlFields, YamlNode, suggest_spelling},
-    options,
+    options, refusal_body,
 };
 use crate::{
     policy::{Condition, Diagnostic, IfKeyMissing, Rule, rule::RuleKey},
@@ -126,6 +126,7 @@ fn read_rule(
     };
     check_ineffective_settings(&rule, fields, diagnostics)?;
     check_price_patterns(fields, schema, diagnostics);
+    refusal_body::message_warnings(fields).for_each(|warning| diagnostics.add(warning));
     Ok(rule)
 }
 
