@@ -121,9 +121,8 @@ fn count_refusal_by_plan(decision: &Decision<'_>) {
             && status.is_exceeded()
             && status.verdict() == decision.verdict()
     };
-    if let Some(LimitStatus { rule, limit, effective, .. }) = decision.limit_statuses.iter().find(refuses_by_plan) {
-        let is_private = limit.plan_attribute().is_some_and(|id| decision.policy.schema[id].kind.is_private());
-        let plan = effective.plan_name().map_or("default", |name| if is_private { "listed" } else { name });
+    if let Some(LimitStatus { rule, effective, .. }) = decision.limit_statuses.iter().find(refuses_by_plan) {
+        let plan = effective.plan_name().unwrap_or("default");
         let labels = [("domain", &*decision.policy.domain), ("rule", &rule.name), ("plan", plan)];
         metrics::counter!("tidegate_plan_refusals_total", &labels.map(|(name, value)| (name, value.to_owned())))
             .increment(1);

@@ -16,7 +16,7 @@ pub struct PlanTable<T> {
 #[derive(Debug)]
 pub struct PlanRow<T> {
     pub id: PlanId,
-    /// This is the value as the policy writes it, or `None` for the table's `default`.
+    /// This is the value as the policy writes it, masked if it is private, or `None` for the table's `default`.
     pub name: Option<Box<str>>,
     pub numbers: T,
 }

@@ -187,3 +187,14 @@ async fn bandwidth_comes_from_the_plan() {
         assert_eq!(rate.map(u64::from), expected);
     }
 }
+
+#[tokio::test]
+async fn a_row_for_a_private_value_is_masked() {
+    let mut engine = TestEngine::on_memory();
+    engine.load(
+        "
+        attributes: { user: { type: email } }
+        rules: [{ name: r, key: user, limits: [{ fixed: { by: user, values: { Ada@x.org: 7 }, per: day } }] }]",
+    );
+    assert_eq!(engine.inspect_user("user=ada@x.org").await, [("fixed 7/day (a***@x.org)".into(), 7)]);
+}

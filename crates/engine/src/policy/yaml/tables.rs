@@ -5,6 +5,7 @@ use indexmap::IndexMap;
 use super::{
     attributes, conditions,
     node::{YamlFields, YamlNode},
+    written::masking,
 };
 use crate::{
     limit::PlanId,
@@ -127,13 +128,13 @@ pub fn read_by_plan<'n, T>(
         values.entry(row.as_slice()).or_insert(value);
     }
     let has_default = tables.iter().all(|table| table.fields.get("default").is_some());
-    let listed = values.iter().map(|(&row, value)| Ok((Some(row), Some(value.read_name("a value")?))));
+    let listed = values.iter().map(|(&row, value)| Ok((Some(row), Some(row_name(value, schema[attribute].kind)?))));
     let rows = listed.chain(has_default.then_some(Ok((None, None)))).map(|entry: Result<_, Diagnostic>| {
         let (row, name) = entry?;
         let selector = PlanSelector { tables: &tables, row };
         Ok(PlanRow {
             id: selector.plan().unwrap_or_default(),
-            name: name.map(Into::into),
+            name,
             numbers: read_row(selector)?,
         })
     });
@@ -143,6 +144,11 @@ pub fn read_by_plan<'n, T>(
     };
     let row = values.keys().next().copied().filter(|_| !has_default);
     Ok((read_row(PlanSelector { tables: &tables, row })?, Some(table)))
+}
+
+/// A row's name is shown in answers, logs and metrics, so a private value is masked.
+fn row_name(value: &YamlNode, kind: AttributeKind) -> Result<Box<str>, Diagnostic> {
+    Ok(if kind.is_private() { masking::mask_pattern(value, kind).into() } else { value.read_name("a value")?.into() })
 }
 
 fn read_rows(values: &YamlNode, kind: AttributeKind) -> Result<IndexMap<Vec<u8>, &(YamlNode, YamlNode)>, Diagnostic> {

@@ -1,7 +1,7 @@
 //! Copies the rules, `allow` and `block` from the YAML into a [`WrittenPolicy`]. No other section is copied, because
 //! the others may hold the addresses of webhooks and the accounts of providers.
 
-mod masking;
+pub(super) mod masking;
 
 use std::sync::Arc;
 
