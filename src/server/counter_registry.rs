@@ -39,6 +39,8 @@ pub struct RegisteredCounterNames {
     was_ever_confirmed: bool,
     /// Lists the counter prefix and new algorithm of each rate limit that the policy edit lowered.
     lowered_rates: Arc<[(String, Algorithm)]>,
+    /// This is true if the policy edit added or lengthened a limit's `retain`.
+    pub has_longer_retention: bool,
 }
 
 impl CounterNameRegistry {
@@ -76,6 +78,7 @@ impl CounterNameRegistry {
         let mut lowered: Vec<_> =
             local.iter().chain(&recorded).flat_map(|edit| edit.slower_draining_limits.clone()).collect();
         lowered.dedup();
+        let has_longer_retention = local.iter().chain(&recorded).any(|edit| edit.has_longer_retention);
         let names = recorded
             .or(local)
             .unwrap_or_else(|| DeclaredToStoredCounterNames::default().effects_of_edit(policy, SystemClock.now()))
@@ -85,6 +88,7 @@ impl CounterNameRegistry {
             is_confirmed_by_store: is_confirmed,
             was_ever_confirmed,
             lowered_rates: lowered.into(),
+            has_longer_retention,
         }
     }
 

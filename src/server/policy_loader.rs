@@ -21,6 +21,7 @@ use super::{
     ConfigDocument, ConfigDocumentSet, ServeError, ServeSettings,
     counter_registry::{CounterNameRegistry, RegisteredCounterNames},
     file_watcher::{FileMetadataFingerprint, WatchedFileVersions},
+    retention::extend_retention,
     stores::Stores,
 };
 use crate::{
@@ -243,6 +244,10 @@ impl PolicyLoader {
             self.log_loaded(entry);
             if let ConfigFileContent::Policy { domain, counter_names, .. } = &entry.content {
                 self.counter_name_registry.extend_expiry_of_lowered_rates(&domain.policy, counter_names);
+                if counter_names.has_longer_retention {
+                    let (stores, name) = (self.stores.counter_store_stack(), domain.policy.domain.clone());
+                    self.runtime.spawn(extend_retention(stores, self.domains.clone(), name));
+                }
             }
         }
         self.active_files = next;

@@ -4,12 +4,11 @@ use std::collections::HashMap;
 
 use tidegate_engine::{
     engine::{Decision, ReportedUsage},
-    limit::Money,
     request::{Cost, Request, RequestField},
 };
 use tonic::{Response, Status};
 
-use super::{CheckResponseBody, RemainingQuota, captcha_token_field};
+use super::{CheckResponseBody, LimitAmount, captcha_token_field};
 use crate::frontend::{
     Frontend, grpc,
     outcome_reports::OutcomeReport,
@@ -31,7 +30,8 @@ impl Tidegate for Frontend {
         };
         let decision = self.engine.decide(&domain, &request).await.map_err(grpc::store_unavailable)?;
         let ignored = domain.policy.schema.undeclared_names(message.attributes.keys().map(String::as_str));
-        Ok(Response::new(CheckResponse { ignored, ..build_check_response(&decision) }))
+        let response = to_grpc_response(&decision, CheckResponseBody::new(&decision, message.dry_run));
+        Ok(Response::new(CheckResponse { ignored, ..response }))
     }
 
     async fn report(&self, call: tonic::Request<ReportRequest>) -> Result<Response<ReportResponse>, Status> {
@@ -64,14 +64,28 @@ pub fn request_from_grpc<'c, T>(
 }
 
 pub fn build_check_response(decision: &Decision<'_>) -> CheckResponse {
-    let body = CheckResponseBody::from_decision(decision);
+    to_grpc_response(decision, CheckResponseBody::from_decision(decision))
+}
+
+fn to_grpc_response(decision: &Decision<'_>, body: CheckResponseBody<'_>) -> CheckResponse {
     let limits = body.limits.iter().map(|status| {
-        let (remaining, remaining_money) = match status.remaining {
-            RemainingQuota::Count(count) => (count, String::new()),
-            RemainingQuota::Money(money) => (money.0 / Money::MICROS_PER_UNIT, money.to_string()),
-        };
-        let (rule, limit) = (status.rule.into(), status.limit.into());
-        LimitStatus { rule, limit, remaining, remaining_money, reset: status.reset, shadow: status.shadow }
+        let (remaining, remaining_money) = status.remaining.whole_and_money();
+        let (used, used_money) = status.usage.map(|usage| usage.used.whole_and_money()).unzip();
+        let (quota, quota_money) = status.usage.and_then(|usage| usage.quota).map(LimitAmount::whole_and_money).unzip();
+        LimitStatus {
+            rule: status.rule.into(),
+            limit: status.limit.to_string(),
+            remaining,
+            remaining_money,
+            reset: status.reset,
+            shadow: status.shadow,
+            unlimited: status.unlimited,
+            used,
+            used_money: used_money.unwrap_or_default(),
+            quota,
+            quota_money: quota_money.unwrap_or_default(),
+            plan: status.usage.and_then(|usage| usage.plan).unwrap_or_default().into(),
+        }
     });
     let headers = response::client_response_headers(decision);
     let headers = headers.iter().filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.into())));

@@ -84,7 +84,7 @@ impl Frontend {
         let names = check.attributes.iter().flatten().map(|(name, _)| &**name);
         let response_body = CheckResponseBody {
             ignored: domain.policy.schema.undeclared_names(names),
-            ..CheckResponseBody::from_decision(&decision)
+            ..CheckResponseBody::new(&decision, request.dry_run)
         };
         Ok(http_response(&decision, decision.status(), &response_body))
     }

@@ -3,6 +3,8 @@
 mod grpc;
 mod http;
 
+use std::borrow::Cow;
+
 use serde::{Serialize, Serializer, ser::Error};
 use serde_json::value::RawValue;
 use tidegate_engine::{
@@ -58,21 +60,45 @@ struct BandwidthLimitJson {
 #[derive(Serialize)]
 struct LimitSummary<'d> {
     rule: &'d str,
-    limit: &'d str,
-    remaining: RemainingQuota,
+    limit: Cow<'d, str>,
+    remaining: LimitAmount,
     reset: u64,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     shadow: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    unlimited: bool,
+    /// Only a dry run has these.
+    #[serde(flatten)]
+    usage: Option<LimitUsage<'d>>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct LimitUsage<'d> {
+    used: LimitAmount,
+    /// This is `None` if the client is unlimited.
+    quota: Option<LimitAmount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    plan: Option<&'d str>,
 }
 
 #[derive(Clone, Copy)]
-enum RemainingQuota {
+enum LimitAmount {
     Count(u64),
     Money(Money),
 }
 
+impl LimitAmount {
+    /// Returns the amount in whole units, and for money also as an exact decimal.
+    fn whole_and_money(self) -> (u64, String) {
+        match self {
+            Self::Count(count) => (count, String::new()),
+            Self::Money(money) => (money.0 / Money::MICROS_PER_UNIT, money.to_string()),
+        }
+    }
+}
+
 /// Money is written as its exact digits, never through a float.
-impl Serialize for RemainingQuota {
+impl Serialize for LimitAmount {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Count(count) => count.serialize(serializer),
@@ -85,19 +111,30 @@ impl Serialize for RemainingQuota {
 
 impl<'d> CheckResponseBody<'d> {
     pub fn from_decision(decision: &'d Decision<'_>) -> Self {
+        Self::new(decision, false)
+    }
+
+    fn new(decision: &'d Decision<'_>, is_dry_run: bool) -> Self {
         let refusal = decision.refusal.as_ref();
         let limits = decision.limit_statuses.iter().filter_map(|limit_status| {
-            let remaining = limit_status.reading?.remaining;
+            let (limit, effective, reading) = (limit_status.limit, limit_status.effective, limit_status.reading?);
+            let amount = |amount| {
+                if limit.counts_money() { LimitAmount::Money(Money(amount)) } else { LimitAmount::Count(amount) }
+            };
+            // During an outage the count is only this instance's estimate, which is no figure to show a customer.
+            let usage = (is_dry_run && !reading.is_fallback).then(|| LimitUsage {
+                used: amount(reading.used),
+                quota: (!effective.is_unlimited()).then(|| amount(reading.capacity)),
+                plan: effective.plan_name(),
+            });
             Some(LimitSummary {
                 rule: &limit_status.rule.name,
-                limit: &limit_status.limit.label,
-                remaining: if limit_status.limit.counts_money() {
-                    RemainingQuota::Money(Money(remaining))
-                } else {
-                    RemainingQuota::Count(remaining)
-                },
-                reset: ceil_seconds(limit_status.time_until_reset()?),
-                shadow: limit_status.limit.is_shadow_mode,
+                limit: effective.label(),
+                remaining: amount(reading.remaining),
+                reset: if limit.is_balance() { 0 } else { ceil_seconds(limit_status.time_until_reset()?) },
+                shadow: limit.is_shadow_mode,
+                unlimited: effective.is_unlimited(),
+                usage,
             })
         });
         let Bandwidth {

@@ -31,7 +31,7 @@ pub struct InspectedCounter<'d> {
     /// If this is true, the reading says what a request would meet: a ban refuses it, and a full counter bans it.
     pub(super) enforces_ban: bool,
     /// Until the plan is known, the counter has the default plan's numbers.
-    is_plan_known: bool,
+    pub(super) is_plan_known: bool,
 }
 
 impl<'d> InspectedCounter<'d> {

@@ -33,6 +33,8 @@ pub struct StoredCounterNameRecord {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transition: Option<[u64; 3]>,
     pub period_seconds: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retain_seconds: Option<u64>,
     /// If the limit was removed from the policy, its entry is kept until this time in case the limit is restored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retired_until: Option<u64>,
@@ -50,6 +52,7 @@ impl StoredCounterNameRecord {
             rate: limit.numbers.algorithm.units_drained_per_period(),
             timezone: local_calendar(limit).and_then(|(_, zone)| zone.iana_name()).map(String::from),
             period_seconds: limit.period.map_or(0, |period| period.duration().as_secs()),
+            retain_seconds: limit.is_retained().then(|| limit.numbers.algorithm.retention().as_secs()),
             ..Self::default()
         }
     }
@@ -101,6 +104,7 @@ impl StoredCounterNameRecord {
 
     pub fn to_retired(&self, now: Time) -> Self {
         let until = now + Duration::from_secs(self.period_seconds.saturating_mul(2)).max(MIN_RETENTION_AFTER_REMOVAL);
+        let until = until + Duration::from_secs(self.retain_seconds.unwrap_or(0));
         Self { retired_until: self.retired_until.or(Some(until.0)), window_starts: Vec::new(), ..self.clone() }
     }
 }

@@ -33,6 +33,8 @@ pub struct PolicyEditEffects {
     /// Lists the stored name and algorithm of each `rate` limit that may now drain more slowly. The existing keys of
     /// such a limit would expire too soon.
     pub slower_draining_limits: Vec<(String, Algorithm)>,
+    /// This is true if a limit's `retain` is new or longer. Its existing keys would expire too soon.
+    pub has_longer_retention: bool,
 }
 
 /// Describes a limit whose count starts from zero after a policy edit.
@@ -130,6 +132,7 @@ impl DeclaredToStoredCounterNames {
             let name = ParsedCounterName::parse(&limit.counter_prefix);
             let reason = if let Some(previous) = previous.map(|index| previous_entries[index]) {
                 entry.continue_from(previous, limit, now);
+                changes.has_longer_retention |= entry.retain_seconds > previous.retain_seconds;
                 // A stored `rate` does not say which plan drains it, so a limit with a table cannot be refreshed.
                 if entry.rate.is_some_and(|rate| previous.rate.is_none_or(|previous_rate| rate < previous_rate))
                     && limit.plans.is_none()
