@@ -8,7 +8,7 @@ use tidegate_engine::{
     limit::Time,
 };
 
-use crate::admin::{AdminError, api::AttributeValues};
+use crate::admin::AdminError;
 
 pub struct UsageCursor {
     pub report_id: u64,
@@ -18,9 +18,9 @@ pub struct UsageCursor {
 
 impl UsageCursor {
     /// Returns a number that differs if the request, or an edit of the policy, gives the report other counters.
-    pub fn identify_report(report: &UsageReport<'_>, choice: WindowChoice, key: Option<&AttributeValues>) -> u64 {
+    pub fn identify_report(report: &UsageReport<'_>, choice: WindowChoice, is_for_one_key: bool) -> u64 {
         let sets = report.counter_sets().iter().map(|set| (&set.counter_prefix, set.placement, &set.window_starts));
-        let description = format!("{choice:?} {} {:?}", key.is_some(), sets.collect::<Vec<_>>());
+        let description = format!("{choice:?} {is_for_one_key} {:?}", sets.collect::<Vec<_>>());
         blake3::hash(description.as_bytes()).as_bytes().first_chunk().copied().map_or(0, u64::from_le_bytes)
     }
 

@@ -54,7 +54,7 @@ impl AdminService {
             return Err(AdminError::BadRequest(notes.join(". ")));
         }
 
-        let report_id = UsageCursor::identify_report(&report, choice, attributes);
+        let report_id = UsageCursor::identify_report(&report, choice, key.is_some());
         let position = cursor.as_ref().map(|cursor| cursor.position_in(report_id)).transpose()?;
         let page = match &key {
             Some(key) => report.page_of_key(&key.counters, position).await?,
