@@ -244,8 +244,10 @@ fn an_export_that_fails_midway_is_no_valid_file() {
         let result = export.wait_with_output().unwrap();
         assert!(!result.status.success() && result.stderr.starts_with(b"the report is incomplete"), "{result:?}");
         assert!(text.lines().last().unwrap().contains("INCOMPLETE"));
-        assert!(serde_json::from_str::<Value>(&text).is_err());
-        assert!(csv::Reader::from_reader(text.as_bytes()).records().last().unwrap().is_err());
+        assert!(match format {
+            "--csv" => csv::Reader::from_reader(text.as_bytes()).records().last().unwrap().is_err(),
+            _ => serde_json::from_str::<Value>(&text).is_err(),
+        });
     }
 }
 
