@@ -33,7 +33,7 @@ use crate::{
     },
 };
 
-/// A `SCAN` over this many keys takes Redis about half a millisecond, which is all that a decision waits for it.
+/// A decision may have to wait for one `SCAN`, so each visits few keys.
 const KEYS_PER_SCAN: usize = 500;
 /// A page ends after this long, however few counters it has.
 const MAX_PAGE_TIME: Duration = Duration::from_millis(500);
