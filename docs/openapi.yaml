@@ -341,6 +341,68 @@ paths:
                   next: *text_or_null
                   bans: &bans { type: array, items: { $ref: "#/components/schemas/Ban" } }
         default: { $ref: "#/components/responses/Error" }
+  /v1/usage:
+    get:
+      tags: [Admin]
+      summary: List one page of what each key has used of a rule's `fixed` limits, budgets and balances
+      description: A page may be empty, and repeats no row. After a 409 with the error `report_interrupted`, start again
+      security: *token
+      parameters:
+        - { name: domain, in: query, required: true, schema: { type: string } }
+        - { name: rule, in: query, required: true, schema: { type: string } }
+        - name: window
+          in: query
+          schema: &usage_window { type: string, description: "`current` (the default), `previous`, `all`, a month such as 2026-11, a day or a time" }
+        - { name: cursor, in: query, schema: { type: string }, description: The previous page's `next` }
+      responses: &usage_responses
+        "200":
+          description: One row for each key, limit and window
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  next: *text_or_null
+                  key_attributes: { type: array, items: { type: string } }
+                  notes: { type: array, items: { type: string }, description: Why the windows of some limits are left out }
+                  usage:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        attributes: { type: object, additionalProperties: { type: string }, description: "A private or long value is `#` and its digest" }
+                        key: { type: string, description: The key as the store has it }
+                        limit_name: { type: string }
+                        plan: *text_or_null
+                        used: { type: number }
+                        limit: { type: [number, "null"], description: Null means unlimited }
+                        remaining: { type: [number, "null"], description: Only a balance goes below 0 }
+                        window_start: { type: [string, "null"], format: date-time, description: "For a balance, the time of the latest top-up" }
+                        window_end: { type: [string, "null"], format: date-time }
+        default: { $ref: "#/components/responses/Error" }
+    post:
+      tags: [Admin]
+      summary: Read what one key has used, without charging it
+      description: The open window has a row even if nothing is used. Without `attributes`, it pages through all keys as GET does
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, rule: pair, attributes: { user: ada, ip: 198.51.100.7 } }
+            schema:
+              type: object
+              required: [domain, rule]
+              additionalProperties: false
+              properties:
+                domain: { type: string }
+                rule: { type: string }
+                attributes: { type: object, additionalProperties: { type: string }, description: "The rule's key, and any attribute of its limits' tables or `starts`" }
+                window: *usage_window
+                cursor: { type: string }
+      responses: *usage_responses
   /v1/lift:
     post:
       tags: [Admin]
@@ -911,6 +973,10 @@ components:
               remaining: { type: number }
               reset: { type: integer }
               shadow: { type: boolean }
+              unlimited: { type: boolean }
+              used: { type: number, description: "Only a dry run has this, `quota` and `plan`" }
+              quota: { type: [number, "null"], description: "The most that the client may use, or null if it is unlimited" }
+              plan: { type: string }
     Reason:
       type: [string, "null"]
       maxLength: 500

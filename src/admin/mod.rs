@@ -24,6 +24,7 @@ mod routes;
 mod rule_key;
 mod search;
 mod status;
+mod usage;
 
 use std::sync::Arc;
 
@@ -91,6 +92,8 @@ pub enum AdminError {
         "the change was made, but the store has not yet taken its entry in the history; this instance keeps trying"
     )]
     NotYetInHistory,
+    #[error("{0}; start the report again")]
+    ReportInterrupted(String),
     #[error("cannot read the record: {0}")]
     Record(#[from] DatabaseError),
 }

@@ -14,7 +14,7 @@ use http::{StatusCode, Uri, header};
 use serde::{Serialize, de::DeserializeOwned};
 use tidegate_engine::request::query_pairs;
 
-use super::{AdminError, AdminService, access_control::Access, api::HistoryRequest, console};
+use super::{AdminError, AdminService, access_control::Access, api::{HistoryRequest, UsageRequest}, console};
 use crate::frontend::{error_response, json_response, read_body};
 
 type AdminState = State<Arc<AdminService>>;
@@ -46,7 +46,11 @@ fn reading_routes() -> Router<Arc<AdminService>> {
         admin.list_history(&request).await.map(Json)
     };
     let client_history = async |admin: AdminState, Json(body)| admin.list_history(&body).await.map(Json);
+    let usage =
+        async |admin: AdminState, uri: Uri| admin.report_usage(&UsageRequest::from_query(&uri)?).await.map(Json);
+    let key_usage = async |admin: AdminState, Json(body)| admin.report_usage(&body).await.map(Json);
     Router::new()
+        .route("/v1/usage", get_or_post(usage, key_usage))
         .route("/v1/history", get_or_post(history, client_history))
         .route("/v1/status", get_only(async |admin: AdminState, Extension(access)| Json(admin.status(access))))
         .route("/v1/policy", get_only(policy))
@@ -179,6 +183,7 @@ impl IntoResponse for AdminError {
             }
             Self::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request", None),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found", None),
+            Self::ReportInterrupted(_) => (StatusCode::CONFLICT, "report_interrupted", None),
             Self::Conflict(_) => (StatusCode::CONFLICT, "conflict", None),
             Self::Store(_) | Self::StoreDown(_) | Self::UnconfirmedCredit(_) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", None)

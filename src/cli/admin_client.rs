@@ -23,7 +23,7 @@ pub struct AdminClient {
     pub admin: Option<String>,
     /// Print the API's JSON response instead of text
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl AdminClient {

@@ -15,6 +15,7 @@ use super::{
     instances::format_instances,
     messages::{MessagesArgs, SpendArgs},
     table::replace_control_characters,
+    usage::UsageArgs,
 };
 use crate::admin::api::{
     AttributeValues, BanRow, BansPage, BlockClientRequest, ClientSelector, LiftRequest, LiftResponse,
@@ -70,6 +71,8 @@ pub enum AdminCommand {
     Credit(CreditArgs),
     /// List the changes that operators have made, newest first
     History(HistoryArgs),
+    /// Show or export what each key, or one key, has used of a rule's quotas, budgets and balances
+    Usage(UsageArgs),
     /// List the instances that share the store, with each one's version, policy digest and health
     Instances(AdminClient),
     /// Tell what happened to the one-time codes of one phone number. The instance needs --record
@@ -160,6 +163,7 @@ impl AdminCommand {
             Self::Budgets(api) => print_budgets(&api).await,
             Self::Credit(credit) => credit.run().await,
             Self::History(history) => history.run().await,
+            Self::Usage(usage) => usage.run().await,
             Self::Instances(api) => api.print_response(&api.get("fleet", &[]).await?, format_instances),
             Self::Messages(messages) => messages.run().await,
             Self::Spend(spend) => spend.run().await,

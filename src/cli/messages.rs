@@ -8,7 +8,8 @@ use super::{
     CliError,
     admin_client::{AdminClient, parse_response},
     admin_commands::ClientSelectorArgs,
-    table::{format_or_dash, format_rows, format_table, replace_control_characters},
+    csv_output::{spreadsheet_text, write_csv_rows},
+    table::{format_or_dash, format_rows, format_table},
 };
 use crate::{
     admin::api::{MessagesRequest, MessagesResponse, SpendFigures, SpendRequest, SpendResponse},
@@ -70,7 +71,7 @@ impl SpendArgs {
         if !csv {
             return api.print_response(&response, format_spend);
         }
-        match write_csv(&parse_response(&response)?, io::stdout()) {
+        match write_csv_rows(&spend_rows(&parse_response(&response)?, spreadsheet_text), io::stdout()) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(CliError::from_message(error)),
             _ => Ok(()),
         }
@@ -115,7 +116,7 @@ fn format_story(story: &MessagesResponse) -> String {
 }
 
 /// Formats an amount as a plain decimal. JSON would write a small one with an exponent.
-fn format_money(amount: &Number) -> String {
+pub fn format_money(amount: &Number) -> String {
     amount.as_f64().unwrap_or_default().to_string()
 }
 
@@ -147,15 +148,4 @@ fn format_spend(spend: &SpendResponse) -> String {
     }
     let until = spend.until.as_deref().map_or_else(|| "now".into(), wall_clock);
     format!("From {} until {until}, in {} time\n{}", wall_clock(&spend.since), spend.timezone, format_rows(&rows))
-}
-
-fn write_csv(spend: &SpendResponse, mut output: impl io::Write) -> io::Result<()> {
-    // A spreadsheet would run a value that starts like a formula.
-    let as_text = |value: &str| {
-        let quote = if value.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-        format!("{quote}{}", replace_control_characters(value))
-    };
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    spend_rows(spend, as_text).iter().try_for_each(|row| writer.write_record(row))?;
-    output.write_all(&writer.into_inner().map_err(csv::IntoInnerError::into_error)?)
 }

@@ -7,6 +7,7 @@ mod alert_test;
 mod budgets;
 mod container_entrypoint;
 mod credit;
+mod csv_output;
 mod doctor;
 mod explain;
 mod history;
@@ -17,6 +18,7 @@ mod logging;
 mod messages;
 mod replay;
 mod table;
+mod usage;
 mod validate;
 
 use std::{

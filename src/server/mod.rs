@@ -18,6 +18,7 @@ mod management_server;
 mod policy_loader;
 mod ratelimit;
 mod record_settings;
+mod retention;
 mod serve;
 mod settings;
 mod signals;

@@ -15,12 +15,13 @@ mod messages;
 mod policy;
 mod search;
 mod status;
+mod usage;
 
 use serde::Deserialize;
 
 pub use self::{
     bans::*, budgets::*, clients::*, credits::*, dead_letters::*, explain::*, fleet::*, history::*, messages::*,
-    policy::*, search::*, status::*,
+    policy::*, search::*, status::*, usage::*,
 };
 
 /// Holds the part of an error response that the CLI prints.

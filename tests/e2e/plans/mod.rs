@@ -6,3 +6,4 @@ mod history;
 mod read_token;
 mod responses;
 mod starter;
+mod usage;

@@ -142,7 +142,7 @@ impl Domain {
             self.observer.on_budget_reading(limit_status);
         }
         let source = ReadingSource::Use { newly_used };
-        self.alert_watcher.observe(&self.policy.schema, source, charge, limit_status, describe_key);
+        self.alert_watcher.observe(source, charge, limit_status, describe_key);
     }
 }
 

@@ -36,6 +36,7 @@ mod request_client;
 mod shared_flag;
 mod ticket_links;
 mod usage;
+mod usage_report;
 mod verdict;
 
 use std::{
@@ -67,6 +68,7 @@ pub use refusal::Refusal;
 pub use repeat_charges::{RepeatedBudgetCharge, RepeatedChargeError};
 pub use request_client::RequestClient;
 pub use usage::ReportedUsage;
+pub use usage_report::{KeyUsage, KeyUsagePage, MissingWindows, UsageReport, UsageReportError, WindowChoice};
 pub use verdict::Verdict;
 
 use self::{

@@ -13,6 +13,7 @@ mod layer;
 mod once_per_id;
 mod outbox;
 mod stack;
+mod stored_counters;
 pub mod ticket;
 mod time_source;
 mod transaction;
@@ -41,6 +42,9 @@ pub use layer::{fallback::RelayedOutcome, lease::LeaseReport};
 pub use once_per_id::{OnceOutcome, OncePerId};
 pub use outbox::{AlertEnqueueResult, AlertOutboxes, NewAlert, Outbox, QueuedAlert};
 pub use stack::{StoreStack, WorkerStoreConnections};
+pub use stored_counters::{
+    COUNTERS_PER_PAGE, CounterAddress, CounterPage, CounterScanCursor, CounterScanError, CounterSet, StoredCounter,
+};
 pub use time_source::TimeSource;
 
 use self::{backend::memory::MemoryStore, layer::fallback::OutageCache};

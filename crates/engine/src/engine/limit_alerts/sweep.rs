@@ -79,7 +79,7 @@ impl Engine {
                 .map(|reading| CounterReading { cost_fits: true, ..reading });
             domain
                 .alert_watcher
-                .observe(&domain.policy.schema, ReadingSource::Sweep, &charge, &limit_status, || masked_key.clone());
+                .observe(ReadingSource::Sweep, &charge, &limit_status, || masked_key.clone());
         }
         Ok(page.next_cursor)
     }

@@ -14,7 +14,6 @@ use super::{
 use crate::{
     engine::{LimitStatus, alert_delivery::UnqueuedAlert},
     limit::Time,
-    request::AttributeSchema,
     store::{Charge, CounterReading, Key},
 };
 
@@ -72,7 +71,6 @@ impl AlertWatcher {
     /// Adds a pending alert for each level that the counter has reached, unless this instance has seen that level.
     pub fn observe(
         &self,
-        schema: &AttributeSchema,
         source: ReadingSource,
         charge: &Charge,
         limit_status: &LimitStatus<'_>,
@@ -108,7 +106,7 @@ impl AlertWatcher {
             };
             if pending.seen_levels.insert(level_hash, is_crossed, has_room) {
                 let claim = span.claim(&charge.key, limit_status, (level, ceiling), is_crossed, reading.read_at);
-                let alert = describe_alert(&claim, describe_key(), level, limit_status, reading, schema);
+                let alert = describe_alert(&claim, describe_key(), level, limit_status, reading);
                 let reread = Charge::new(charge.key.clone(), effective.algorithm().into_owned(), charge.cost)
                     .into_unenforced_eviction_exempt(charge.placement);
                 // The memory store keeps exempt counters apart from the others.
@@ -157,7 +155,6 @@ fn describe_alert(
     level: AlertLevel,
     limit_status: &LimitStatus<'_>,
     reading: &CounterReading,
-    schema: &AttributeSchema,
 ) -> LimitAlert {
     let LimitStatus { rule, limit, effective, .. } = limit_status;
     let subject = match (limit.is_balance(), limit.is_budget()) {
@@ -165,14 +162,13 @@ fn describe_alert(
         (_, true) => AlertSubject::Budget,
         _ => AlertSubject::Quota,
     };
-    let is_plan_private = limit.plan_attribute().is_some_and(|id| schema[id].kind.is_private());
     LimitAlert {
         id: claim.key.name().into(),
         subject,
         rule_name: rule.name.clone(),
         limit_label: effective.label().into(),
         masked_key,
-        plan: effective.plan_name().filter(|_| !is_plan_private).map(String::from),
+        plan: effective.plan_name().map(String::from),
         level,
         used: reading.used,
         ceiling: ceiling_of(limit_status, reading),

@@ -72,6 +72,7 @@ mod plans;
 mod quota_alerts;
 mod shared_store;
 mod sms_pumping;
+mod usage_reports;
 
 /// The timeout is long, so that a busy machine does not fail a test.
 const STORE_TIMEOUT: Duration = Duration::from_secs(30);

@@ -128,7 +128,7 @@ impl MemoryStore {
 }
 
 /// Parses a stored name. This store keeps no shard numbers, so the key gets the one that its values give it on Redis.
-fn key_from_name(name: &[u8]) -> Key {
+pub(super) fn key_from_name(name: &[u8]) -> Key {
     let name = String::from_utf8_lossy(name);
     let key = Key::from_stored_name(name.split('@').next().unwrap_or_default().into(), 0);
     let shard = Key::with_values(key.limit_name(), key.attribute_values());

@@ -3,6 +3,7 @@
 mod admin;
 mod balances;
 pub mod outbox;
+mod stored_counters;
 
 use std::{
     future,

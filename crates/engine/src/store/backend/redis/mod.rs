@@ -32,6 +32,7 @@ mod script;
 mod script_arguments;
 mod setup_checks;
 mod sharded_endpoint;
+mod stored_counters;
 mod topology;
 mod url;
 pub(in crate::store) mod value_encoding;
