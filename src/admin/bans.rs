@@ -27,7 +27,7 @@ impl AdminService {
         let (index, from) =
             start.ok_or_else(|| AdminError::BadRequest("this cursor is not from a page of bans".into()))?;
 
-        let mut rows = if cursor.is_none() { self.block_rows().await } else { Vec::new() };
+        let mut rows = if cursor.is_none() { self.block_rows() } else { Vec::new() };
         let mut next = Some((index, from));
         if let Some(store) = self.stores.get(index) {
             let (page, now) = (store.find_bans(from).await?, store.current_time().await?);
@@ -52,8 +52,8 @@ impl AdminService {
         Ok(BansPage { bans: rows, next_cursor: next })
     }
 
-    async fn block_rows(&self) -> Vec<BanRow> {
-        let rows = self.override_sync.active_overrides().await.into_iter().filter_map(|(id, entry, time_left)| {
+    fn block_rows(&self) -> Vec<BanRow> {
+        let rows = self.override_sync.active_overrides().into_iter().filter_map(|(id, entry, time_left)| {
             let OverriddenClientOrBudget::Client { digests, .. } = &entry.target else {
                 return None;
             };
@@ -83,7 +83,7 @@ impl AdminService {
 
     /// Returns true if `id` is not the id of the current hashing secret. During a secret rotation, a ban or block with
     /// no recorded id is assumed to use the previous secret.
-    fn is_outdated_secret(&self, id: Option<&str>) -> bool {
+    pub(super) fn is_outdated_secret(&self, id: Option<&str>) -> bool {
         id.map_or(self.engine.hasher.previous_secret_hasher().is_some(), |id| id != self.engine.hasher.secret_id())
     }
 }

@@ -14,12 +14,13 @@ use tidegate_engine::{
 use super::{
     AdminError, AdminService,
     api::{
-        AttributeValues, BlockClientRequest, BlockClientResponse, ClientRecord, ClientSelector, RecordEffect,
-        RecordKind, UnblockClientResponse,
+        AttributeValues, BlockClientRequest, BlockClientResponse, ChangeKind, ClientRecord, RecordEffect, RecordKind,
+        UnblockClientRequest, UnblockClientResponse,
     },
     client_selector,
+    history::OperatorChange,
     inspect::wait_seconds_if_finite,
-    overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget},
+    overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget, with_duration},
     search::client_reading::ClientReading,
 };
 
@@ -34,7 +35,7 @@ struct BlockedClient {
 impl AdminService {
     pub(super) async fn block_client(
         &self,
-        BlockClientRequest { domain, attributes, duration }: BlockClientRequest,
+        BlockClientRequest { domain, attributes, duration, reason }: BlockClientRequest,
     ) -> Result<BlockClientResponse, AdminError> {
         let duration = duration
             .filter(|text| !text.eq_ignore_ascii_case("forever"))
@@ -56,8 +57,15 @@ impl AdminService {
                 secret_id,
             }
         };
-        self.override_sync.set(build_override).await?;
+        let (block, before) = self.override_sync.set(build_override).await?;
         tracing::warn!(domain, key = label, seconds = ends_in, "an operator has blocked a client");
+        self.record_change(OperatorChange {
+            client: Some(self.name_block(&block)),
+            before: before.map(|before| self.describe_block(&before)),
+            after: Some(with_duration("blocked", ends_in)),
+            ..OperatorChange::new(ChangeKind::Block, &domain, reason.as_ref())
+        })
+        .await?;
         Ok(BlockClientResponse { domain, key: label, ends_in, is_widened_to_network })
     }
 
@@ -66,7 +74,7 @@ impl AdminService {
     /// network, then a block on the single address.
     pub(super) async fn unblock_client(
         &self,
-        ClientSelector { domain, attributes }: &ClientSelector,
+        UnblockClientRequest { domain, attributes, reason }: &UnblockClientRequest,
     ) -> Result<UnblockClientResponse, AdminError> {
         let (hasher, loaded) = (&self.engine.hasher, self.find_domain(domain)?);
         let schema = &loaded.policy.schema;
@@ -84,8 +92,15 @@ impl AdminService {
                     targets.push(self.resolve_block_target(domain, &values, hasher)?.override_target);
                 }
             }
-            if self.override_sync.remove(|_, entry| entry.domain == *domain && targets.contains(&entry.target)).await? {
+            let removed =
+                self.override_sync.remove(|_, entry| entry.domain == *domain && targets.contains(&entry.target));
+            if let Some(block) = removed.await? {
                 tracing::warn!(domain, key = label, "an operator has unblocked a client");
+                self.record_change(OperatorChange {
+                    reason: reason.clone(),
+                    ..self.removal_of(&block, ChangeKind::Unblock)
+                })
+                .await?;
                 return Ok(UnblockClientResponse { domain: domain.clone(), key: label });
             }
         }
@@ -95,8 +110,18 @@ impl AdminService {
         )))
     }
 
+    /// Describes the removal of a block for the history.
+    pub(super) fn removal_of(&self, block: &BlockOrBudgetOverride, kind: ChangeKind) -> OperatorChange {
+        let (client, before) = (Some(self.name_block(block)), Some(self.describe_block(block)));
+        OperatorChange { client, before, ..OperatorChange::new(kind, &block.domain, None) }
+    }
+
+    fn describe_block(&self, block: &BlockOrBudgetOverride) -> String {
+        with_duration("blocked", wait_seconds_if_finite(self.override_sync.time_left(block)))
+    }
+
     /// Returns the operators' blocks that concern the client, and the policy's own if it matches.
-    pub(super) async fn block_records(&self, reading: &ClientReading) -> Vec<ClientRecord> {
+    pub(super) fn block_records(&self, reading: &ClientReading) -> Vec<ClientRecord> {
         let (policy, client) = (reading.policy(), &reading.client);
         let record = |id, ClientName { label, key }, ends_in, is_shared| ClientRecord {
             id,
@@ -115,7 +140,7 @@ impl AdminService {
             depends_on: Vec::new(),
             is_shared,
         };
-        let overrides = self.override_sync.active_overrides().await.into_iter();
+        let overrides = self.override_sync.active_overrides().into_iter();
         let blocks = overrides.filter(|(_, entry, _)| entry.domain == policy.domain).filter_map(|(id, entry, left)| {
             let conditions = entry.block_conditions().filter(|block| client.is_in_block(&policy.schema, block))?;
             let is_shared = conditions.iter().all(|condition| condition.is_shared(&policy.schema));

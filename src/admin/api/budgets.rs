@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Number;
 
+use super::Reason;
+
 /// Overrides a budget's ceiling until the budget's current window ends.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
@@ -13,6 +15,8 @@ pub struct SetBudgetCeilingRequest {
     pub limit: Option<String>,
     /// The ceiling is an exact decimal. `0` stops all spending, and `policy` restores the policy's ceiling.
     pub ceiling: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
 }
 
 #[derive(Serialize, Deserialize)]

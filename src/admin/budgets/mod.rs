@@ -15,7 +15,9 @@ use tidegate_engine::{
 use self::spend::BudgetSpend;
 use crate::admin::{
     AdminError, AdminService,
-    api::{BudgetsResponse, SetBudgetCeilingRequest, SpendBudgetRow, SpenderRow},
+    api::{BudgetsResponse, ChangeKind, SetBudgetCeilingRequest, SpendBudgetRow, SpenderRow},
+    history::OperatorChange,
+    limit_selector::select_limit,
     overrides::{BlockOrBudgetOverride, OverriddenClientOrBudget},
 };
 
@@ -42,11 +44,11 @@ impl AdminService {
         let domain = self.find_domain(&change.domain)?;
         let limit = find_budget(&domain.policy, change)?;
         let target = OverriddenClientOrBudget::Budget(limit.counter_prefix.clone());
-        if change.ceiling == "policy" {
-            self.override_sync.remove(|_, entry| entry.target == target).await?;
+        let ceiling = (change.ceiling != "policy").then(|| policy::parse_money(&change.ceiling)).transpose()?;
+        let (ceiling, label) = (ceiling.map(|money| money.0), format!("{} {}", change.rule, limit.label));
+        let before = if ceiling.is_none() {
+            self.override_sync.remove(|_, entry| entry.target == target).await?
         } else {
-            let (ceiling, label) =
-                (Some(policy::parse_money(&change.ceiling)?.0), format!("{} {}", change.rule, limit.label));
             let build_override = |now: Time| {
                 let ends_at_micros =
                     EffectiveLimit::without_overrides(limit).algorithm().window(now).map(|window| window.end.0);
@@ -60,16 +62,25 @@ impl AdminService {
                     secret_id: None,
                 }
             };
-            self.override_sync.set(build_override).await?;
-        }
-        let SetBudgetCeilingRequest { rule, ceiling, .. } = change;
+            self.override_sync.set(build_override).await?.1
+        };
+        let SetBudgetCeilingRequest { rule, reason, .. } = change;
         tracing::warn!(
             domain = change.domain,
             rule,
             limit = limit.label,
-            ceiling,
+            ceiling = change.ceiling,
             "an operator has set a budget's ceiling"
         );
+        let describe = |ceiling| limit.unit.format_limit(ceiling);
+        self.record_change(OperatorChange {
+            rule: Some(rule.clone()),
+            limit: Some(limit.describe()),
+            before: before.and_then(|before| before.ceiling).map(describe),
+            after: ceiling.map(describe),
+            ..OperatorChange::new(ChangeKind::Budget, &change.domain, reason.as_ref())
+        })
+        .await?;
         Ok(self.describe_budgets(std::slice::from_ref(&domain), |budget| std::ptr::eq(budget, limit)).await)
     }
 }
@@ -79,16 +90,8 @@ fn find_budget<'p>(policy: &'p Policy, change: &SetBudgetCeilingRequest) -> Resu
     let rule = with_budgets.clone().find(|rule| rule.name == change.rule).ok_or_else(|| {
         AdminError::NotFound(format!("no rule `{}` has a budget; `tidegate budgets` lists them", change.rule))
     })?;
-    let budgets = rule.limits.iter().filter(|limit| limit.is_budget());
-    let wanted = change.limit.as_deref().unwrap_or_default();
-    // A whole label may be part of another, as `budget 50/day` is of `budget 50/day, tag`.
-    let is_whole_label = budgets.clone().any(|limit| limit.describe() == wanted);
-    let is_named = |label: String| if is_whole_label { label == wanted } else { label.contains(wanted) };
-    let mut matching = budgets.clone().filter(|limit| is_named(limit.describe()));
-    matching.next().filter(|_| matching.next().is_none()).ok_or_else(|| {
-        let labels: Vec<_> = budgets.map(Limit::describe).collect();
-        AdminError::BadRequest(format!("name one budget with `limit`: {}", labels.join("; ")))
-    })
+    let budgets = rule.limits.iter().filter(|limit| limit.is_budget()).collect();
+    select_limit(budgets, |limit| limit, change.limit.as_deref(), "budget")
 }
 
 fn budget_row(

@@ -41,7 +41,7 @@ impl AdminService {
         let scan = self.scan_for_keys(std::slice::from_ref(reading), skipped_rules).await?;
         let mut blocks_and_locks = self.wrong_guess_records(reading).await?.records;
         blocks_and_locks.retain(|record| record.kind == RecordKind::Lock);
-        blocks_and_locks.extend(self.block_records(reading).await);
+        blocks_and_locks.extend(self.block_records(reading));
         Ok(StoredFindings {
             scanned_keys: scan.keys_of(reading),
             is_scan_cut_short: !scan.is_complete,

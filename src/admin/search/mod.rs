@@ -83,7 +83,7 @@ impl AdminService {
     /// such a reading is looked up only if the store has the text already, and is otherwise masked. Also returns
     /// whether every scan ended.
     async fn search_bare_value(&self, text: &str) -> Result<(Vec<Finding>, bool), AdminError> {
-        let readings = self.readings_of_bare_value(text).await;
+        let readings = self.readings_of_bare_value(text);
         let may_be_private = readings.iter().flat_map(ClientReading::given_forms).any(|(kind, _)| kind.is_private());
         let is_plain_text = |(kind, form): (AttributeKind, GivenValue<'_>)| {
             !kind.is_private() && kind != AttributeKind::Address && matches!(form, GivenValue::Plain(_))
@@ -97,7 +97,7 @@ impl AdminService {
         safe.extend(stored);
         let mut findings = self.find_for_each(safe).await?;
         for reading in absent {
-            let found = ClientRecords::from_unsorted(self.block_records(&reading).await, true);
+            let found = ClientRecords::from_unsorted(self.block_records(&reading), true);
             findings.push(Finding { is_masked: found.records.is_empty(), reading, found });
         }
 
@@ -109,8 +109,8 @@ impl AdminService {
         Ok((findings, is_complete))
     }
 
-    async fn readings_of_bare_value(&self, text: &str) -> Vec<ClientReading> {
-        let (overrides, mut readings) = (self.override_sync.active_overrides().await, Vec::new());
+    fn readings_of_bare_value(&self, text: &str) -> Vec<ClientReading> {
+        let (overrides, mut readings) = (self.override_sync.active_overrides(), Vec::new());
         for domain in self.sorted_domains() {
             let blocks = overrides.iter().filter(|(_, entry, _)| entry.domain == domain.policy.domain);
             let blocked_names = blocks.flat_map(|(_, entry, _)| match &entry.target {

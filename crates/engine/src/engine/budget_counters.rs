@@ -33,10 +33,7 @@ impl Engine {
     pub fn budget_counters<'d>(&self, domain: &'d Domain) -> Vec<BudgetCounter<'d>> {
         let counters = domain.budgets().map(|(index, rule, limit)| {
             let key = KeyBuilder::new(&limit.counter_prefix).finish();
-            BudgetCounter {
-                status: LimitStatus::new(index, rule, limit, self.effective_limit(domain, limit, &key)),
-                key,
-            }
+            BudgetCounter { status: LimitStatus::new(index, rule, limit, self.effective_limit(limit, &key)), key }
         });
         counters.collect()
     }

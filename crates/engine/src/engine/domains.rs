@@ -1,7 +1,7 @@
 //! Holds the loaded policies and their runtime state. A reload replaces all policies at once.
 
 use std::sync::{
-    Arc, LazyLock,
+    Arc,
     atomic::{AtomicBool, Ordering},
 };
 
@@ -141,8 +141,7 @@ impl Domain {
 #[derive(Default)]
 pub struct Domains {
     by_name: ArcSwap<HashMap<Box<[u8]>, Arc<Domain>>>,
-    /// Operators' blocks and limit overrides are kept separately from the policies, so that they survive a reload.
-    overrides: ArcSwap<HashMap<String, OperatorOverrides>>,
+    pub overrides: OperatorOverrides,
     pub new_labels: super::RecordLabelQueue,
 }
 
@@ -165,16 +164,6 @@ impl Domains {
 
     pub fn contains(&self, name: &[u8]) -> bool {
         self.by_name.load().contains_key(name)
-    }
-
-    pub fn replace_overrides(&self, by_domain: HashMap<String, OperatorOverrides>) {
-        self.overrides.store(by_domain.into());
-    }
-
-    /// Calls `read` with one snapshot of the domain's overrides, which is empty if operators have set none.
-    pub(super) fn with_overrides<T>(&self, domain: &Domain, read: impl FnOnce(&OperatorOverrides) -> T) -> T {
-        static EMPTY: LazyLock<OperatorOverrides> = LazyLock::new(OperatorOverrides::default);
-        read(self.overrides.load().get(&domain.policy.domain).unwrap_or(&EMPTY))
     }
 
     pub fn all(&self) -> Vec<Arc<Domain>> {

@@ -49,7 +49,7 @@ impl<'p> LimitStatus<'p> {
     pub(super) fn set_reading(&mut self, reading: Option<CounterReading>) {
         self.reading = reading;
         // A budget with a lowered ceiling has room again in its next window, so the wait ends there at the latest.
-        if let Some(reading) = self.reading.as_mut().filter(|_| self.effective.is_lowered()) {
+        if let Some(reading) = self.reading.as_mut().filter(|_| self.limit.is_budget() && self.effective.is_lowered()) {
             reading.retry_after = reading.retry_after.min(WaitTime::For(reading.reset_after));
         }
         if let Some(reading) = self.reading.as_mut().filter(|_| self.limit.limits_concurrency()) {

@@ -80,9 +80,7 @@ impl Engine {
         if recipient_receipts.is_none() {
             domain.outcome_monitor.record_outcome();
         }
-        let mut charges = self.domains.with_overrides(&domain, |overrides| {
-            settlement_charges(&domain, &overrides.limits, receipts, outcome, usage)
-        });
+        let mut charges = settlement_charges(&domain, &self.domains.overrides.limits, receipts, outcome, usage);
         // A recipient's ticket is stored apart from its counters, and exists so that it can earn room.
         let store = if recipient_receipts.is_some() { &*self.store } else { part.store };
         charges.retain(|charge| recipient_receipts.is_some() || should_settle(charge));

@@ -1,20 +1,24 @@
-//! Applies the overrides that operators set for a domain on top of its policy: blocks and budget ceilings.
+//! Applies what operators set on top of the policies: blocks, budget ceilings and the amounts of single keys.
 
 use std::{borrow::Cow, sync::Arc};
 
-use foldhash::HashMap;
+use arc_swap::ArcSwap;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
-use super::{Domain, Engine, GivenValue, ValueScope};
+use super::{BlockIndex, Domain, Engine, GivenValue, InspectedCounter, ValueScope};
 use crate::{
+    limit::Kind,
     policy::{BlockOrigin, EffectiveLimit, Limit, LimitOverrides, Policy, RuleSelection},
     request::{
-        AttributeError, AttributeId, AttributeKind, AttributeSchema, IpAddressSet, KeyedHasher, NormalizedValue,
-        RequestAttributes,
+        AttributeError, AttributeId, AttributeKind, AttributeSchema, KeyedHasher, NormalizedValue, RequestAttributes,
     },
-    store::Key,
+    store::{Charge, ChargeEffect, ChargePlan, ChargePlanMode, Key},
 };
+
+/// At most this many overrides wait to be moved to the current secret. Others are noted at their client's next request.
+const MAX_ROTATED_KEYS: usize = 2048;
 
 /// Tests one request attribute against an operator's block. A text value may be private, so only its digest is kept.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,18 +39,16 @@ impl BlockCondition {
     }
 }
 
-/// Maps the old digest to the new digest for each blocked value that has been seen since the secret was rotated.
-pub type NewDigestsByOldDigest = Arc<Mutex<HashMap<String, String>>>;
-
-/// Holds one domain's overrides. Blocks are indexed, so a request costs one lookup for each blocked attribute however
-/// many blocks exist.
+/// Holds the overrides of all domains. They are kept apart from the policies, so that they survive a reload.
 #[derive(Default)]
 pub struct OperatorOverrides {
-    blocked_networks: IpAddressSet,
-    /// Indexes each block by the attribute name and digest of one of its conditions.
-    pub(super) blocks_by_attribute: HashMap<String, HashMap<String, Vec<Vec<BlockCondition>>>>,
-    pub(super) limits: LimitOverrides,
-    rotated_digests: NewDigestsByOldDigest,
+    /// Has only the domains with a block, so that requests to the others take no lock.
+    blocks_by_domain: ArcSwap<HashMap<String, Arc<RwLock<BlockIndex>>>>,
+    pub limits: LimitOverrides,
+    /// Maps the old digest to the new one for each blocked value that has been seen since the secret was rotated.
+    rotated_digests: Mutex<HashMap<String, String>>,
+    /// Holds the keys that have been seen with an override under the previous secret.
+    rotated_keys: Mutex<HashSet<Key>>,
 }
 
 /// Pairs a blocked value's digest under the previous secret with its digest under the current secret.
@@ -62,51 +64,50 @@ impl Engine {
         domain: &Domain,
         attributes: &'v RequestAttributes<'a>,
     ) -> RuleSelection<'v, 'a> {
-        self.domains.with_overrides(domain, |overrides| {
-            let mut digest_changes = Vec::new();
-            let selection = overrides.select_rules(&domain.policy, attributes, &self.hasher, &mut digest_changes);
-            overrides.record_digest_changes(&digest_changes);
-            selection
-        })
+        let (overrides, mut digest_changes) = (&self.domains.overrides, Vec::new());
+        let selection = overrides.select_rules(&domain.policy, attributes, &self.hasher, &mut digest_changes);
+        overrides.record_digest_changes(&digest_changes);
+        selection
     }
 
-    /// Resolves the numbers of one counter under the domain's current overrides, and under the default plan.
-    pub fn effective_limit<'d>(&self, domain: &Domain, limit: &'d Limit, key: &Key) -> EffectiveLimit<'d> {
-        let in_policy = EffectiveLimit::without_overrides(limit);
-        self.domains.with_overrides(domain, |overrides| in_policy.with_override_for(key, &overrides.limits))
+    /// Resolves the numbers of one counter under the current overrides, and under the default plan.
+    pub fn effective_limit<'d>(&self, limit: &'d Limit, key: &Key) -> EffectiveLimit<'d> {
+        EffectiveLimit::without_overrides(limit).with_override_for(key, &self.domains.overrides.limits)
+    }
+
+    /// Rewrites the counter of a `rate` that has just been given this amount. Its key would otherwise expire when it
+    /// has drained at the earlier rate. If the store fails, the client gains at most one burst.
+    pub async fn extend_rate_expiry(&self, counter: &InspectedCounter<'_>, amount: u64) {
+        let algorithm = &counter.charge.algorithm;
+        if algorithm.kind() == Kind::Rate && amount > 0 {
+            // The client's plan is not known, and a smaller burst than the plan's would cut its debt.
+            let algorithm = algorithm.clone().with_amount(amount).for_peak_measurement();
+            let charge = Charge { algorithm, effect: ChargeEffect::Add, cost: 0, ..counter.charge.clone() };
+            let charge_plan = ChargePlan::from_charges(vec![charge], ChargePlanMode::Decide);
+            self.store.apply(&charge_plan, self.background_store_deadline()).await.ok();
+        }
     }
 }
 
 impl OperatorOverrides {
-    /// Builds the index of overrides. A block matches a request if all of the block's conditions match.
-    pub fn new(
-        blocks: Vec<Vec<BlockCondition>>,
-        ceilings: HashMap<String, u64>,
-        new_digests: NewDigestsByOldDigest,
-    ) -> Self {
-        let mut overrides = Self {
-            limits: LimitOverrides { budget_ceilings: ceilings },
-            rotated_digests: new_digests,
-            ..Self::default()
-        };
-        let mut networks = Vec::new();
-        for conditions in blocks {
-            match conditions.iter().max_by_key(|condition| matches!(condition, BlockCondition::Digest { .. })).cloned()
-            {
-                Some(BlockCondition::Digest { attribute, digest }) => {
-                    overrides
-                        .blocks_by_attribute
-                        .entry(attribute)
-                        .or_default()
-                        .entry(digest)
-                        .or_default()
-                        .push(conditions);
-                }
-                Some(BlockCondition::Network(network)) => networks.push(network),
-                None => {}
-            }
+    /// Changes a domain's blocks. Callers must take turns.
+    pub fn change_blocks(&self, domain: &str, change: impl FnOnce(&mut BlockIndex)) {
+        let by_domain = self.blocks_by_domain.load();
+        let blocks = by_domain.get(domain).cloned().unwrap_or_default();
+        change(&mut blocks.write());
+        let has_blocks = !blocks.read().is_empty();
+        if has_blocks != by_domain.contains_key(domain) {
+            let others = by_domain
+                .iter()
+                .filter(|(name, _)| *name != domain)
+                .map(|(name, blocks)| (name.clone(), blocks.clone()));
+            self.blocks_by_domain.store(Arc::new(others.chain(has_blocks.then(|| (domain.into(), blocks))).collect()));
         }
-        Self { blocked_networks: networks.into_iter().collect(), ..overrides }
+    }
+
+    /// Returns `None` if the domain has no blocks.
+    pub(super) fn with_blocks<T>(&self, policy: &Policy, read: impl FnOnce(&BlockIndex) -> T) -> Option<T> {
+        self.blocks_by_domain.load().get(&policy.domain).map(|blocks| read(&blocks.read()))
     }
 
     /// Returns the rules that apply to a request, unless an operator or the policy blocks the request. Blocks that
@@ -118,7 +119,8 @@ impl OperatorOverrides {
         hasher: &KeyedHasher,
         digest_changes: &mut Vec<BlockedValueDigestChange>,
     ) -> RuleSelection<'v, 'a> {
-        match self.is_blocked(attributes, &policy.schema, hasher, digest_changes) {
+        let is_blocked = |blocks: &BlockIndex| blocks.is_blocked(attributes, &policy.schema, hasher, digest_changes);
+        match self.with_blocks(policy, is_blocked).unwrap_or(Ok(false)) {
             Ok(true) => RuleSelection::Blocked(BlockOrigin::Operator),
             Ok(false) => policy.select_rules(attributes),
             Err(attribute_error) => RuleSelection::Undecidable(attribute_error),
@@ -131,6 +133,29 @@ impl OperatorOverrides {
         }
     }
 
+    /// Notes the charges whose override is still stored under the previous secret, so that it can be moved.
+    pub(super) fn record_rotated_keys(&self, charges: &[Charge]) {
+        let has_override = |key: &Key| self.limits.key_amounts.amount_for(key.limit_name(), key).is_some();
+        for Charge { key, .. } in
+            charges.iter().filter(|charge| charge.key.under_previous_secret().is_some_and(has_override))
+        {
+            let mut keys = self.rotated_keys.lock();
+            if keys.len() < MAX_ROTATED_KEYS {
+                keys.insert(key.clone());
+            }
+        }
+    }
+
+    pub fn take_rotated_digests(&self) -> HashMap<String, String> {
+        std::mem::take(&mut self.rotated_digests.lock())
+    }
+
+    pub fn take_rotated_keys(&self) -> HashSet<Key> {
+        std::mem::take(&mut self.rotated_keys.lock())
+    }
+}
+
+impl BlockIndex {
     /// Returns whether any block matches the request. An ambiguous attribute is an error, so that repeating a field
     /// cannot bypass a block. An unreadable value matches no block, because otherwise blocking one phone number would
     /// refuse every upload.
@@ -179,11 +204,10 @@ impl OperatorOverrides {
                 Ok(values_with_equivalents(schema.find(attribute))?.any(|normalized| has_digest(&normalized, digest)))
             }
         };
-        if !self.blocked_networks.is_empty() && any_address_matches(&|address| self.blocked_networks.contains(address))
-        {
+        if self.has_networks() && any_address_matches(&|address| self.has_network_with(address)) {
             return Ok(true);
         }
-        for (attribute, by_digest) in &self.blocks_by_attribute {
+        for (attribute, by_digest) in &self.by_attribute {
             let candidates = values_with_equivalents(schema.find(attribute))?
                 .flat_map(|normalized| digests_of(&normalized))
                 .flatten()

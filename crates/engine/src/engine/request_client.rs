@@ -119,13 +119,15 @@ pub(super) fn blocked_attribute(
     hasher: &KeyedHasher,
 ) -> Option<AttributeId> {
     let values = |id| attributes.get(id).unwrap_or_default().iter().map(|value| &value.normalized);
-    let by_operator = overrides.blocks_by_attribute.iter().find_map(|(name, by_digest)| {
+    let by_operator = overrides.with_blocks(policy, |blocks| {
+        blocks.by_attribute.iter().find_map(|(name, by_digest)| {
         let is_blocked = |value: &NormalizedValue<'_>| {
             matches!(value, NormalizedValue::Text(text) if by_digest.contains_key(hasher.digest(text).as_ref()))
         };
         policy.schema.find(name).filter(|&id| values(id).any(is_blocked))
+    })
     });
-    by_operator.or_else(|| {
+    by_operator.flatten().or_else(|| {
         let holds = |tests: &&ConditionAlternative| {
             tests.iter().all(|(id, patterns)| {
                 values(*id).any(|value| patterns.matches_with_equivalents(attributes.kind(*id), value))

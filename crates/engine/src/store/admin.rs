@@ -2,15 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Key, Store, StoreFuture, ready_store_future};
+use super::{Key, OverrideStore, Store, StoreFuture, ready_store_future};
 use crate::limit::{RawCounterState, Time, WaitTime};
 
 /// A scan ends its page once it has found this many keys.
 pub(super) const SCAN_PAGE_SIZE: usize = 200;
-
-/// Holds the id and text of one override, which is an operator's run-time change such as a block. An entry is never
-/// modified, so instances can remove it without a race.
-pub type OverrideEntry = (String, String);
 
 /// Marks where a scan resumes, as the index of a node or shard and the cursor within it.
 pub type ScanCursor = (usize, u64);
@@ -27,21 +23,8 @@ pub struct KeyPage {
     pub next_cursor: Option<ScanCursor>,
 }
 
-pub trait AdminStore: Store {
+pub trait AdminStore: Store + OverrideStore {
     fn current_time(&self) -> StoreFuture<'_, Time>;
-
-    /// Returns a version string that changes whenever the list of overrides changes.
-    fn overrides_version(&self) -> StoreFuture<'_, Option<String>>;
-
-    /// Returns the id and text of every override.
-    fn list_overrides(&self) -> StoreFuture<'_, Vec<OverrideEntry>>;
-
-    fn change_overrides<'a>(
-        &'a self,
-        add: Option<&'a OverrideEntry>,
-        remove: &'a [String],
-        version: &'a str,
-    ) -> StoreFuture<'a, ()>;
 
     /// Returns one page of a scan of all keys for bans. Each call does a bounded amount of work.
     fn find_bans(&self, from: ScanCursor) -> StoreFuture<'_, BanPage>;

@@ -80,7 +80,7 @@ impl Key {
         Self::new_internal(&format!("label:{hash:016x}"), hash.to_be_bytes()[0].into())
     }
 
-    pub(super) fn from_stored_name(name: String, shard: usize) -> Self {
+    pub fn from_stored_name(name: String, shard: usize) -> Self {
         Self {
             name,
             shard: u8::try_from(shard % Self::SHARD_COUNT).unwrap_or(0),

@@ -1,9 +1,5 @@
 //! Tests the planner with a policy alone, without an engine, a store or an async runtime.
 
-use std::sync::Arc;
-
-use foldhash::HashMap;
-
 use super::*;
 use crate::{engine::BlockCondition, limit::Money, policy, request::RequestField, store::CounterPlacement};
 
@@ -56,9 +52,9 @@ fn the_same_inputs_give_the_same_charge_plan_and_no_ticket() {
 #[test]
 fn a_lowered_ceiling_reaches_both_the_charge_and_the_limit_status() {
     let (policy, request) = (load_policy(), request_from("ann"));
-    let ceilings =
-        [(policy.rules[0].limits[1].counter_prefix.clone(), 2 * Money::MICROS_PER_UNIT)].into_iter().collect();
-    let planned = plan_test_request(&policy, &request, &OperatorOverrides::new(Vec::new(), ceilings, Arc::default()));
+    let overrides = OperatorOverrides::default();
+    overrides.limits.set_budget_ceiling(&policy.rules[0].limits[1].counter_prefix, Some(2 * Money::MICROS_PER_UNIT));
+    let planned = plan_test_request(&policy, &request, &overrides);
 
     let amounts: Vec<_> =
         planned.pending_decision.limit_statuses.iter().map(|status| status.effective.amount()).collect();
@@ -84,7 +80,8 @@ fn a_negative_cost_is_noted_and_leaves_later_charge_plans_unchanged() {
 fn a_blocked_request_is_refused_with_no_charges() {
     let digest = KeyedHasher::new(b"secret").digest(b"ann").as_ref().into();
     let block = vec![BlockCondition::Digest { attribute: "user".into(), digest }];
-    let (policy, overrides) = (load_policy(), OperatorOverrides::new(vec![block], HashMap::default(), Arc::default()));
+    let (policy, overrides) = (load_policy(), OperatorOverrides::default());
+    overrides.change_blocks(&policy.domain, |blocks| blocks.add(&block));
 
     let blocked = plan_test_request(&policy, &request_from("ann"), &overrides).charge_plan;
     assert_eq!((blocked.mode, blocked.charges.len()), (ChargePlanMode::Refused, 0));

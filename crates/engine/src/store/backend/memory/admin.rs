@@ -1,4 +1,4 @@
-//! Implements [`AdminStore`] for the memory store: overrides, documents, and searches for bans and keys.
+//! Implements [`AdminStore`] for the memory store: documents, and searches for bans and keys.
 
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
@@ -6,7 +6,7 @@ use super::MemoryStore;
 use crate::{
     limit::{RawCounterState, Time, WaitTime},
     store::{
-        AdminStore, BanPage, ExpiringMap, Key, KeyPage, OverrideEntry, ScanCursor, StoreFuture, admin::SCAN_PAGE_SIZE,
+        AdminStore, BanPage, ExpiringMap, Key, KeyPage, ScanCursor, StoreFuture, admin::SCAN_PAGE_SIZE,
         ready_store_future,
     },
 };
@@ -14,27 +14,6 @@ use crate::{
 impl AdminStore for MemoryStore {
     fn current_time(&self) -> StoreFuture<'_, Time> {
         ready_store_future(self.clock.now())
-    }
-
-    fn overrides_version(&self) -> StoreFuture<'_, Option<String>> {
-        ready_store_future(self.overrides.lock().1.clone())
-    }
-
-    fn list_overrides(&self) -> StoreFuture<'_, Vec<OverrideEntry>> {
-        ready_store_future(self.overrides.lock().0.clone())
-    }
-
-    fn change_overrides<'a>(
-        &'a self,
-        add: Option<&'a OverrideEntry>,
-        remove: &'a [String],
-        version: &'a str,
-    ) -> StoreFuture<'a, ()> {
-        let (entries, stored_version) = &mut *self.overrides.lock();
-        entries.retain(|(id, _)| !remove.contains(id));
-        entries.extend(add.cloned());
-        *stored_version = Some(version.into());
-        ready_store_future(())
     }
 
     fn find_bans(&self, (first_shard, _): ScanCursor) -> StoreFuture<'_, BanPage> {

@@ -1,21 +1,18 @@
-//! Implements [`AdminStore`] for Redis. Overrides are stored in one hash, and keys are found with `SCAN`.
+//! Implements [`AdminStore`] for Redis. Keys are found with `SCAN`.
 
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use redis::Cmd;
 
-use super::{RedisStore, clock::parse_time_reply, script, value_encoding};
+use super::{RedisStore, clock::parse_time_reply, value_encoding};
 use crate::{
     limit::{RawCounterState, Time, WaitTime},
     store::{
-        AdminStore, BanPage, Key, KeyPage, OverrideEntry, ScanCursor, StoreError, StoreFuture, admin::SCAN_PAGE_SIZE,
+        AdminStore, BanPage, Key, KeyPage, ScanCursor, StoreError, StoreFuture, admin::SCAN_PAGE_SIZE,
         background_store_call_deadline, layer::fallback::InstanceEvent, ready_store_future,
     },
 };
 
-/// This field of the overrides hash holds the list's version. No override has it as an id.
-const OVERRIDES_VERSION_FIELD: &str = "version";
 /// A `SCAN` over this many keys takes Redis about a millisecond.
 const KEYS_PER_SCAN: usize = 1000;
 const MAX_SCANS_PER_PAGE: usize = 100;
@@ -60,53 +57,14 @@ fn without_glob_characters(text: &str) -> String {
     text.replace(['*', '[', '\\'], "?")
 }
 
-fn overrides_key() -> Key {
-    Key::new_internal("orders", 0)
-}
-
 impl AdminStore for RedisStore {
     fn current_time(&self) -> StoreFuture<'_, Time> {
         if let Some(time) = self.deployment.time_override() {
             return ready_store_future(time);
         }
-        let slot = self.deployment.cluster_slot(&overrides_key());
+        let slot = self.deployment.cluster_slot(&Key::new_internal("clock", 0));
         Box::pin(async move {
             self.query(slot, &redis::cmd("TIME"), background_store_call_deadline()).await.map(parse_time_reply)
-        })
-    }
-
-    fn overrides_version(&self) -> StoreFuture<'_, Option<String>> {
-        Box::pin(async move {
-            self.query_key("HGET", &overrides_key(), &[OVERRIDES_VERSION_FIELD], background_store_call_deadline()).await
-        })
-    }
-
-    fn list_overrides(&self) -> StoreFuture<'_, Vec<OverrideEntry>> {
-        Box::pin(async move {
-            let fields: Vec<OverrideEntry> =
-                self.query_key("HGETALL", &overrides_key(), &[], background_store_call_deadline()).await?;
-            Ok(fields.into_iter().filter(|(id, _)| id != OVERRIDES_VERSION_FIELD).collect())
-        })
-    }
-
-    fn change_overrides<'a>(
-        &'a self,
-        add: Option<&'a OverrideEntry>,
-        remove: &'a [String],
-        version: &'a str,
-    ) -> StoreFuture<'a, ()> {
-        Box::pin(async move {
-            let (id, text) = add.map_or(("", ""), |(id, text)| (id, text));
-            let arguments = |command: &mut Cmd| _ = command.arg(version).arg(id).arg(text).arg(remove);
-            let met_deadline: bool = self
-                .run_script(
-                    &script::CHANGE_OVERRIDES_SCRIPT,
-                    &[overrides_key()],
-                    arguments,
-                    background_store_call_deadline(),
-                )
-                .await?;
-            met_deadline.then_some(()).ok_or(StoreError::TimedOut)
         })
     }
 

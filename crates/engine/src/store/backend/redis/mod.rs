@@ -26,6 +26,7 @@ mod message_pack;
 mod node_client;
 mod node_health;
 mod outbox;
+mod override_list;
 mod refusals;
 mod router;
 mod script;

@@ -36,3 +36,6 @@ pub static REDEEM_TICKET_SCRIPT: LazyLock<LuaScript> = join_lua!(allow_oom: rede
 pub static HEARTBEAT_SCRIPT: LazyLock<LuaScript> = join_lua!(allow_oom: heartbeat);
 pub static COMPARE_AND_SET_SCRIPT: LazyLock<LuaScript> = join_lua!(allow_oom: compare_and_set);
 pub static CHANGE_OVERRIDES_SCRIPT: LazyLock<LuaScript> = join_lua!(allow_oom: change_overrides);
+pub static ADD_OVERRIDES_SCRIPT: LazyLock<LuaScript> = join_lua!(change_overrides);
+pub static READ_OVERRIDES_SCRIPT: LazyLock<LuaScript> = join_lua!(["no-writes"], read_overrides);
+pub static READ_OVERRIDE_LOG_SCRIPT: LazyLock<LuaScript> = join_lua!(["no-writes"], read_override_log);
