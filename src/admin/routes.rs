@@ -14,7 +14,12 @@ use http::{StatusCode, Uri, header};
 use serde::{Serialize, de::DeserializeOwned};
 use tidegate_engine::request::query_pairs;
 
-use super::{AdminError, AdminService, access_control::Access, api::{HistoryRequest, UsageRequest}, console};
+use super::{
+    AdminError, AdminService,
+    access_control::Access,
+    api::{HistoryRequest, UsageRequest},
+    console,
+};
 use crate::frontend::{error_response, json_response, read_body};
 
 type AdminState = State<Arc<AdminService>>;

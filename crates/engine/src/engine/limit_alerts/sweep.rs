@@ -77,9 +77,7 @@ impl Engine {
                 .reading
                 .filter(is_limit_known)
                 .map(|reading| CounterReading { cost_fits: true, ..reading });
-            domain
-                .alert_watcher
-                .observe(ReadingSource::Sweep, &charge, &limit_status, || masked_key.clone());
+            domain.alert_watcher.observe(ReadingSource::Sweep, &charge, &limit_status, || masked_key.clone());
         }
         Ok(page.next_cursor)
     }

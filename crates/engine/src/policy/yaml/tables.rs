@@ -132,11 +132,7 @@ pub fn read_by_plan<'n, T>(
     let rows = listed.chain(has_default.then_some(Ok((None, None)))).map(|entry: Result<_, Diagnostic>| {
         let (row, name) = entry?;
         let selector = PlanSelector { tables: &tables, row };
-        Ok(PlanRow {
-            id: selector.plan().unwrap_or_default(),
-            name,
-            numbers: read_row(selector)?,
-        })
+        Ok(PlanRow { id: selector.plan().unwrap_or_default(), name, numbers: read_row(selector)? })
     });
     let table = PlanTable {
         rows: rows.collect::<Result<_, Diagnostic>>()?,
