@@ -299,6 +299,7 @@ paths:
                 domain: { type: string }
                 attributes: { allOf: [*named], description: "A private attribute's value may be `#DIGEST`, as in a row's `key`" }
                 for: { type: [string, "null"], description: "How long the block lasts. If it is absent, the block lasts until it is removed" }
+                reason: { $ref: "#/components/schemas/Reason" }
       responses: &block
         "200":
           description: The block
@@ -318,7 +319,19 @@ paths:
       tags: [Admin]
       summary: Remove the block that has exactly these attributes
       security: *token
-      requestBody: { $ref: "#/components/requestBodies/Client" }
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, attributes: { user: ada } }
+            schema:
+              type: object
+              required: [domain, attributes]
+              additionalProperties: false
+              properties:
+                domain: { type: string }
+                attributes: *named
+                reason: { $ref: "#/components/schemas/Reason" }
       responses: *block
   /v1/bans:
     get:
@@ -685,7 +698,62 @@ paths:
                 rule: { type: string }
                 limit: { type: [string, "null"], description: "If the rule has several budgets, the label of the one to change, or a part of it" }
                 ceiling: { type: string, description: "The new ceiling, as an exact decimal. `0` stops all spending, and `policy` restores the policy's ceiling" }
+                reason: { $ref: "#/components/schemas/Reason" }
       responses: *budgets
+  /v1/override:
+    post:
+      tags: [Admin]
+      summary: Set or clear one key's own amount of a limit
+      description: Give either `to` or `clear`. Clearing answers 404 if the key has no override
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { domain: shop, rule: api, attributes: { user: acme }, to: 5000, for: 7d }
+            schema:
+              type: object
+              required: [domain, rule]
+              additionalProperties: false
+              properties:
+                domain: { type: string }
+                rule: { type: string }
+                attributes: { type: object, additionalProperties: { type: string }, description: Every part of the rule's key }
+                to: { type: [number, string, "null"], description: "An amount as a policy writes it, or `unlimited`" }
+                clear: { type: boolean, description: "Without `limit`, it clears all of the key's overrides in the rule" }
+                limit: { type: [string, "null"], description: "A part of a limit's label. The default is the rule's only `fixed` limit or budget, or else its only limit" }
+                for: { type: [string, "null"], description: "How long the override lasts. If it is absent, the override lasts until it is cleared" }
+                reason: { $ref: "#/components/schemas/Reason" }
+      responses:
+        "200":
+          description: The new override, and those that the call replaced or cleared
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  override: { oneOf: [{ $ref: "#/components/schemas/Override" }, { type: "null" }] }
+                  before: &overrides { type: array, items: { $ref: "#/components/schemas/Override" } }
+                  tripped: { type: boolean, description: "The limit is a tripped budget, which refuses the key whatever its override" }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/overrides:
+    get:
+      tags: [Admin]
+      summary: List one page of the overrides in force, in no order
+      description: A page may be empty and still have a next one
+      security: *token
+      parameters:
+        - { name: domain, in: query, schema: { type: string } }
+        - { name: rule, in: query, schema: { type: string } }
+        - { name: cursor, in: query, schema: { type: string }, description: The previous page's `next` }
+      responses:
+        "200":
+          description: One page of overrides
+          content:
+            application/json:
+              schema: { type: object, additionalProperties: false, properties: { next: *text_or_null, overrides: *overrides } }
+        default: { $ref: "#/components/responses/Error" }
   /v1/policy:
     get:
       tags: [Admin]
@@ -1027,6 +1095,21 @@ components:
         effect: { enum: [block, ban, reject, challenge, tag, null], description: What the record does to the client's next request }
         depends_on: { type: array, items: { type: string }, description: "The effect holds only for some values of these attributes, which the search did not have" }
         shared: { type: boolean, description: "True if other clients share the record, as they share a number's prefix" }
+    Override:
+      type: object
+      additionalProperties: false
+      properties:
+        id: { type: string, description: /v1/lift takes it }
+        domain: { type: string }
+        rule: { type: string }
+        limit: { type: string }
+        label: { type: string, description: "The key's values, with private ones masked" }
+        key: { type: string, description: "The key's values, with private ones as digests" }
+        to: { oneOf: [{ type: number }, { const: unlimited }] }
+        ends_in: { type: [integer, "null"], description: "Seconds, or null if it lasts until it is cleared" }
+        reason: *text_or_null
+        needs_previous_secret: { type: boolean, description: "It stops working when TIDEGATE_PREVIOUS_SECRET is removed, unless the client sends a request first" }
+        unused: { type: boolean, description: No loaded policy has the limit any longer }
     Ban:
       type: object
       additionalProperties: false

@@ -1,7 +1,6 @@
-//! Implements `POST /v1/lift`, which frees one ban, block, code lock or counter by its id.
+//! Implements `POST /v1/lift`, which frees one ban, block, override, code lock or counter by its id.
 
 use jiff::SignedDuration;
-use parking_lot::Mutex;
 use tidegate_engine::{
     engine::{ClientName, CountedKey, Domain, InspectedCounter},
     store::Key,
@@ -26,6 +25,7 @@ impl AdminService {
             (Some(recipient_id), _) => ("code lock", self.lift_code_lock(recipient_id).await?),
             (_, Some(key)) if key.is_ban() => ("ban", self.lift_ban(&key).await?),
             (_, Some(key)) => ("counter", self.lift_counter(&key).await?),
+            (None, None) if let Ok(id) = id.parse() => ("key's override", self.lift_override(id).await?),
             (None, None) => ("block", self.lift_block(id).await?),
         };
         let change = lifted
@@ -48,16 +48,10 @@ impl AdminService {
     }
 
     async fn lift_block(&self, id: &str) -> Result<Option<OperatorChange>, AdminError> {
-        let removed = Mutex::new(None);
         let is_wanted = |other_id: &str, entry: &BlockOrBudgetOverride| {
-            let is_wanted = other_id == id && matches!(entry.target, OverriddenClientOrBudget::Client { .. });
-            if is_wanted {
-                *removed.lock() = Some(lifted(&entry.domain, self.name_block(entry), "blocked".into()));
-            }
-            is_wanted
+            other_id == id && matches!(entry.target, OverriddenClientOrBudget::Client { .. })
         };
-        self.override_sync.remove(is_wanted).await?;
-        Ok(removed.into_inner())
+        Ok(self.override_sync.remove(is_wanted).await?.map(|block| self.removal_of(&block, ChangeKind::Lift)))
     }
 
     /// Lifts an active ban. An ended one stays stored, because it makes the client's next ban longer.

@@ -50,6 +50,10 @@ fn reading_routes() -> Router<Arc<AdminService>> {
         let request = HistoryRequest { domain, rule, kind, since, until, cursor, ..HistoryRequest::default() };
         admin.list_history(&request).await.map(Json)
     };
+    let overrides = async |admin: AdminState, uri: Uri| {
+        let [domain, rule, cursor] = ["domain", "rule", "cursor"].map(|name| query_parameter(&uri, name));
+        admin.list_overrides(domain.as_deref(), rule.as_deref(), cursor.as_deref()).await.map(Json)
+    };
     let client_history = async |admin: AdminState, Json(body)| admin.list_history(&body).await.map(Json);
     let usage =
         async |admin: AdminState, uri: Uri| admin.report_usage(&UsageRequest::from_query(&uri)?).await.map(Json);
@@ -60,6 +64,7 @@ fn reading_routes() -> Router<Arc<AdminService>> {
         .route("/v1/status", get_only(async |admin: AdminState, Extension(access)| Json(admin.status(access))))
         .route("/v1/policy", get_only(policy))
         .route("/v1/fleet", get_only(async |admin: AdminState| Json(admin.fleet_status().await)))
+        .route("/v1/overrides", get_only(overrides))
         .route("/v1/bans", get_only(bans))
         .route("/v1/budgets", get_only(async |admin: AdminState| Json(admin.list_budgets().await)))
         .route("/v1/dead-letters", get_only(dead_letters))
@@ -99,6 +104,10 @@ fn changing_routes() -> Router<Arc<AdminService>> {
         .route(
             "/v1/unblock",
             post_only(async |admin: AdminState, Json(body)| admin.unblock_client(&body).await.map(Json)),
+        )
+        .route(
+            "/v1/override",
+            post_only(async |admin: AdminState, Json(body)| admin.change_override(&body).await.map(Json)),
         )
         .route("/v1/lift", post_only(async |admin: AdminState, Json(body)| admin.lift_record(&body).await.map(Json)))
         .route(

@@ -14,12 +14,13 @@ use super::{
     inspect::InspectArgs,
     instances::format_instances,
     messages::{MessagesArgs, SpendArgs},
+    overrides::{OverrideArgs, OverridesArgs},
     table::replace_control_characters,
     usage::UsageArgs,
 };
 use crate::admin::api::{
-    AttributeValues, BanRow, BansPage, BlockClientRequest, ClientSelector, LiftRequest, LiftResponse,
-    ResetCountersRequest, SetBudgetCeilingRequest,
+    AttributeValues, BanRow, BansPage, BlockClientRequest, LiftRequest, LiftResponse, ResetCountersRequest,
+    SetBudgetCeilingRequest, UnblockClientRequest,
 };
 
 #[derive(clap::Subcommand)]
@@ -54,9 +55,16 @@ pub enum AdminCommand {
         /// How long the block lasts, such as 1h or 7d [default: until it is unblocked]
         #[arg(long = "for", value_name = "TIME")]
         duration: Option<String>,
+        #[command(flatten)]
+        why: ReasonArg,
     },
     /// Remove a block that `block` has set
-    Unblock(ClientSelectorArgs),
+    Unblock {
+        #[command(flatten)]
+        client: ClientSelectorArgs,
+        #[command(flatten)]
+        why: ReasonArg,
+    },
     /// List the active bans, blocks and code locks
     Bans {
         domain: Option<String>,
@@ -67,6 +75,10 @@ pub enum AdminCommand {
     Budgets(AdminClient),
     /// Raise a budget's ceiling, or stop its spending, until its current window ends
     Budget(ChangeBudgetArgs),
+    /// Give one customer its own amount of a limit, in place of its plan's
+    Override(OverrideArgs),
+    /// List the overrides that `override` has set
+    Overrides(OverridesArgs),
     /// Top up a balance, or take from it, once for each id
     Credit(CreditArgs),
     /// List the changes that operators have made, newest first
@@ -115,6 +127,8 @@ pub struct ChangeBudgetArgs {
     #[arg(long, value_name = "TEXT")]
     limit: Option<String>,
     #[command(flatten)]
+    why: ReasonArg,
+    #[command(flatten)]
     api: AdminClient,
 }
 
@@ -133,10 +147,6 @@ impl ClientSelectorArgs {
     pub fn attributes(&self) -> Result<AttributeValues, CliError> {
         collect_attributes(&self.attributes)
     }
-
-    fn to_selector(&self) -> Result<ClientSelector, CliError> {
-        Ok(ClientSelector { domain: self.domain.clone(), attributes: self.attributes()? })
-    }
 }
 
 impl AdminCommand {
@@ -152,15 +162,19 @@ impl AdminCommand {
                     ResetCountersRequest { attributes: client.attributes()?, domain: client.domain, rule, reason };
                 client.api.print_response(&client.api.post("reset", &request).await?, format_reset)
             }
-            Self::Block { client, duration } => {
-                let request = BlockClientRequest { attributes: client.attributes()?, domain: client.domain, duration };
+            Self::Block { client, duration, why: ReasonArg { reason } } => {
+                let request =
+                    BlockClientRequest { attributes: client.attributes()?, domain: client.domain, duration, reason };
                 client.api.print_response(&client.api.post("block", &request).await?, format_block_response)
             }
-            Self::Unblock(client) => {
-                client.api.print_response(&client.api.post("unblock", &client.to_selector()?).await?, format_unblock)
+            Self::Unblock { client, why: ReasonArg { reason } } => {
+                let request = UnblockClientRequest { attributes: client.attributes()?, domain: client.domain, reason };
+                client.api.print_response(&client.api.post("unblock", &request).await?, format_unblock)
             }
             Self::Bans { domain, api } => print_all_bans(domain.as_deref(), &api).await,
             Self::Budgets(api) => print_budgets(&api).await,
+            Self::Override(change) => change.run().await,
+            Self::Overrides(list) => list.run().await,
             Self::Credit(credit) => credit.run().await,
             Self::History(history) => history.run().await,
             Self::Usage(usage) => usage.run().await,
@@ -169,9 +183,9 @@ impl AdminCommand {
             Self::Spend(spend) => spend.run().await,
             Self::DeadLetters { domain, api } => api
                 .print_response(&api.get("dead-letters", &[("domain", domain.as_deref())]).await?, format_dead_letters),
-            Self::Budget(ChangeBudgetArgs { domain, rule, raise_to, trip, limit, api, .. }) => {
+            Self::Budget(ChangeBudgetArgs { domain, rule, raise_to, trip, limit, why, api, .. }) => {
                 let ceiling = raise_to.unwrap_or_else(|| if trip { "0" } else { "policy" }.into());
-                let request = SetBudgetCeilingRequest { domain, rule, limit, ceiling };
+                let request = SetBudgetCeilingRequest { domain, rule, limit, ceiling, reason: why.reason };
                 api.print_response(&api.post("budget", &request).await?, format_budgets)
             }
         }

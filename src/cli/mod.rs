@@ -16,6 +16,7 @@ mod inspect;
 mod instances;
 mod logging;
 mod messages;
+mod overrides;
 mod replay;
 mod table;
 mod usage;

@@ -41,6 +41,7 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_counter!("tidegate_idle_connections_closed_total", "Idle connections closed to make room.");
     describe_counter!("tidegate_store_errors_total", "Decisions that fell back on on_store_error, by cause.");
     describe_gauge!("tidegate_instances", "How many instances share a limit while this store is down.");
+    describe_gauge!("tidegate_overrides", "Overrides of single keys that are in force.");
     describe_counter!("tidegate_credits_total", "Credits to balances that this instance was asked for, by result.");
     describe_counter!("tidegate_budgets_restored_total", "Budget counters that Redis had lost, and got back.");
     describe_counter!("tidegate_discarded_bodies_total", "Request bodies discarded because their memory was full.");

@@ -52,6 +52,8 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("post", "/v1/reset", 200),
     ("post", "/v1/budget", 200),
     ("get", "/v1/budgets", 200),
+    ("post", "/v1/override", 200),
+    ("get", "/v1/overrides", 200),
     ("post", "/v1/credit", 200),
     ("get", "/v1/history", 200),
     ("post", "/v1/history", 200),

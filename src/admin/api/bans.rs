@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AttributeValues, RecordKind};
+use super::{AttributeValues, Reason, RecordKind};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
@@ -12,6 +12,8 @@ pub struct BlockClientRequest {
     /// A block with no duration lasts until an operator removes the block.
     #[serde(rename = "for")]
     pub duration: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -26,6 +28,16 @@ pub struct BlockClientResponse {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct UnblockClientRequest {
+    pub domain: String,
+    #[serde(default)]
+    pub attributes: AttributeValues,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct UnblockClientResponse {
     pub domain: String,
     pub key: String,
@@ -36,7 +48,7 @@ pub struct UnblockClientResponse {
 pub struct LiftRequest {
     pub id: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<super::Reason>,
+    pub reason: Option<Reason>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use super::{BanRow, ClientRecords, Reason};
 /// Maps attribute names to values as an operator typed them.
 pub type AttributeValues = BTreeMap<String, String>;
 
-/// Names the client that `POST /v1/inspect` and `POST /v1/unblock` act on.
+/// Names the client that `POST /v1/inspect` acts on.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 pub struct ClientSelector {

@@ -12,6 +12,7 @@ mod explain;
 mod fleet;
 mod history;
 mod messages;
+mod overrides;
 mod policy;
 mod search;
 mod status;
@@ -21,7 +22,7 @@ use serde::Deserialize;
 
 pub use self::{
     bans::*, budgets::*, clients::*, credits::*, dead_letters::*, explain::*, fleet::*, history::*, messages::*,
-    policy::*, search::*, status::*, usage::*,
+    overrides::*, policy::*, search::*, status::*, usage::*,
 };
 
 /// Holds the part of an error response that the CLI prints.

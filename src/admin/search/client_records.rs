@@ -80,7 +80,7 @@ impl AdminService {
             reading.is_subject_to(status.rule_index, status.limit)
                 && reading.client.is_counted_under(status.rule, counter.key().attribute_values())
         };
-        let mut records = self.block_records(reading).await;
+        let mut records = self.block_records(reading);
         for counter in &counters {
             if let Some((ban, time_left)) = active_ban(counter) {
                 let ban = as_ban(record(ban, counter), counter, time_left);

@@ -48,7 +48,7 @@ impl AdminService {
         let cursor = request.cursor.as_deref().map(UsageCursor::parse).transpose()?;
         let as_of = if let Some(cursor) = &cursor { cursor.as_of } else { stores.current_time().await? };
         let choice = parse_window_argument(request.window.as_deref().unwrap_or("current"), as_of, zone)?;
-        let report = UsageReport::new(&self.engine, stores, &domain, &rule.limits, choice, as_of);
+        let report = UsageReport::new(&self.engine, stores, &rule.limits, choice, as_of);
         let notes = describe_missing_windows(&report, &rule.limits, choice, zone);
         if report.counter_sets().is_empty() {
             return Err(AdminError::BadRequest(notes.join(". ")));
@@ -77,8 +77,7 @@ impl AdminService {
         counter: &InspectedCounter<'_>,
     ) -> Result<Vec<UsageRow>, AdminError> {
         let (stores, limits) = (&self.fleet.local.stores, std::slice::from_ref(counter.limit_status.limit));
-        let report =
-            UsageReport::new(&self.engine, stores, domain, limits, WindowChoice::All, stores.current_time().await?);
+        let report = UsageReport::new(&self.engine, stores, limits, WindowChoice::All, stores.current_time().await?);
         let page = report.page_of_key(std::slice::from_ref(counter), None).await?;
         Ok(page.rows.iter().map(|usage| UsageRow::new(usage, &domain.policy.time_zone)).collect())
     }

@@ -3,6 +3,7 @@
 mod balances;
 mod credits;
 mod history;
+mod overrides;
 mod read_token;
 mod responses;
 mod starter;

@@ -173,7 +173,7 @@ impl Engine {
         key: Key,
         ban_keys: impl Iterator<Item = Key>,
     ) -> InspectedCounter<'d> {
-        let effective = self.effective_limit(domain, limit, &key);
+        let effective = self.effective_limit(limit, &key);
         let charge = Charge::new(key, effective.algorithm().into_owned(), 1)
             .into_unenforced_eviction_exempt(limit.counter_placement.with_leased_as_home());
         InspectedCounter {

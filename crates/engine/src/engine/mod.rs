@@ -3,6 +3,7 @@
 
 mod admission;
 mod alert_delivery;
+mod block_index;
 mod budget_counters;
 mod budgets;
 mod challenge;
@@ -46,6 +47,7 @@ use std::{
 
 pub use admission::AdmissionLimiter;
 pub use alert_delivery::{AlertDeliveryResult, AlertDispatcher, AlertSink, SendAlertFuture};
+pub use block_index::BlockIndex;
 pub use budget_counters::BudgetCounter;
 pub use challenge::{CaptchaResult, CaptchaVerifier, VerifyCaptchaFuture};
 pub use client_name::ClientName;
@@ -61,7 +63,7 @@ pub use known_client::{GivenValue, KnownClient, ValueScope};
 pub use limit_alerts::{AlertLevel, AlertSubject, LimitAlert};
 pub use limit_status::LimitStatus;
 pub use observer::Observer;
-pub use overrides::{BlockCondition, NewDigestsByOldDigest, OperatorOverrides};
+pub use overrides::{BlockCondition, OperatorOverrides};
 pub use planner::MAX_COUNTERS_PER_REQUEST;
 pub use record_labels::{NewRecordLabel, RecordLabelQueue};
 pub use refusal::Refusal;
@@ -235,13 +237,11 @@ impl Engine {
         has_solved_captcha: bool,
     ) -> (ChargePlan, PendingDecision<'d>) {
         self.set_request_time(domain, request);
-        let policy = &domain.policy;
+        let (policy, overrides) = (&domain.policy, &self.domains.overrides);
         let PlannedRequest { mut charge_plan, pending_decision: pending, notes } =
-            self.domains.with_overrides(domain, |overrides| {
-                let planned = planner::plan_request(policy, request, overrides, &self.hasher, has_solved_captcha);
-                overrides.record_digest_changes(&planned.notes.digest_changes);
-                planned
-            });
+            planner::plan_request(policy, request, overrides, &self.hasher, has_solved_captcha);
+        overrides.record_digest_changes(&notes.digest_changes);
+        overrides.record_rotated_keys(&charge_plan.charges);
         domain.record_planning_notes(&notes);
         for (charge, limit_status) in charge_plan.charges.iter_mut().zip(&pending.limit_statuses) {
             charge.refundable |= domain.has_seen_negative_cost(limit_status.rule_index);

@@ -12,6 +12,7 @@ mod key;
 mod layer;
 mod once_per_id;
 mod outbox;
+mod override_list;
 mod stack;
 mod stored_counters;
 pub mod ticket;
@@ -24,7 +25,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use admin::{AdminStore, BanPage, KeyPage, OverrideEntry, ScanCursor};
+pub use admin::{AdminStore, BanPage, KeyPage, ScanCursor};
 pub use backend::memory::report_live_key_eviction;
 pub use backend::redis::doctor;
 pub use backend::redis::{
@@ -41,6 +42,10 @@ pub use key::{Key, KeyBuilder, escape_name_for_key};
 pub use layer::{fallback::RelayedOutcome, lease::LeaseReport};
 pub use once_per_id::{OnceOutcome, OncePerId};
 pub use outbox::{AlertEnqueueResult, AlertOutboxes, NewAlert, Outbox, QueuedAlert};
+pub use override_list::{
+    AppliedOverrideChanges, OverrideChange, OverrideList, OverrideLogPage, OverrideLogPosition, OverridePage,
+    OverrideStore,
+};
 pub use stack::{StoreStack, WorkerStoreConnections};
 pub use stored_counters::{
     COUNTERS_PER_PAGE, CounterAddress, CounterPage, CounterScanCursor, CounterScanError, CounterSet, StoredCounter,

@@ -1,7 +1,7 @@
 //! Tests budget alerts: which levels alert after a ceiling changes, and how alerts are delivered to the webhook.
 
 use std::{
-    sync::{Arc, atomic::Ordering},
+    sync::atomic::Ordering,
     time::{Duration, Instant},
 };
 
@@ -9,7 +9,7 @@ use tidegate_testkit::redis::RedisServer;
 
 use super::TestEngine;
 use crate::{
-    engine::{OperatorOverrides, ReportedUsage},
+    engine::ReportedUsage,
     limit::{Algorithm, Clock, Money, SlidingWindowLimit},
     request::Cost,
     store::{Charge, ChargePlan, ChargePlanMode, KeyBuilder},
@@ -46,9 +46,8 @@ impl TestEngine {
     }
 
     fn set_budget_ceiling(&self, ceiling: u64) {
-        let ceilings = [(self.first_budget_counter_prefix(), ceiling * Money::MICROS_PER_UNIT)].into_iter().collect();
-        let overrides = OperatorOverrides::new(Vec::new(), ceilings, Arc::default());
-        self.inner.domains.replace_overrides([("d".into(), overrides)].into_iter().collect());
+        let limits = &self.inner.domains.overrides.limits;
+        limits.set_budget_ceiling(&self.first_budget_counter_prefix(), Some(ceiling * Money::MICROS_PER_UNIT));
     }
 }
 
@@ -63,7 +62,7 @@ on_every_store! {
             assert_eq!(engine.spend_and_deliver_alerts(2).await, [append_user_if_keyed("80% of budget 12/day", &policy)]);
             assert_eq!(engine.spend_and_deliver_alerts(2).await, [append_user_if_keyed("ceiling of budget 12/day", &policy)]);
 
-            engine.inner.domains.replace_overrides(foldhash::HashMap::default());
+            engine.inner.domains.overrides.limits.set_budget_ceiling(&engine.first_budget_counter_prefix(), None);
             engine.load(&policy.replace("10/day", "20/day"));
             assert_eq!([engine.deliver_alerts().await, engine.spend_and_deliver_alerts(1).await], [NO_ALERTS; 2]);
             assert_eq!(engine.spend_and_deliver_alerts(3).await, [append_user_if_keyed("80% of budget 20/day", &policy)]);

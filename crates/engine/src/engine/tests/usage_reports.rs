@@ -31,7 +31,7 @@ impl Pages<'_> {
         let (engine, stores) = (&self.engine.inner, &self.engine.store_stack);
         let domain = engine.domains.single_domain().unwrap();
         let (schema, rule) = (&domain.policy.schema, &domain.policy.rules[0]);
-        let report = UsageReport::new(engine, stores, &domain, &rule.limits, self.choice, self.as_of);
+        let report = UsageReport::new(engine, stores, &rule.limits, self.choice, self.as_of);
         let page = if self.attributes.is_empty() {
             report.page_of_all_keys(self.position.as_deref()).await?
         } else {
@@ -95,7 +95,7 @@ impl TestEngine {
     fn omissions(&self, choice: WindowChoice) -> Vec<MissingWindows> {
         let domain = self.inner.domains.single_domain().unwrap();
         let limits = &domain.policy.rules[0].limits;
-        let report = UsageReport::new(&self.inner, &self.store_stack, &domain, limits, choice, self.clock.now());
+        let report = UsageReport::new(&self.inner, &self.store_stack, limits, choice, self.clock.now());
         report.omitted_limits.iter().map(|&(_, reason)| reason).collect()
     }
 

@@ -4,7 +4,7 @@ mod one_key;
 mod window_choice;
 
 pub use self::window_choice::{MissingWindows, WindowChoice};
-use super::{Domain, Engine};
+use super::Engine;
 use crate::{
     limit::{Counter, MalformedCounterState, Time, TimeWindow, UNLIMITED, WindowUsage},
     policy::{EffectiveLimit, Limit},
@@ -48,7 +48,6 @@ impl From<StoreError> for UsageReportError {
 pub struct UsageReport<'d> {
     engine: &'d Engine,
     stores: &'d StoreStack,
-    domain: &'d Domain,
     choice: WindowChoice,
     /// Every page chooses its windows as of this time, so a report that runs past midnight keeps to them.
     as_of: Time,
@@ -79,17 +78,16 @@ impl Limit {
 }
 
 impl<'d> UsageReport<'d> {
-    /// Prepares a report on those of the domain's `limits` that have windows or a balance.
+    /// Prepares a report on those of `limits` that have windows or a balance.
     pub fn new(
         engine: &'d Engine,
         stores: &'d StoreStack,
-        domain: &'d Domain,
         limits: &'d [Limit],
         choice: WindowChoice,
         as_of: Time,
     ) -> Self {
         let (sets, omitted_limits) = (Vec::new(), Vec::new());
-        let mut report = Self { engine, stores, domain, choice, as_of, limits: Vec::new(), sets, omitted_limits };
+        let mut report = Self { engine, stores, choice, as_of, limits: Vec::new(), sets, omitted_limits };
         for limit in limits.iter().filter(|limit| limit.has_usage_report()) {
             let set = limit.counter_set(choice, as_of);
             if let Some(reason) = choice.missing_windows(&set.algorithm, as_of, as_of) {
@@ -119,7 +117,7 @@ impl<'d> UsageReport<'d> {
             let limit = self.limits[counter.set_index];
             for usage in self.windows_of(counter)? {
                 if (usage.used > 0 || limit.is_balance()) && self.is_chosen(usage.window, counter) {
-                    let effective = self.engine.effective_limit(self.domain, limit, &counter.address.key);
+                    let effective = self.engine.effective_limit(limit, &counter.address.key);
                     rows.push(self.row(counter, usage, effective.with_plan(usage.plan.unwrap_or_default()))?);
                 }
             }

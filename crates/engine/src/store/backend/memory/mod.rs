@@ -3,6 +3,7 @@
 mod admin;
 mod balances;
 pub mod outbox;
+mod override_list;
 mod stored_counters;
 
 use std::{
@@ -21,8 +22,8 @@ use crate::{
     limit::{Algorithm, Clock, ConcurrencyLimit, Counter, ExpiringCounterState, ExpiringFlag, RawCounterState, Time},
     log_throttle::LogThrottle,
     store::{
-        Charge, ChargePlan, ChargeReceipts, CounterReadings, Key, OverrideEntry, RedeemedTicket, Store, StoreError,
-        StoreFuture, TicketRenewal, TicketRenewalFn,
+        Charge, ChargePlan, ChargeReceipts, CounterReadings, Key, RedeemedTicket, Store, StoreError, StoreFuture,
+        TicketRenewal, TicketRenewalFn,
         expiring_map::ExpiringMap,
         ready_store_future,
         transaction::{self, ReindexedSlice},
@@ -75,8 +76,8 @@ pub struct MemoryStore {
     shards: Box<[Mutex<MemoryShard>]>,
     hasher: RandomState,
     clock: Arc<dyn Clock>,
-    /// Holds the operators' run-time overrides, such as blocks, and the version of their list.
-    overrides: Mutex<(Vec<OverrideEntry>, Option<String>)>,
+    /// Holds one list for each kind of [`OverrideList`](crate::store::OverrideList).
+    overrides: [Mutex<override_list::MemoryOverrideList>; 2],
     documents: Mutex<HashMap<String, String>>,
 }
 
@@ -84,7 +85,13 @@ impl MemoryStore {
     pub fn new(max_keys: NonZeroUsize, clock: Arc<dyn Clock>) -> Self {
         let shard_count = (max_keys.get() / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS);
         let shards = (0..shard_count).map(|_| Mutex::new(MemoryShard::new(max_keys.get() / shard_count))).collect();
-        Self { shards, hasher: RandomState::default(), clock, overrides: Mutex::default(), documents: Mutex::default() }
+        Self {
+            shards,
+            hasher: RandomState::default(),
+            clock,
+            overrides: Default::default(),
+            documents: Mutex::default(),
+        }
     }
 
     fn apply_sync(&self, charge_plan: &ChargePlan) -> Result<CounterReadings, StoreError> {
