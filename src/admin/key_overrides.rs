@@ -28,6 +28,10 @@ impl AdminService {
     pub(super) async fn change_override(&self, request: &OverrideRequest) -> Result<OverrideResponse, AdminError> {
         let domain = self.find_domain(&request.domain)?;
         let found = self.find_rule_key(&domain, &request.rule, &request.attributes)?;
+        if request.attributes.len() > found.rule.key.len() {
+            let key = found.rule.describe_key(&domain.policy.schema);
+            return Err(AdminError::BadRequest(format!("an override applies under every plan; give only `{key}`")));
+        }
         match (&request.to, request.clear, &request.duration) {
             (Some(amount), false, _) => self.set_override(request, &found, &amount_text(amount)).await,
             (None, true, None) => self.clear_overrides(request, &found).await,

@@ -23,8 +23,8 @@ pub struct BudgetGauges {
 struct BudgetSummary {
     read_at: Time,
     ceiling: u64,
-    /// A per-key budget reports its highest spender. This pair then holds the latest window's end and the most that any
-    /// one key has spent in that window. It is `None` until the budget has been read.
+    /// A per-key budget reports its highest spender. This pair then holds the most that any one key has spent in an
+    /// open window, and that window's end. It is `None` until the budget has been read.
     window_end_and_spend: Option<(Time, u64)>,
 }
 
@@ -63,7 +63,9 @@ impl BudgetGauges {
 
     fn merge(&self, earlier: BudgetSummary, mut later: BudgetSummary) -> BudgetSummary {
         if self.is_per_key {
-            later.window_end_and_spend = later.window_end_and_spend.max(earlier.window_end_and_spend);
+            let now = later.read_at.max(earlier.read_at);
+            let both = [earlier, later].into_iter().filter_map(|summary| summary.window_end_and_spend);
+            later.window_end_and_spend = both.max_by_key(|&(end, spent)| (now < end, spent));
         }
         later
     }

@@ -248,6 +248,8 @@ impl Observer for TelemetryObserver {
     fn on_budget_reading(&self, limit_status: &LimitStatus<'_>) {
         if let (Some(gauges), Some(reading)) =
             (self.budget_gauges_by_counter_prefix.get(limit_status.limit.counter_prefix.as_str()), limit_status.reading)
+            // The spend is compared with one ceiling, so a key that has another would raise a false alarm.
+            && !limit_status.effective.has_own_numbers()
         {
             gauges.record(reading, limit_status.effective.amount());
         }

@@ -49,9 +49,13 @@ impl AdminService {
         let before = if ceiling.is_none() {
             self.override_sync.remove(|_, entry| entry.target == target).await?
         } else {
+            let own_window_end = self.end_of_shared_window(&domain, limit).await;
             let build_override = |now: Time| {
-                let ends_at_micros =
-                    EffectiveLimit::without_overrides(limit).algorithm().window(now).map(|window| window.end.0);
+                let in_policy = EffectiveLimit::without_overrides(limit);
+                // Keys whose windows start on their own days have no common end, so their ceiling lasts one period.
+                let after_one_period = in_policy.period().map(|period| now + period.duration());
+                let calendar_end = in_policy.algorithm().window(now).map(|window| window.end);
+                let ends_at_micros = calendar_end.or(own_window_end).or(after_one_period).map(|end| end.0);
                 BlockOrBudgetOverride {
                     domain: change.domain.clone(),
                     target,
@@ -82,6 +86,13 @@ impl AdminService {
         })
         .await?;
         Ok(self.describe_budgets(std::slice::from_ref(&domain), |budget| std::ptr::eq(budget, limit)).await)
+    }
+
+    /// Returns when the open window of a budget with no key ends.
+    async fn end_of_shared_window(&self, domain: &Domain, limit: &Limit) -> Option<Time> {
+        let mut statuses = self.engine.read_budgets(domain).await.into_iter().map(|budget| budget.status);
+        let status = statuses.find(|status| std::ptr::eq(status.limit, limit) && status.rule.key.is_empty())?;
+        Some(status.reading?.window.end)
     }
 }
 

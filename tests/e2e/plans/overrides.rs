@@ -8,6 +8,7 @@ use tidegate_testkit::{
         in_parallel,
         tidegate::{TEST_TIDEGATE_SECRET, TidegateProcess},
     },
+    flaky_window_guards::WINDOWS_MAY_END_COMMENT,
     managed_redis::ProxiedRedis,
     process::eventually,
     redis::RedisServer,
@@ -434,4 +435,34 @@ fn bad_input_is_named_and_changes_nothing() {
         [400; 2]
     );
     assert_eq!((listed(&instance, "overrides", &[]), listed(&instance, "history", &[])), (json!([]), json!([])));
+}
+
+#[test]
+fn an_override_cannot_name_a_plan() {
+    let arguments = ["override", "quickstart", "quota", "user=a", "plan=pro", "--to", "9"];
+    let (code, output) = TidegateProcess::on_memory(POLICY).run_admin(&arguments);
+    assert!(code == 1 && output.contains("an override applies under every plan; give only `user`"), "{output}");
+}
+
+#[test]
+fn a_budgets_gauges_leave_out_keys_that_have_their_own_ceiling() {
+    let instance = TidegateProcess::on_memory(POLICY);
+    run(&instance, "override quickstart spend user=big --to 5");
+    assert_eq!(["small", "big"].map(|user| spend_all(&instance, &json!({ "user": user, "case": "spend" }))), [2, 10]);
+    let gauge =
+        |name| format!(r#"tidegate_budget_{name}{{domain="quickstart",rule="spend",limit="budget.120mo.cost"}}"#);
+    assert_eq!(["spent", "ceiling"].map(|name| instance.metric(&gauge(name))), [Some(1), Some(1)]);
+}
+
+#[test]
+fn a_ceiling_ends_although_the_budgets_windows_start_at_a_first_request() {
+    for key in ["[]", "[user]"] {
+        let policy = format!(
+            "{WINDOWS_MAY_END_COMMENT}domain: quickstart\nattributes: {{ user: {{}} }}\n\
+             rules: [{{ name: r, key: {key}, limits: [{{ budget: 9/3s, starts: first_request }}] }}]"
+        );
+        let instance = TidegateProcess::on_memory(&policy);
+        run(&instance, "budget quickstart r --trip");
+        eventually("the trip has ended", || instance.verdict(&json!({ "user": "a" })) == "allow");
+    }
 }

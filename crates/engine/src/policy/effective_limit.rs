@@ -18,6 +18,8 @@ pub struct EffectiveLimit<'p> {
     row: Option<&'p PlanRow<LimitNumbers>>,
     renewal_day: Option<RenewalDay>,
     overridden_amount: Option<u64>,
+    /// This is false for a budget's ceiling, which applies to all keys.
+    is_override_for_one_key: bool,
 }
 
 impl<'p> EffectiveLimit<'p> {
@@ -29,12 +31,12 @@ impl<'p> EffectiveLimit<'p> {
     /// Returns the numbers that the policy file gives a request, by its plan and its renewal day.
     pub fn for_request(limit: &'p Limit, attributes: &RequestAttributes<'_>) -> Result<Self, InvalidRequestReason> {
         let row = limit.plans.as_ref().map(|plans| plans.row_for(attributes)).transpose()?;
-        Ok(Self { limit, row, renewal_day: requested_renewal_day(limit, attributes)?, overridden_amount: None })
+        Ok(Self { row, renewal_day: requested_renewal_day(limit, attributes)?, ..Self::without_overrides(limit) })
     }
 
     /// Returns the default plan's numbers in the policy file, for reports about the policy rather than about a request.
     pub fn without_overrides(limit: &'p Limit) -> Self {
-        Self { limit, row: None, renewal_day: None, overridden_amount: None }
+        Self { limit, row: None, renewal_day: None, overridden_amount: None, is_override_for_one_key: false }
     }
 
     /// Returns the numbers of each plan in the policy file.
@@ -49,11 +51,14 @@ impl<'p> EffectiveLimit<'p> {
     }
 
     pub fn with_override_for(self, key: &Key, overrides: &LimitOverrides) -> Self {
-        Self { overridden_amount: overrides.amount_for(self.limit, key), ..self }
+        let overridden_amount = overrides.amount_for(self.limit, key);
+        let is_override_for_one_key =
+            overridden_amount.is_some() && overridden_amount != overrides.budget_ceiling(self.limit);
+        Self { overridden_amount, is_override_for_one_key, ..self }
     }
 
     pub fn with_override_of(self, other: Self) -> Self {
-        Self { overridden_amount: other.overridden_amount, ..self }
+        Self { row: self.row, renewal_day: self.renewal_day, ..other }
     }
 
     /// Returns the N of `N/PERIOD`, of `concurrent: N` or of `balance: N`.
@@ -109,6 +114,11 @@ impl<'p> EffectiveLimit<'p> {
 
     pub fn is_unlimited(self) -> bool {
         self.amount() == UNLIMITED
+    }
+
+    /// Returns whether a plan or an override sets this key apart from those that have the limit's default.
+    pub fn has_own_numbers(self) -> bool {
+        self.is_override_for_one_key || self.plan() != PlanId::DEFAULT
     }
 
     pub fn is_overridden(self) -> bool {
