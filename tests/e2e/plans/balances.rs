@@ -51,7 +51,7 @@ fn three_instances_admit_exactly_what_was_paid_for_and_no_balance_expires() {
         assert_eq!(instances[2].check_limits_for_user("never seen").status(), 402);
 
         let lifetimes_at = |node: &RedisServer| -> Vec<i64> {
-            let keys = node.keys().into_iter().filter(|key| key.contains(":quickstart:r:"));
+            let keys = node.keys().into_iter().filter(|key| key.contains(":quickstart:r:") && !key.contains("#alert"));
             keys.map(|key| node.query(&["PTTL", &key])).collect()
         };
         assert_eq!(nodes.iter().flat_map(lifetimes_at).collect::<Vec<_>>(), [-1; 12], "a balance and its eleven ids");
