@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use serde_json::{Number, Value};
 
-use super::{AttributeValues, Reason};
+use super::{AttributeValues, Reason, amount_text};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
@@ -35,12 +35,9 @@ pub struct CreditResponse {
     pub balance: Option<Number>,
 }
 
-/// Reads a number as a plain decimal. JSON would write a small one with an exponent.
 fn number_or_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     match Value::deserialize(deserializer)? {
-        Value::String(text) => Ok(text),
-        Value::Number(number) if number.is_f64() => Ok(number.as_f64().unwrap_or_default().to_string()),
-        Value::Number(number) => Ok(number.to_string()),
+        value @ (Value::String(_) | Value::Number(_)) => Ok(amount_text(&value)),
         other => Err(D::Error::custom(format_args!("expected a number or a string, and found {other}"))),
     }
 }

@@ -106,6 +106,7 @@ impl<'p> EffectiveLimit<'p> {
         let source = match (self.overridden_amount, self.plan_name()) {
             (Some(_), _) => " (override)".into(),
             (None, Some(plan)) => format!(" ({plan})"),
+            (None, None) if !self.limit.has_default_plan() => " (plan unknown)".into(),
             (None, None) if self.limit.plans.is_some() => " (default)".into(),
             (None, None) => String::new(),
         };

@@ -1,63 +1,25 @@
 //! Reads the entries of a rule's `limits` list.
 
-use std::fmt::Write;
-
 use foldhash::HashMap;
 
 use super::{
     Diagnostics, PolicyParseContext, actions, alert_levels,
     algorithms::{self, ParsedAlgorithm},
     attributes, bandwidth, costs,
-    node::{YamlFields, YamlNode, join_quoted},
+    counter_prefix::build_counter_prefix,
+    limit_entry_kind::{LimitEntryKind, read_limit_kind},
+    limit_warnings::likely_mistake,
+    node::{YamlFields, YamlNode},
     options::{self, LimitOptions, ReadTrackingYamlFields},
     refusal_body, storage,
 };
 use crate::{
     limit::{CountedQuantity, Kind},
-    policy::{
-        AmountUnit, BandwidthLimit, CostSource, Diagnostic, EffectiveLimit, Limit, LimitNumbers, OtpConfig, Outcome,
-        OverLimitAction,
-    },
+    policy::{AmountUnit, BandwidthLimit, CostSource, Diagnostic, Limit, LimitNumbers, OverLimitAction},
     store::{CounterPlacement, escape_name_for_key},
 };
 
 const PAYMENT_REQUIRED: u16 = 402;
-/// Unless its policy says otherwise, a balance alerts when this share of its latest top-up has gone.
-const LOW_BALANCE_PERCENTAGE: u8 = 90;
-
-/// Says what an entry of `limits` is. Each entry has exactly one of these keys.
-#[derive(Clone, Copy, PartialEq)]
-enum LimitEntryKind {
-    Limit(Kind),
-    /// A budget is a fixed window that counts money.
-    Budget,
-    /// The proxy applies a bandwidth limit, so it has no counter.
-    Bandwidth,
-}
-
-impl LimitEntryKind {
-    /// Returns every kind in the order in which error messages list them, with those that have a period first.
-    fn all() -> impl Iterator<Item = Self> {
-        let without_period = [Kind::Balance, Kind::Concurrent];
-        // A `fixed` limit becomes an anchored one through `starts`, so that kind has no key of its own.
-        let with_period =
-            Kind::ALL.iter().filter(move |&kind| *kind != Kind::Anchored && !without_period.contains(kind));
-        let with_period = with_period.copied().map(Self::Limit).chain([Self::Budget]);
-        with_period.chain(without_period.map(Self::Limit)).chain([Self::Bandwidth])
-    }
-
-    fn counts_money(self) -> bool {
-        matches!(self, Self::Budget | Self::Limit(Kind::Balance))
-    }
-
-    fn policy_key(self) -> &'static str {
-        match self {
-            Self::Limit(kind) => kind.policy_key(),
-            Self::Budget => "budget",
-            Self::Bandwidth => "bandwidth",
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct ParsedRuleLimits {
@@ -117,53 +79,6 @@ pub fn read_rule_limits(
     ParsedRuleLimits { all_in_shadow_mode: !nodes.is_empty() && !enforces, ..entries }
 }
 
-/// Returns the message and help of a warning if the limit is valid but probably not what its author meant.
-fn likely_mistake(
-    limit: &Limit,
-    rule: &YamlFields<'_>,
-    context: &PolicyParseContext<'_>,
-) -> Option<(&'static str, &'static str)> {
-    let algorithms = || EffectiveLimit::of_each_plan(limit).map(EffectiveLimit::algorithm);
-    let capacity = algorithms().map(|algorithm| algorithm.capacity()).max().unwrap_or(0);
-    let otp_settlement = limit.settlement.as_ref().filter(|settlement| {
-        settlement.lists_outcome(Outcome::UNDELIVERED) || settlement.lists_outcome(Outcome::VERIFIED)
-    });
-    let tests = ["when", "unless"]
-        .into_iter()
-        .flat_map(|key| rule.list(key))
-        .flat_map(|tests| tests.entries("").unwrap_or_default());
-    let names_operation = tests.into_iter().any(|(name, _)| {
-        name.trimmed_text("").is_ok_and(|name| name.eq_ignore_ascii_case(OtpConfig::OPERATION_ATTRIBUTE))
-    });
-    match limit.action {
-        _ if otp_settlement.is_some() && limit.conversion_recipient().is_none() && !names_operation => {
-            Some(("this limit counts every guess as well as every send", "add `when: { operation: send }`"))
-        }
-        _ if otp_settlement.is_some_and(|settlement| Some(settlement.ticket_expires_after) < context.max_otp_ttl) => {
-            Some(("the ticket expires before its code, which loses refunds", "raise `expire_after`"))
-        }
-        _ if matches!(limit.cost, CostSource::Constant(cost) | CostSource::Reported { estimate: cost, .. } if cost > capacity && capacity > 0)
-            && !limit.is_balance() =>
-        {
-            Some((
-                "no request can pass, since the cost is more than fits at once",
-                "lower the cost, or raise the limit",
-            ))
-        }
-        OverLimitAction::Challenge(_) if context.challenge.is_none() && !limit.is_shadow_mode => {
-            Some(("nobody can pass this challenge", "add a `challenge` section with a `provider`"))
-        }
-        OverLimitAction::Ban { .. } if rule.list("key").is_empty() => {
-            Some(("this would ban everybody at once", "give the rule a `key`"))
-        }
-        _ => {
-            // A plan may differ from the others on purpose, so only a mistake in all of them is reported.
-            let warnings: Option<Vec<_>> = algorithms().map(|algorithm| algorithm.likely_mistake()).collect();
-            warnings?.first().map(|warning| (warning.message, warning.help))
-        }
-    }
-}
-
 fn read_limit_entry<'n>(
     node: &YamlNode,
     fields: &YamlFields<'n>,
@@ -210,7 +125,7 @@ fn read_limit<'n>(
         algorithms::read_limit_algorithm((policy_key, value), kind, unit, &action, options, context)?;
     let (status, message) = actions::read_status_and_message(options, &action)?;
     let is_rejecting_balance = kind == Kind::Balance && matches!(action, OverLimitAction::Reject);
-    let (alert_percentages, alert_amounts_left) = read_alert_at(entry_kind, options)?;
+    let (alert_percentages, alert_amounts_left) = alert_levels::read_alert_at(entry_kind, options)?;
     let mut limit = Limit {
         label: plans.as_ref().map_or(numbers.label.clone(), |plans| {
             let by = &context.schema[plans.attribute()].name;
@@ -288,48 +203,6 @@ fn read_cost(
     }
 }
 
-fn read_limit_kind<'n>(node: &YamlNode, fields: &YamlFields<'n>) -> Result<(LimitEntryKind, &'n YamlNode), Diagnostic> {
-    let mut kinds = LimitEntryKind::all().filter_map(|kind| Some((kind, fields.entry(kind.policy_key())?)));
-    match (kinds.next(), kinds.next()) {
-        (Some((kind, (_, value))), None) => Ok((kind, value)),
-        (Some((first, _)), Some((second, (key, _)))) => {
-            let message = format!("a limit cannot be both `{}` and `{}`", first.policy_key(), second.policy_key());
-            Err(key.error(message, "give each its own `-` entry"))
-        }
-        (None, _) => {
-            let help = format!("add one of {}", join_quoted(LimitEntryKind::all().map(LimitEntryKind::policy_key)));
-            Err(node.error("this limit has no kind", help))
-        }
-    }
-}
-
-/// Returns [`Limit::alert_percentages`] and [`Limit::alert_amounts_left`].
-fn read_alert_at(
-    kind: LimitEntryKind,
-    options: &LimitOptions<'_, '_, '_>,
-) -> Result<(Option<Vec<u8>>, Vec<u64>), Diagnostic> {
-    let is_money_entry = |entry: &YamlNode| {
-        let mut keys = entry.entries("").unwrap_or_default().iter().filter_map(|(key, _)| key.trimmed_text("").ok());
-        keys.any(|key| {
-            LimitEntryKind::all().any(|kind| kind.counts_money() && key.eq_ignore_ascii_case(kind.policy_key()))
-        })
-    };
-    let rule_counts_money =
-        || options.inherited_from_rule.peek("limits").is_some_and(|limits| limits.items().iter().any(is_money_entry));
-    let levels = match kind {
-        LimitEntryKind::Limit(Kind::Concurrent | Kind::Conversion) => None,
-        // In a rule that counts money, the rule's own `alert_at` is meant for the money alone.
-        _ if !kind.counts_money() && rule_counts_money() => options.own.get_and_mark_used("alert_at"),
-        _ => options.get_and_mark_used("alert_at"),
-    };
-    let is_balance = kind == LimitEntryKind::Limit(Kind::Balance);
-    let Some(levels) = levels else {
-        let low_balance = is_balance.then_some(LOW_BALANCE_PERCENTAGE);
-        return Ok((kind.counts_money().then(|| low_balance.into_iter().collect()), Vec::new()));
-    };
-    alert_levels::read_alert_levels(levels, is_balance).map(|(percentages, amounts)| (Some(percentages), amounts))
-}
-
 fn read_counts_refused_attempts(
     options: &LimitOptions<'_, '_, '_>,
     action: &OverLimitAction,
@@ -340,41 +213,4 @@ fn read_counts_refused_attempts(
         attempts => Ok(attempts),
     };
     Ok(options.read("count", read)?.unwrap_or(bans))
-}
-
-/// Builds [`Limit::counter_prefix`]. The prefix is part of keys in the store, so its format must not change.
-fn build_counter_prefix(rule_prefix: &str, kind: &str, limit: &Limit, context: &PolicyParseContext<'_>) -> String {
-    let mut prefix = match limit.numbers.algorithm.kind() {
-        // A balance's name depends on no option, so that no edit can lose a customer's money.
-        Kind::Balance => return format!("{rule_prefix}:{kind}"),
-        Kind::Anchored => format!("{rule_prefix}:anchored-{kind}"),
-        _ => format!("{rule_prefix}:{kind}"),
-    };
-    prefix.extend(limit.period.map(|period| format!(".{period}")));
-    prefix.push_str(match limit.action {
-        OverLimitAction::Reject => "",
-        OverLimitAction::Tag => ".tag",
-        OverLimitAction::Challenge(_) => ".challenge",
-        OverLimitAction::Ban { .. } => ".ban",
-    });
-    if limit.counts_refused_attempts && !matches!(limit.action, OverLimitAction::Ban { .. }) {
-        prefix.push_str(".attempts");
-    }
-    if limit.is_shadow_mode {
-        prefix.push_str(".shadow");
-    }
-    // The cost source comes last, because an attribute's name may contain dots.
-    let name_of = |id| context.schema[id].name.as_str();
-    let (source, name) = match &limit.cost {
-        CostSource::Caller => ("", ""),
-        CostSource::Constant(_) if limit.limits_concurrency() || limit.conversion_recipient().is_some() => ("", ""),
-        CostSource::Constant(_) => (".cost", ""),
-        CostSource::Attribute(id) => (".cost=", name_of(*id)),
-        CostSource::Prices(prices) => (".by=", name_of(prices.attribute)),
-        CostSource::Provider(prices) => (".by=", name_of(prices.country_attribute)),
-        CostSource::DistinctValue(id) => (".of=", name_of(*id)),
-        CostSource::Reported { name, .. } => (".reported=", &**name),
-    };
-    write!(prefix, "{source}{}", escape_name_for_key(name)).ok();
-    prefix
 }

@@ -1,0 +1,51 @@
+//! Finds limits that are valid but probably not what their author meant.
+
+use super::{PolicyParseContext, node::YamlFields};
+use crate::policy::{CostSource, EffectiveLimit, Limit, OtpConfig, Outcome, OverLimitAction};
+
+/// Returns the message and help of a warning.
+pub fn likely_mistake(
+    limit: &Limit,
+    rule: &YamlFields<'_>,
+    context: &PolicyParseContext<'_>,
+) -> Option<(&'static str, &'static str)> {
+    let algorithms = || EffectiveLimit::of_each_plan(limit).map(EffectiveLimit::algorithm);
+    let capacity = algorithms().map(|algorithm| algorithm.capacity()).max().unwrap_or(0);
+    let otp_settlement = limit.settlement.as_ref().filter(|settlement| {
+        settlement.lists_outcome(Outcome::UNDELIVERED) || settlement.lists_outcome(Outcome::VERIFIED)
+    });
+    let tests = ["when", "unless"]
+        .into_iter()
+        .flat_map(|key| rule.list(key))
+        .flat_map(|tests| tests.entries("").unwrap_or_default());
+    let names_operation = tests.into_iter().any(|(name, _)| {
+        name.trimmed_text("").is_ok_and(|name| name.eq_ignore_ascii_case(OtpConfig::OPERATION_ATTRIBUTE))
+    });
+    match limit.action {
+        _ if otp_settlement.is_some() && limit.conversion_recipient().is_none() && !names_operation => {
+            Some(("this limit counts every guess as well as every send", "add `when: { operation: send }`"))
+        }
+        _ if otp_settlement.is_some_and(|settlement| Some(settlement.ticket_expires_after) < context.max_otp_ttl) => {
+            Some(("the ticket expires before its code, which loses refunds", "raise `expire_after`"))
+        }
+        _ if matches!(limit.cost, CostSource::Constant(cost) | CostSource::Reported { estimate: cost, .. } if cost > capacity && capacity > 0)
+            && !limit.is_balance() =>
+        {
+            Some((
+                "no request can pass, since the cost is more than fits at once",
+                "lower the cost, or raise the limit",
+            ))
+        }
+        OverLimitAction::Challenge(_) if context.challenge.is_none() && !limit.is_shadow_mode => {
+            Some(("nobody can pass this challenge", "add a `challenge` section with a `provider`"))
+        }
+        OverLimitAction::Ban { .. } if rule.list("key").is_empty() => {
+            Some(("this would ban everybody at once", "give the rule a `key`"))
+        }
+        _ => {
+            // A plan may differ from the others on purpose, so only a mistake in all of them is reported.
+            let warnings: Option<Vec<_>> = algorithms().map(|algorithm| algorithm.likely_mistake()).collect();
+            warnings?.first().map(|warning| (warning.message, warning.help))
+        }
+    }
+}
