@@ -1,12 +1,14 @@
 //! Finds the counters that an operator names as `DOMAIN RULE ATTRIBUTE=VALUE…`.
 
 use tidegate_engine::{
-    engine::{Domain, InspectedCounter},
+    engine::{CountedKey, Domain, GivenValue, InspectedCounter},
     policy::{self, EffectiveLimit, Limit, Policy, Rule},
-    request::{AttributeId, RequestAttributes},
+    request::{AttributeId, AttributeSchema, Cost, RequestAttributes},
 };
 
-use super::{AdminError, AdminService, api::AttributeValues, client_selector};
+use super::{
+    AdminError, AdminService, api::AttributeValues, client_selector, search::client_reading::values_for_request,
+};
 
 pub(super) struct RuleKeyCounters<'d> {
     pub rule: &'d Rule,
@@ -30,10 +32,12 @@ impl AdminService {
         rule_name: &str,
         values: &AttributeValues,
     ) -> Result<RuleKeyCounters<'d>, AdminError> {
-        let (schema, request) = (&domain.policy.schema, client_selector::request_from_attributes(values));
+        let schema = &domain.policy.schema;
+        let request_values = values_for_request(schema, values);
+        let request = client_selector::request_from_attributes(&request_values);
         let (rule_index, rule) = find_rule(&domain.policy, rule_name)?;
         let attributes = RequestAttributes::new(schema, &request);
-        let named = client_selector::require_all_attributes_valid(values, schema, &attributes)?;
+        let named = require_values_or_digests(values, schema, &attributes)?;
         let counts_by = || match &*rule.describe_key(schema) {
             "" => format!("the rule `{rule_name}` has no key"),
             key => format!("the rule `{rule_name}` counts by `{key}`"),
@@ -57,8 +61,59 @@ impl AdminService {
                 .map_err(|reason| AdminError::BadRequest(reason.describe(schema)))?;
         }
 
-        let mut counters = self.engine.find_counters(domain, &attributes, &key_ids);
+        let mut counters = self.counters_keyed_by(domain, values, &attributes, &key_ids);
         counters.retain(|counter| counter.limit_status.rule_index == rule_index);
         Ok(RuleKeyCounters { rule, counters })
     }
+
+    /// Returns the unread counters whose keys consist of attributes in `key_ids`. `attributes` belong to a request that
+    /// carries [`values_for_request`].
+    pub(super) fn counters_keyed_by<'d>(
+        &self,
+        domain: &'d Domain,
+        values: &AttributeValues,
+        attributes: &RequestAttributes<'_>,
+        key_ids: &[AttributeId],
+    ) -> Vec<InspectedCounter<'d>> {
+        let schema = &domain.policy.schema;
+        let given: Vec<_> = values.iter().filter_map(|(name, text)| Some((schema.find(name)?, &**text))).collect();
+        if !given.iter().any(|&(id, text)| matches!(GivenValue::parse(schema[id].kind, text), GivenValue::Digest(_))) {
+            return self.engine.find_counters(domain, attributes, key_ids);
+        }
+        let (client, mut counters) = (self.engine.know_client(schema, &given, attributes), Vec::new());
+        let stored_pair = |&id: &AttributeId| client.stored_pair(id).filter(|_| key_ids.contains(&id));
+        let cost = Cost { amount: 1, is_refund: false };
+        for (rule_index, rule) in domain.policy.rules.iter().enumerate().filter(|(_, rule)| !rule.key.is_empty()) {
+            let pairs: Option<Vec<_>> = rule.key.iter().map(|choices| choices.iter().find_map(stored_pair)).collect();
+            if let Some(key) = pairs.map(|pairs| CountedKey { rule_index, values: pairs.join(",") }) {
+                counters.extend(self.engine.counters_of_client(domain, &key, &client, attributes, cost));
+            }
+        }
+        for counter in &mut counters {
+            counter.masked_key = client.label_key(&counter.masked_key);
+        }
+        counters
+    }
+}
+
+/// Takes a value's whole digest in its place, as lists and exports show it. A shortened digest is refused, because
+/// reading it as a value would name a client that does not exist.
+pub(super) fn require_values_or_digests(
+    values: &AttributeValues,
+    schema: &AttributeSchema,
+    attributes: &RequestAttributes<'_>,
+) -> Result<Vec<AttributeId>, AdminError> {
+    let require = |(name, text): (&String, &String)| {
+        let id = client_selector::require_declared_attribute(name, schema)?;
+        match GivenValue::parse(schema[id].kind, text) {
+            GivenValue::Digest(_) => Ok(id),
+            GivenValue::DigestStart(_) => Err(AdminError::BadRequest(format!(
+                "the value of `{name}` is a masked label; give the value itself, or `#` and its whole digest"
+            ))),
+            GivenValue::Plain(_) | GivenValue::Network(_) => {
+                client_selector::require_valid_attribute(name, schema, attributes)
+            }
+        }
+    };
+    values.iter().map(require).collect()
 }
