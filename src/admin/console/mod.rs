@@ -19,8 +19,9 @@ macro_rules! javascript_modules {
 
 pub fn console_router() -> Router {
     let modules = javascript_modules!(
-        api attributes bans block budget_actions budgets confirm customer dom domains explain format health instances
-        lift main messages most_refused navigation notice pager panel plot policy poller rates sign_in table
+        api attributes bans block budget_actions budgets changes confirm customer customer_rows dom domains explain
+        format health instances lift main messages most_refused navigation notice override pager panel permissions plot
+        policy poller rates sign_in table top_up windows
     );
     let page = Router::new()
         .route("/", static_file("text/html; charset=utf-8", include_str!("index.html")))

@@ -56,7 +56,7 @@ fn lifting_a_ban_that_is_gone_leaves_a_note_and_the_table() {
     page.evaluate(
         "(async () => {
             const { bans } = await (await fetch('v1/bans')).json();
-            const click = document.querySelector('[aria-label*=\"user=ada\"]').onclick;
+            const click = document.querySelector('[aria-label^=Lift][aria-label*=\"user=ada\"]').onclick;
             await fetch('v1/lift', { method: 'POST', body: JSON.stringify({ id: bans.find(({ key }) => key === 'user=ada').id }) });
             click({ detail: 1 });
         })()",

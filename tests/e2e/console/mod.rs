@@ -3,6 +3,7 @@
 mod access;
 mod ban_list;
 mod budgets;
+mod customer_page;
 mod customer_search;
 mod fleet;
 mod keyboard;

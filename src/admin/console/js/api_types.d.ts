@@ -3,6 +3,12 @@
 
 export type StoreKind = "memory" | "redis";
 
+/** The answer of `GET /v1/status`. */
+export interface Status {
+  /** This is false for the token that only reads. */
+  may_change: boolean;
+}
+
 /** The answer of `GET /v1/fleet`. */
 export interface Fleet {
   store: StoreKind;
@@ -193,6 +199,98 @@ export interface ClientRecord {
   depends_on: string[];
   /** Other clients share this record, as they share a number's prefix or a blocked network. */
   shared: boolean;
+}
+
+/** The answer of `POST /v1/customer`. */
+export interface Customer {
+  /** This is false if nothing is stored about the customer under any of these limits. */
+  stored: boolean;
+  /** Has an entry for each attribute that the limits' tables are by. `name` is null for a table's default. */
+  plans: { attribute: string; name: string | null; known: boolean }[];
+  limits: CustomerLimit[];
+  /** This many more limits count by the customer. */
+  omitted: number;
+}
+
+export interface CustomerLimit {
+  domain: string;
+  rule: string;
+  /** `POST /v1/override` takes this name and these attributes. `POST /v1/credit` takes the attributes. */
+  limit: string;
+  attributes: Record<string, string>;
+  /** Describes the limit with the customer's own numbers. */
+  own_limit: string;
+  label: string;
+  key: string;
+  is_balance: boolean;
+  /** For a balance, this is what was spent since the latest top-up. */
+  used: number;
+  /** This and the next two amounts are null if they are unlimited. */
+  capacity: number | null;
+  /** Only a balance goes below zero. */
+  remaining: number | null;
+  /** The customer has this amount without an override. */
+  policy_amount: number | null;
+  /** The open window ends in this time. It is null for a limit that has no windows. */
+  ends_in: number | null;
+  override: Override | null;
+  /** Lists the open window, and then the ended ones that have any use. It is null for a limit without `retain`. */
+  windows: WindowUsage[] | null;
+}
+
+export interface Override {
+  to: number | "unlimited";
+  /** This is null for an override that lasts until it is cleared. */
+  ends_in: number | null;
+  reason: string | null;
+}
+
+export interface WindowUsage {
+  /** The times have the offset of the policy's time zone. */
+  window_start: string;
+  window_end: string;
+  used: number;
+  /** This is null if the customer was unlimited. */
+  limit: number | null;
+  plan: string | null;
+}
+
+/** `POST /v1/override` gives this when it sets an override. */
+export interface OverrideResult {
+  override: Override;
+  /** The limit is a tripped budget, which refuses the customer whatever the override. */
+  tripped: boolean;
+}
+
+/** The answer of `POST /v1/credit`. */
+export interface CreditResult {
+  id: string;
+  add: number;
+  /** This is false if the id had already been credited. */
+  applied: boolean;
+  /** This is null if the balance is unlimited. */
+  balance: number | null;
+}
+
+/** A page of `POST /v1/history`, newest first. It may be empty and still have a next one. */
+export interface HistoryPage {
+  changes: Change[];
+  next: string | null;
+}
+
+export interface Change {
+  /** This has the offset of the policy's time zone. */
+  at: string;
+  kind: string;
+  domain: string;
+  rule: string | null;
+  limit: string | null;
+  label: string;
+  before: string | null;
+  after: string | null;
+  /** A credit has the id that it was given. */
+  id: string | null;
+  reason: string | null;
 }
 
 /** The answer of `POST /v1/explain`. */

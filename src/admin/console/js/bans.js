@@ -2,8 +2,9 @@
 
 import { SLOW_CALL_TIMEOUT_MS, callApi } from "./api.js";
 import { askToBlock } from "./block.js";
-import { element, find, setChildren } from "./dom.js";
-import { clientLabel, figure, formatEnd, formatNumber, formatRule, ruleName, word } from "./format.js";
+import { lookUpLink } from "./customer.js";
+import { element, find, onClick, setChildren } from "./dom.js";
+import { figure, formatEnd, formatNumber, formatRule, ruleName, word } from "./format.js";
 import { KINDS, liftButton } from "./lift.js";
 import { PAGE_SIZE, Pager } from "./pager.js";
 import { showInPanel } from "./panel.js";
@@ -53,7 +54,7 @@ export function showBans() {
   banList.subscribe(() => setChildren(find("#ban-count", HTMLElement), countLabel()));
   filterInput.oninput = orderSelect.onchange = () => pager.goTo(0);
   find("#refresh-bans", HTMLButtonElement).onclick = () => banList.refresh();
-  find("#new-block", HTMLButtonElement).onclick = () => askToBlock(null, () => banList.refresh());
+  onClick(find("#new-block", HTMLButtonElement), () => askToBlock(null, () => banList.refresh()));
 }
 
 /** @returns {Promise<BanList>} */
@@ -98,6 +99,6 @@ function rowOf(ban, age) {
   const rule = [ruleName(ban), unused, ban.kind === "block" && element("small", {}, " by an operator")];
   return {
     id: ban.id,
-    cells: [clientLabel(ban.label), word(KINDS[ban.kind].noun), rule, end, liftButton(ban, banList)],
+    cells: [lookUpLink(ban), word(KINDS[ban.kind].noun), rule, end, liftButton(ban, banList)],
   };
 }

@@ -21,8 +21,8 @@ export function askToBlock(client, onBlocked) {
     text: "Every request that has all of these values is refused, even if the policy allows it.",
     fields: { Domain: domain, "Attributes, one to a line": attributes, "For, such as 30m, 7d or forever": duration },
     verb: "Block",
-    action: async () => {
-      const body = { domain: domain.value, attributes: parseAttributes(attributes.value), for: duration.value.trim() };
+    action: async (reason) => {
+      const body = { domain: domain.value, attributes: parseAttributes(attributes.value), for: duration.value.trim(), reason };
       /** @type {{ key: string, ends_in: ?number }} */
       const { key, ends_in } = await callApi("block", { body, timeoutMs: SLOW_CALL_TIMEOUT_MS });
       onBlocked();

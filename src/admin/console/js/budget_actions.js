@@ -2,8 +2,9 @@
 
 import { SLOW_CALL_TIMEOUT_MS, callApi } from "./api.js";
 import { confirmAction } from "./confirm.js";
-import { button, element } from "./dom.js";
+import { element } from "./dom.js";
 import { formatNumber, formatRule } from "./format.js";
+import { changeButton } from "./permissions.js";
 
 /** @typedef {import("./api_types").Budget} Budget */
 
@@ -15,9 +16,9 @@ export function ceilingButtons(budget, onChange) {
   const { domain, rule, limit, key, ceiling, policy_ceiling } = budget;
   const name = `${formatRule(budget)} (${limit})`;
   const reach = `${key ? `for every ${key}, ` : ""}until the budget's window ends`;
-  /** @param {string} newCeiling */
-  const setCeiling = async (newCeiling) => {
-    const body = { domain, rule, limit, ceiling: newCeiling };
+  /** @type {(newCeiling: string, reason: ?string) => Promise<string>} */
+  const setCeiling = async (newCeiling, reason) => {
+    const body = { domain, rule, limit, ceiling: newCeiling, reason };
     /** @type {{ budgets: Budget[] }} */
     const { budgets } = await callApi("budget", { body, timeoutMs: SLOW_CALL_TIMEOUT_MS });
     onChange();
@@ -26,10 +27,10 @@ export function ceilingButtons(budget, onChange) {
 
   const raise = () => {
     const amount = element("input", { name: "ceiling", required: true, inputMode: "decimal" });
-    const raiseTo = async () => {
+    const raiseTo = async (/** @type {?string} */ reason) => {
       const text = amount.value.trim();
       if (Number(text) <= ceiling) throw new Error(`Give the whole new ceiling, which must be above ${formatNumber(ceiling)}.`);
-      return setCeiling(text);
+      return setCeiling(text, reason);
     };
     confirmAction({
       title: `Raise ${name}?`,
@@ -44,19 +45,19 @@ export function ceilingButtons(budget, onChange) {
       title: `Trip ${name}?`,
       text: `The ceiling becomes 0 ${reach}. Every request that would spend from it is then over the limit.`,
       verb: "Trip",
-      action: () => setCeiling("0"),
+      action: (reason) => setCeiling("0", reason),
     });
   const restore = () =>
     confirmAction({
       title: `Restore ${name}?`,
       text: `The ceiling goes back to the policy's ${formatNumber(policy_ceiling)}.`,
       verb: "Restore",
-      action: () => setCeiling("policy"),
+      action: (reason) => setCeiling("policy", reason),
     });
   // A button whose label is unchanged keeps its old action, so the labels have the numbers that the actions use.
   return [
-    button("Raise…", raise, `${name} from ${ceiling}`),
-    ceiling > 0 && button("Trip…", trip, name),
-    ceiling !== policy_ceiling && button("Restore…", restore, `${name} to ${policy_ceiling}`),
+    changeButton("Raise…", raise, `${name} from ${ceiling}`),
+    ceiling > 0 && changeButton("Trip…", trip, name),
+    ceiling !== policy_ceiling && changeButton("Restore…", restore, `${name} to ${policy_ceiling}`),
   ];
 }

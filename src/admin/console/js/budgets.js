@@ -2,8 +2,9 @@
 
 import { callApi } from "./api.js";
 import { ceilingButtons } from "./budget_actions.js";
+import { lookUpLink } from "./customer.js";
 import { element, find, setChildren } from "./dom.js";
-import { clientLabel, figure, formatEnd, formatNumber, ruleName } from "./format.js";
+import { figure, formatEnd, formatNumber, ruleName, shareMeter } from "./format.js";
 import { showInPanel } from "./panel.js";
 import { Poller } from "./poller.js";
 import { Table } from "./table.js";
@@ -60,7 +61,7 @@ function spendOf(budget) {
   return [
     figure(`${formatNumber(spent)} of ${formatNumber(ceiling)}`),
     key && element("small", {}, " at the highest"),
-    element("meter", { low: 0.5, high: 0.8, optimum: 0, value: fullness(budget), ariaLabel: "Share spent" }),
+    shareMeter(fullness(budget), "Share spent"),
     Boolean(leased) && element("div", { className: "hint" }, `${formatNumber(leased ?? 0)} more leased, not spent`),
     ceiling !== policy_ceiling &&
       element("div", { className: ceiling ? "caution" : "bad" }, `${change}; the policy has ${formatNumber(policy_ceiling)}`),
@@ -72,7 +73,7 @@ function spendersOf({ key, spenders, spenders_complete }) {
   if (spenders === null) return null;
   const entries = spenders
     .slice(0, MAX_SPENDERS)
-    .map(({ label, spent }) => element("li", {}, clientLabel(label), " ", element("b", {}, figure(formatNumber(spent)))));
+    .map((spender) => element("li", {}, lookUpLink(spender), " ", element("b", {}, figure(formatNumber(spender.spent)))));
   const isSearching = Boolean(key) && !spenders_complete;
   const remark = isSearching ? "Still searching the store" : !key && entries.length > 0 && "As running instances charged it, before refunds and resets";
   return [entries.length > 0 && element("ul", {}, ...entries), remark && element("small", {}, remark)];

@@ -6,9 +6,11 @@ import { showNotice } from "./notice.js";
 
 const dialog = find("#confirm", HTMLDialogElement);
 const submitButton = find("#confirm-submit", HTMLButtonElement);
+const cancelButton = find("#confirm-cancel", HTMLButtonElement);
+const reasonInput = find("#confirm-reason", HTMLInputElement);
 const errorLine = find("#confirm-error", HTMLElement);
 
-find("#confirm-cancel", HTMLButtonElement).onclick = () => dialog.close();
+cancelButton.onclick = () => dialog.close();
 // The dialog may open under the second click of a double click.
 dialog.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 
@@ -18,25 +20,29 @@ dialog.addEventListener("click", (event) => event.detail > 1 && event.preventDef
  * @param {string} request.title
  * @param {string} request.text
  * @param {Record<string, HTMLElement>} [request.fields] Maps each label to its input.
+ * @param {?string} [request.reason] The field for the reason starts with this.
  * @param {string} request.verb
- * @param {() => Promise<string>} request.action Returns the notice to show.
+ * @param {(reason: ?string) => Promise<string>} request.action Returns the notice to show.
  */
-export function confirmAction({ title, text, fields = {}, verb, action }) {
+export function confirmAction({ title, text, fields = {}, reason, verb, action }) {
   find("#confirm-title", HTMLElement).textContent = title;
   find("#confirm-text", HTMLElement).textContent = text;
   const labels = Object.entries(fields).map(([label, input]) => element("label", {}, label, input));
   find("#confirm-fields", HTMLElement).replaceChildren(...labels);
+  reasonInput.value = reason ?? "";
   submitButton.textContent = verb;
   errorLine.replaceChildren();
   onSubmit(find("form", HTMLFormElement, dialog), () => submitButton.ariaDisabled === "true" || run(action));
   dialog.showModal();
+  // With nothing to fill in, a second press of Enter must not confirm.
+  if (labels.length === 0) cancelButton.focus();
 }
 
-/** @param {() => Promise<string>} action */
+/** @param {(reason: ?string) => Promise<string>} action */
 async function run(action) {
   submitButton.ariaDisabled = "true";
   try {
-    showNotice(await action());
+    showNotice(await action(reasonInput.value.trim() || null));
     dialog.close();
   } catch (error) {
     errorLine.textContent = describeFailure(error);
@@ -49,7 +55,7 @@ async function run(action) {
  * A change that got no answer, or whose store gave none, may have been made all the same.
  * @param {unknown} error
  */
-export function describeFailure(error) {
-  const isUncertain = error instanceof ApiError && (error.status === null || error.status >= 500);
-  return `${messageOf(error)}${isUncertain ? " The change may or may not have been made." : ""}`;
-}
+export const isUncertain = (error) => error instanceof ApiError && (error.status === null || error.status >= 500);
+
+/** @param {unknown} error */
+export const describeFailure = (error) => `${messageOf(error)}${isUncertain(error) ? " The change may or may not have been made." : ""}`;

@@ -52,18 +52,26 @@ export function setChildren(parent, ...children) {
 }
 
 /**
- * Returns a button that ignores the second click of a double click, which may be meant for something that has moved.
- * It is disabled through `ariaDisabled`, which lets it keep the keyboard's focus.
  * @param {string} text
  * @param {() => void} action
  * @param {string} [target] A screen reader adds this to the text.
  */
 export function button(text, action, target) {
   const node = element("button", { type: "button", ariaLabel: target ? `${text} ${target}` : null }, text);
+  onClick(node, action);
+  return node;
+}
+
+/**
+ * The button ignores the second click of a double click, which may be meant for something that has moved. It is
+ * disabled through `ariaDisabled`, which lets it keep the keyboard's focus.
+ * @param {HTMLButtonElement} node
+ * @param {() => void} action
+ */
+export function onClick(node, action) {
   node.onclick = ({ detail }) => {
     if (detail <= 1 && node.ariaDisabled !== "true") action();
   };
-  return node;
 }
 
 /**

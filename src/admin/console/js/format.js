@@ -11,6 +11,9 @@ const MAX_PLAIN_SECONDS = 99;
 /** @param {number} value */
 export const formatNumber = (value) => NUMBER_FORMAT.format(value);
 
+/** @param {number | "unlimited" | null} amount The API gives an amount without a limit as a text or as null. */
+export const formatAmount = (amount) => (typeof amount === "number" ? formatNumber(amount) : "unlimited");
+
 /**
  * @param {number} count
  * @param {string} noun
@@ -42,11 +45,23 @@ export function formatEnd(seconds, age) {
   return seconds - age < 0.5 ? "by now" : `in ${formatDuration(seconds - age)}`;
 }
 
+/**
+ * Gives an RFC 3339 time to the second, in the time zone that it was written in.
+ * @param {string} time
+ */
+export const formatTime = (time) => time.slice(0, 19).replace("T", " ");
+
 /** @param {string} text */
 export const word = (text) => element("span", { className: "word" }, text);
 
 /** @param {string} text */
 export const figure = (text, className = "") => element("span", { className: `figure ${className}` }, text);
+
+/**
+ * @param {number} share The meter is full at 1.
+ * @param {string} ariaLabel
+ */
+export const shareMeter = (share, ariaLabel) => element("meter", { low: 0.5, high: 0.8, optimum: 0, value: share, ariaLabel });
 
 /** @param {{ domain: string, rule: ?string }} row */
 export const formatRule = ({ domain, rule }) => (rule ? `${domain} / ${rule}` : domain);

@@ -10,6 +10,7 @@ import { showHealth } from "./health.js";
 import { showInstances } from "./instances.js";
 import { showMostRefused } from "./most_refused.js";
 import { startNavigation } from "./navigation.js";
+import { showPermissions } from "./permissions.js";
 import { showPolicy } from "./policy.js";
 import { Poller } from "./poller.js";
 import { showRates } from "./rates.js";
@@ -19,6 +20,7 @@ import { startSignIn } from "./sign_in.js";
 const fleet = new Poller({ load: () => callApi("fleet"), pauseMs: () => 750, whileShown: find("#app", HTMLElement) });
 
 startSignIn();
+showPermissions();
 startNavigation();
 showHealth(fleet);
 showRates(fleet);

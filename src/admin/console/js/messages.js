@@ -2,7 +2,7 @@
 
 import { SLOW_CALL_TIMEOUT_MS, callApi } from "./api.js";
 import { element, find, setChildren } from "./dom.js";
-import { figure, formatNumber, formatRule, word } from "./format.js";
+import { figure, formatNumber, formatRule, formatTime, word } from "./format.js";
 import { showInPanel } from "./panel.js";
 import { Poller, pauseAfterScan } from "./poller.js";
 import { Table } from "./table.js";
@@ -69,7 +69,7 @@ function eventRow(domain, { at, kind, result, purpose, channel, message_id, prov
     id: JSON.stringify([domain, at, index]),
     time: Date.parse(at),
     cells: [
-      figure(at.slice(0, 19).replace("T", " ")),
+      figure(formatTime(at)),
       word(formatRule({ domain, rule: purpose })),
       message_id && element("code", { className: "figure", title: message_id }, message_id.slice(0, SHORT_ID_LENGTH)),
       [word(`${kind.replaceAll("_", " ")}:`), " ", figure(result.replaceAll("_", " "), tone)],

@@ -7,13 +7,16 @@ const [form, app] = [find("#sign-in", HTMLFormElement), find("#app", HTMLElement
 const [tokenInput, errorLine] = [find("#token", HTMLInputElement), find("#sign-in-error", HTMLElement)];
 
 export function startSignIn() {
-  apiEvents.addEventListener("unauthorized", () => {
-    if (!form.hidden) return;
-    [form.hidden, app.hidden] = [false, true];
-    find("#confirm", HTMLDialogElement).close();
-    tokenInput.focus();
-  });
+  apiEvents.addEventListener("unauthorized", askForToken);
+  find("#read-only button", HTMLButtonElement).onclick = askForToken;
   onSubmit(form, signIn);
+}
+
+function askForToken() {
+  if (!form.hidden) return;
+  [form.hidden, app.hidden] = [false, true];
+  find("#confirm", HTMLDialogElement).close();
+  tokenInput.focus();
 }
 
 async function signIn() {
