@@ -82,7 +82,7 @@ function limitRow(limit, record, customer, { age, list }) {
     id: JSON.stringify([domain, rule, limit.limit, key]),
     cells: [
       word(is_balance ? "balance" : "counter"),
-      [ruleName(limit), hint(own_limit), ...overrideOf(limit, age, onChange)],
+      [ruleName(limit), hint(own_limit, is_balance && " at the start"), ...overrideOf(limit, age, onChange)],
       [clientLabel(label), Boolean(record?.shared) && hint("Other clients share this")],
       is_balance ? balanceOf(limit) : useOf(limit, record),
       record ? effectOf(record) : null,
