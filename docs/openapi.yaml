@@ -381,7 +381,7 @@ paths:
                   notes: { type: array, items: { type: string }, description: Why the windows of some limits are left out }
                   usage:
                     type: array
-                    items:
+                    items: &usage_row
                       type: object
                       additionalProperties: false
                       properties:
@@ -416,6 +416,56 @@ paths:
                 window: *usage_window
                 cursor: { type: string }
       responses: *usage_responses
+  /v1/customer:
+    post:
+      tags: [Admin]
+      summary: Show a customer's plan, and each limit whose whole key is among the attributes
+      description: It charges nothing, and also answers for a customer who has sent no request. It fails with 503 while the store is down
+      security: *token
+      requestBody: { $ref: "#/components/requestBodies/Client" }
+      responses:
+        "200":
+          description: The customer's plan and limits
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  stored: { type: boolean, description: "False if the store has no count, balance, override or ended window of the customer" }
+                  omitted: { type: integer, description: "How many limits are left out: the unused ones among more than 20, and all after the first 100" }
+                  plans:
+                    description: One for each attribute that a limit's table is by, unless the request gave its value
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        attribute: { type: string }
+                        name: { type: [string, "null"], description: "Null for a table's default, and if the plan is not known" }
+                        known: { type: boolean, description: False if no counter has recorded the plan }
+                  limits:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        domain: { type: string }
+                        rule: { type: string }
+                        limit: { type: string, description: What /v1/override takes as `limit` }
+                        attributes: { type: object, additionalProperties: { type: string }, description: What /v1/override and /v1/credit take }
+                        own_limit: { type: string, description: The limit with the customer's own numbers }
+                        label: { type: string }
+                        key: { type: string }
+                        is_balance: { type: boolean }
+                        used: { type: number, description: "For a balance, what was spent since the latest top-up" }
+                        capacity: { type: [number, "null"], description: Null means unlimited }
+                        remaining: { type: [number, "null"], description: Null means unlimited. Only a balance goes below 0 }
+                        policy_amount: { type: [number, "null"], description: The amount without an override. Null means unlimited }
+                        ends_in: { type: [integer, "null"], description: "Seconds until the open window ends, or null for a limit without windows" }
+                        override: { oneOf: [{ $ref: "#/components/schemas/Override" }, { type: "null" }] }
+                        windows: { type: [array, "null"], maxItems: 120, items: *usage_row, description: "The open window, then the latest ended ones that have any use. Null without `retain`" }
+        default: { $ref: "#/components/responses/Error" }
   /v1/lift:
     post:
       tags: [Admin]

@@ -40,7 +40,6 @@ impl AdminService {
     }
 
     /// Returns a counter's override as the store has it, or `None` if none is in force.
-    #[expect(dead_code, reason = "no route calls it yet")]
     pub(super) async fn override_of(&self, counter: &InspectedCounter<'_>) -> Result<Option<OverrideRow>, AdminError> {
         let entry = self.override_sync.read_key_override(counter.key()).await?;
         Ok(entry.map(|entry| self.override_row(entry, Some((counter.limit_status.rule, counter.limit_status.limit)))))

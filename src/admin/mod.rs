@@ -9,6 +9,7 @@ mod budgets;
 mod client_selector;
 mod console;
 mod credits;
+mod customer;
 mod explain;
 mod fleet;
 mod history;

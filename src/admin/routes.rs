@@ -76,6 +76,10 @@ fn reading_routes() -> Router<Arc<AdminService>> {
             "/v1/inspect",
             post_only(async |admin: AdminState, Json(body)| admin.inspect_client(&body).await.map(Json)),
         )
+        .route(
+            "/v1/customer",
+            post_only(async |admin: AdminState, Json(body)| admin.report_customer(&body).await.map(Json)),
+        )
         .route("/v1/search", post_only(async |admin: AdminState, Json(body)| admin.search(&body).await.map(Json)))
         .route(
             "/v1/messages",

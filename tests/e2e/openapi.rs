@@ -39,6 +39,7 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("post", "/v1/explain", 200),
     ("post", "/v1/inspect", 200),
     ("post", "/v1/search", 200),
+    ("post", "/v1/customer", 200),
     ("post", "/v1/usage", 200),
     ("get", "/v1/usage", 400),
     ("get", "/v1/status", 200),

@@ -7,6 +7,7 @@ mod bans;
 mod budgets;
 mod clients;
 mod credits;
+mod customer;
 mod dead_letters;
 mod explain;
 mod fleet;
@@ -21,8 +22,8 @@ mod usage;
 use serde::Deserialize;
 
 pub use self::{
-    bans::*, budgets::*, clients::*, credits::*, dead_letters::*, explain::*, fleet::*, history::*, messages::*,
-    overrides::*, policy::*, search::*, status::*, usage::*,
+    bans::*, budgets::*, clients::*, credits::*, customer::*, dead_letters::*, explain::*, fleet::*, history::*,
+    messages::*, overrides::*, policy::*, search::*, status::*, usage::*,
 };
 
 /// Holds the part of an error response that the CLI prints.

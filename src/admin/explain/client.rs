@@ -125,7 +125,7 @@ impl PartialRequest<'_> {
             let counters =
                 self.engine.counters_of_client(domain, key, client, &attributes, self.request.descriptor_cost(0));
             let can_refuse = |counter: &InspectedCounter<'_>| {
-                skipped.can_refuse_client(&domain.policy, counter.limit_status.limit, client)
+                skipped.can_refuse_client(&domain.policy, &counter.limit_status, client)
             };
             all.extend(counters.into_iter().filter(can_refuse).map(InspectedCounter::into_enforced));
         }

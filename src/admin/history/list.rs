@@ -20,6 +20,8 @@ use crate::admin::{
     api::{AttributeValues, ChangeKind, ChangeRow, HistoryPage, HistoryRequest},
     client_selector,
     messages::{format_time, parse_period},
+    rule_key::require_values_or_digests,
+    search::client_reading::values_for_request,
 };
 
 const MAX_PAGE_ROWS: usize = 100;
@@ -106,10 +108,14 @@ impl AdminService {
     }
 
     fn keys_of_values(&self, domain: &Domain, values: &AttributeValues) -> Result<Vec<Vec<Key>>, AdminError> {
-        let (schema, request) = (&domain.policy.schema, client_selector::request_from_attributes(values));
+        let schema = &domain.policy.schema;
+        let request_values = values_for_request(schema, values);
+        let request = client_selector::request_from_attributes(&request_values);
         let attributes = RequestAttributes::new(schema, &request);
-        let ids = client_selector::require_all_attributes_valid(values, schema, &attributes)?;
-        Ok(self.engine.single_attribute_keys(domain, &attributes, &ids))
+        let ids = require_values_or_digests(values, schema, &attributes)?;
+        let digests = values.iter().filter(|&(name, _)| !request_values.contains_key(name));
+        let digests = digests.map(|(name, digest)| vec![Key::with_values("::", &format!("{name}={digest}"))]);
+        Ok(digests.chain(self.engine.single_attribute_keys(domain, &attributes, &ids)).collect())
     }
 
     fn row(&self, kind: ChangeKind, change: StoredChange) -> ChangeRow {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use tidegate_engine::{
-    engine::{KnownClient, ValueScope},
-    policy::{Condition, EffectiveLimit, Limit, OtpConfig, Policy, Rule, RuleSelection},
+    engine::{KnownClient, LimitStatus, ValueScope},
+    policy::{Condition, OtpConfig, Policy, Rule, RuleSelection},
     request::{AttributeId, AttributeSchema, RequestAttributes},
 };
 
@@ -62,9 +62,11 @@ impl CandidateRule {
     }
 
     /// Returns whether a refusal by this limit would say anything about the client. A limit of zero closes a path to
-    /// everybody, unless its rule picks out clients, as by their country.
-    pub fn can_refuse_client(&self, policy: &Policy, limit: &Limit, client: &KnownClient) -> bool {
-        let is_closed = EffectiveLimit::of_each_plan(limit).any(|plan| plan.amount() == 0);
+    /// everybody, unless its rule picks out clients, as by their country. A balance that starts at zero is the client's
+    /// own once it is stored.
+    pub fn can_refuse_client(&self, policy: &Policy, status: &LimitStatus<'_>, client: &KnownClient) -> bool {
+        let LimitStatus { limit, effective, reading, .. } = status;
+        let is_closed = effective.amount_in_policy() == 0 && reading.is_none_or(|it| it.recorded_plan.is_none());
         (!self.is_exempt || limit.counts_money())
             && (!is_closed
                 || self.missing.is_empty()

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use tidegate_engine::{
-    engine::{Domain, Engine, GivenValue, KnownClient, ValueScope},
-    policy::{Limit, Policy, Rule, RuleSelection},
+    engine::{Domain, Engine, GivenValue, KnownClient, LimitStatus, ValueScope},
+    policy::{Policy, Rule, RuleSelection},
     request::{AttributeId, AttributeKind, AttributeSchema, RequestAttributes, is_phone_prefix},
 };
 
@@ -69,10 +69,11 @@ impl ClientReading {
         self.policy().rules.iter().collect()
     }
 
-    /// Returns whether this limit of the rule at `rule_index` would be enforced on some request of the client.
-    pub fn is_subject_to(&self, rule_index: usize, limit: &Limit) -> bool {
-        let rule = CandidateRule::find_in(&self.candidate_rules, rule_index);
-        !limit.is_shadow_mode && rule.is_some_and(|rule| rule.can_refuse_client(self.policy(), limit, &self.client))
+    /// Returns whether the limit would be enforced on some request of the client.
+    pub fn is_subject_to(&self, status: &LimitStatus<'_>) -> bool {
+        let rule = CandidateRule::find_in(&self.candidate_rules, status.rule_index);
+        !status.limit.is_shadow_mode
+            && rule.is_some_and(|rule| rule.can_refuse_client(self.policy(), status, &self.client))
     }
 
     /// Names the attributes that the operator did not give, and that decide whether the rule applies to the client. A

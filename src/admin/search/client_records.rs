@@ -77,7 +77,7 @@ impl AdminService {
         };
         let is_enforced = |counter: &InspectedCounter<'_>| {
             let status = &counter.limit_status;
-            reading.is_subject_to(status.rule_index, status.limit)
+            reading.is_subject_to(status)
                 && reading.client.is_counted_under(status.rule, counter.key().attribute_values())
         };
         let mut records = self.block_records(reading);

@@ -13,6 +13,7 @@ use tidegate_engine::{
     store::CounterScanError,
 };
 
+pub(super) use self::rows::remaining_amount;
 use self::{cursor::UsageCursor, rows::format_time, window_argument::parse_window_argument};
 use super::{
     AdminError, AdminService,
@@ -70,7 +71,6 @@ impl AdminService {
 
     /// Returns one key's open and retained windows of one limit, newest first and at most a thousand. Ended windows in
     /// which it used nothing are left out. The list is empty for a limit that has neither windows nor a balance.
-    #[expect(dead_code, reason = "the customer's page is its first caller")]
     pub(super) async fn windows_of_counter(
         &self,
         domain: &Domain,

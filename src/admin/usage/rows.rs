@@ -3,7 +3,7 @@
 use jiff::{Timestamp, tz::TimeZone};
 use percent_encoding::percent_decode_str;
 use serde_json::Number;
-use tidegate_engine::{engine::KeyUsage, limit::Time};
+use tidegate_engine::{engine::KeyUsage, limit::Time, policy::Limit};
 
 use crate::admin::api::UsageRow;
 
@@ -12,10 +12,6 @@ impl UsageRow {
         let &KeyUsage { limit, ref key, window, used, allowed, plan } = usage;
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let pairs = key.attribute_values().split(',').filter_map(|pair| pair.split_once('='));
-        let remaining = |allowed: u64| match allowed.checked_sub(used) {
-            None if limit.is_balance() => negate(&limit.display_amount(used - allowed)),
-            remaining => limit.display_amount(remaining.unwrap_or(0)),
-        };
         let time = |time| (Time(1)..Time::NEVER).contains(&time).then(|| format_time(time, zone));
         Self {
             attributes: pairs.map(|(name, value)| (decode(name), decode(value))).collect(),
@@ -24,10 +20,18 @@ impl UsageRow {
             plan: plan.map(String::from),
             used: limit.display_amount(used),
             limit: allowed.map(|allowed| limit.display_amount(allowed)),
-            remaining: allowed.map(remaining),
+            remaining: allowed.map(|allowed| remaining_amount(limit, allowed, used)),
             window_start: time(window.start),
             window_end: time(window.end),
         }
+    }
+}
+
+/// Only a balance goes below zero.
+pub fn remaining_amount(limit: &Limit, allowed: u64, used: u64) -> Number {
+    match allowed.checked_sub(used) {
+        None if limit.is_balance() => negate(&limit.display_amount(used - allowed)),
+        remaining => limit.display_amount(remaining.unwrap_or(0)),
     }
 }
 
