@@ -455,6 +455,7 @@ paths:
                         limit: { type: string, description: What /v1/override takes as `limit` }
                         attributes: { type: object, additionalProperties: { type: string }, description: What /v1/override and /v1/credit take }
                         own_limit: { type: string, description: The limit with the customer's own numbers }
+                        counter_id: { type: string, description: "The id that /v1/search gives the limit's counter, if it may be lifted" }
                         label: { type: string }
                         key: { type: string }
                         is_balance: { type: boolean }

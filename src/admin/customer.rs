@@ -160,6 +160,7 @@ impl StoredLimit<'_> {
             limit: limit.describe(),
             attributes: values_in_key(rule, schema, given),
             own_limit: effective.describe(),
+            counter_id: self.counter.key().operator_facing_id(),
             label: client.label_key(key),
             key: key.into(),
             is_balance: limit.is_balance(),

@@ -37,6 +37,8 @@ pub struct CustomerLimit {
     pub attributes: AttributeValues,
     /// Describes the limit with the customer's own numbers.
     pub own_limit: String,
+    /// A search gives this id to the limit's counter, if `lift` may clear it.
+    pub counter_id: String,
     pub label: String,
     pub key: String,
     pub is_balance: bool,

@@ -78,6 +78,11 @@ impl PartialRequest<'_> {
         }
         let mut counters = self.counters_of_skipped_rules(&findings.scanned_keys);
         self.engine.try_counters(&mut counters).await?;
+        counters.retain(|InspectedCounter { limit_status: status, .. }| {
+            let can_refuse =
+                |rule: &CandidateRule| rule.can_refuse_client(self.reading.policy(), status, &self.reading.client);
+            self.skipped_rule(status.rule_index).is_some_and(can_refuse)
+        });
         if counters.iter().any(|counter| counter.limit_status.is_counted_without_store()) {
             response.counts = CountSource::Local;
         }
@@ -121,13 +126,10 @@ impl PartialRequest<'_> {
         let mut keys: BTreeSet<_> = known.chain(scanned.iter().cloned()).collect();
         keys.retain(|key| client.is_counted_under(&domain.policy.rules[key.rule_index], &key.values));
         let (attributes, mut all) = (RequestAttributes::new(&domain.policy.schema, self.request), Vec::new());
-        for (key, skipped) in keys.iter().filter_map(|key| Some((key, self.skipped_rule(key.rule_index)?))) {
+        for key in keys.iter().filter(|key| self.skipped_rule(key.rule_index).is_some()) {
             let counters =
                 self.engine.counters_of_client(domain, key, client, &attributes, self.request.descriptor_cost(0));
-            let can_refuse = |counter: &InspectedCounter<'_>| {
-                skipped.can_refuse_client(&domain.policy, &counter.limit_status, client)
-            };
-            all.extend(counters.into_iter().filter(can_refuse).map(InspectedCounter::into_enforced));
+            all.extend(counters.into_iter().map(InspectedCounter::into_enforced));
         }
         all
     }

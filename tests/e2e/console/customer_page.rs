@@ -175,6 +175,7 @@ fn ended_windows_are_plotted_and_give_the_plan() {
     page.await_text("#windows li", "pro, open 0 of 1,000");
     assert!(page.await_text("#windows li", "free").ends_with(" of 3"));
     assert_eq!(page.evaluate("document.querySelectorAll('#windows path').length"), windows.len());
+    assert!(!page.text("#record-table").contains("(default)"));
     page.assert_readable("customer-windows");
     search(&page, "ip=198.51.100.0/24");
     page.await_text("#customer-verdict", "Nothing is stored");

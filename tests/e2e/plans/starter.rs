@@ -81,6 +81,16 @@ fn a_customer_keeps_one_count_across_plans_and_proxies_and_cannot_choose_either(
 }
 
 #[test]
+fn explain_names_a_spent_balance_without_being_given_a_path() {
+    let instance = TidegateProcess::on_memory(&StarterProject::run_tidegate_init("plans").edited_policy(&[]));
+    let explained = || instance.run_admin_as_json("explain plans customer=acme")["rule"].take();
+    assert_eq!(explained(), json!(null));
+    instance.run_admin_as_json("credit plans prepaid customer=acme --add 0.25 --id first");
+    assert_eq!(instance.verdict_in("plans", &json!({ "customer": "acme", "path": "/api/reports" })), "allow");
+    assert_eq!(explained(), "prepaid");
+}
+
+#[test]
 fn replay_measures_each_plan_against_its_own_limit() {
     let project = StarterProject::run_tidegate_init("plans");
     let line = |customer, plan| json!({ "time": "2027-03-01T10:00:00Z", "ip": "192.0.2.1", "path": "/api/reports", "customer": customer, "plan": plan });

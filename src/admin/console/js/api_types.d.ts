@@ -220,6 +220,7 @@ export interface CustomerLimit {
   attributes: Record<string, string>;
   /** Describes the limit with the customer's own numbers. */
   own_limit: string;
+  counter_id: string;
   label: string;
   key: string;
   is_balance: boolean;

@@ -23,7 +23,9 @@ const hint = (...children) => element("div", { className: "hint" }, ...children)
  * @param {ClientRecord} record
  * @param {CustomerLimit} limit
  */
-export function isCounterOf(record, { domain, rule, key, limit, own_limit }) {
+export function isCounterOf(record, { domain, rule, key, limit, own_limit, counter_id }) {
+  // The search does not know a plan that only an ended window has recorded, so it may name the limit otherwise.
+  if (record.id === counter_id) return true;
   const isSameKey = record.domain === domain && record.rule === rule && record.key === key;
   return record.kind === "counter" && isSameKey && (record.limit === limit || record.limit === own_limit);
 }
