@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use tidegate_engine::{
-    engine::{ClientName, Domain, InspectedCounter},
+    engine::{ClientName, Domain, InspectedCounter, LimitStatus},
     limit::{Money, UNLIMITED, ceil_seconds},
     policy::{self, KeyAmountId, Limit, Rule},
     store::{Key, OverrideList},
@@ -69,14 +69,37 @@ impl AdminService {
             masked_key: key.has_hashed_value().then(|| counter.masked_key.clone()),
             secret_id: key.has_hashed_value().then(|| self.engine.hasher.secret_id()),
         };
+        let in_policy = self.describe_amount_in_policy(found, key).await?;
         let before = self.override_sync.set_key_override(key, &entry).await?;
         self.engine.extend_rate_expiry(counter, amount).await;
 
         let row = |entry| self.override_row(entry, Some((found.rule, limit)));
         let (new, before) = (OverrideRow { ends_in: duration.map(ceil_seconds), ..row(entry) }, before.map(row));
-        self.record_override(&new, before.as_ref(), Some(&new), request.reason.as_ref()).await?;
+        self.record_override(
+            &new,
+            before.as_ref().map_or(in_policy, OverrideRow::describe),
+            Some(&new),
+            request.reason.as_ref(),
+        )
+        .await?;
         let is_tripped = self.engine.domains.overrides.limits.budget_ceiling(limit) == Some(0);
         Ok(OverrideResponse { new: Some(new), before: before.into_iter().collect(), is_tripped })
+    }
+
+    /// Names the amount that a counter has without an override, under the plan that its key has recorded.
+    async fn describe_amount_in_policy(&self, found: &RuleKeyCounters<'_>, key: &Key) -> Result<String, AdminError> {
+        let has_plans = found.rule.limits.iter().any(|limit| limit.plan_attribute().is_some());
+        let counters = found.counters.clone();
+        let counters = if has_plans { self.engine.read_counters(counters).await? } else { counters };
+        let statuses = counters.iter().filter(|counter| counter.key() == key).map(|counter| counter.limit_status);
+        let describe = |LimitStatus { limit, effective, .. }| {
+            format!(
+                "{} ({})",
+                limit.unit.format_limit(effective.amount_in_policy()),
+                effective.plan_name().unwrap_or("policy")
+            )
+        };
+        Ok(statuses.map(describe).collect())
     }
 
     async fn clear_overrides(
@@ -96,7 +119,7 @@ impl AdminService {
         if before.is_empty() {
             return Err(AdminError::NotFound("there is no override to clear; `tidegate overrides` lists them".into()));
         }
-        let entries = before.iter().map(|row| self.record_override(row, Some(row), None, request.reason.as_ref()));
+        let entries = before.iter().map(|row| self.record_override(row, row.describe(), None, request.reason.as_ref()));
         futures_util::future::join_all(entries).await.into_iter().collect::<Result<(), _>>()?;
         Ok(OverrideResponse { new: None, before, is_tripped: false })
     }
@@ -171,11 +194,11 @@ impl AdminService {
     async fn record_override(
         &self,
         subject: &OverrideRow,
-        before: Option<&OverrideRow>,
+        before: String,
         after: Option<&OverrideRow>,
         reason: Option<&Reason>,
     ) -> Result<(), AdminError> {
-        let (before, after) = (before.map(OverrideRow::describe), after.map(OverrideRow::describe));
+        let (before, after) = (Some(before), after.map(OverrideRow::describe));
         let (OverrideRow { domain, rule, limit, label, .. }, to) = (subject, after.as_deref().unwrap_or("policy"));
         tracing::warn!(domain, rule, limit, key = label, to, "an operator has overridden a limit");
         self.record_change(OperatorChange { before, after, ..subject.to_change(ChangeKind::Override, reason) }).await

@@ -31,7 +31,7 @@ pub struct BlockClientResponse {
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 pub struct UnblockClientRequest {
     pub domain: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "super::clients::texts_or_numbers")]
     pub attributes: AttributeValues,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,

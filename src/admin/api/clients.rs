@@ -2,20 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-use serde_json::Number;
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use serde_json::{Number, Value};
 
 use super::{BanRow, ClientRecords, Reason};
 
 /// Maps attribute names to values as an operator typed them.
 pub type AttributeValues = BTreeMap<String, String>;
 
+/// Reads attributes whose values may be numbers, as a check's may.
+pub(super) fn texts_or_numbers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<AttributeValues, D::Error> {
+    let to_text = |(name, value)| match value {
+        Value::String(text) => Ok((name, text)),
+        Value::Number(number) => Ok((name, number.to_string())),
+        _ => Err(D::Error::custom(format_args!("the attribute `{name}` must be a string or a number"))),
+    };
+    BTreeMap::<String, Value>::deserialize(deserializer)?.into_iter().map(to_text).collect()
+}
+
 /// Names the client that `POST /v1/inspect` acts on.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 pub struct ClientSelector {
     pub domain: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "super::clients::texts_or_numbers")]
     pub attributes: AttributeValues,
 }
 
@@ -80,7 +90,7 @@ pub struct RuleMissingKeyAttributes {
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 pub struct ResetCountersRequest {
     pub domain: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "super::clients::texts_or_numbers")]
     pub attributes: AttributeValues,
     /// If no rule is named, the client's counters are cleared in every rule, except for budgets, balances and
     /// retained quotas.

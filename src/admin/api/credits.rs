@@ -10,7 +10,7 @@ use super::{AttributeValues, Reason, amount_text};
 pub struct CreditRequest {
     pub domain: String,
     pub rule: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "super::clients::texts_or_numbers")]
     pub attributes: AttributeValues,
     /// The amount is an exact decimal. A negative one takes back.
     #[serde(deserialize_with = "number_or_text")]

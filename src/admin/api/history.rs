@@ -78,6 +78,7 @@ impl ChangeKind {
 pub struct HistoryRequest {
     pub domain: Option<String>,
     /// A change is listed if its client has all of these values.
+    #[serde(deserialize_with = "super::clients::texts_or_numbers")]
     pub attributes: super::AttributeValues,
     pub rule: Option<String>,
     /// The name of one [`ChangeKind`], or several with commas between them.

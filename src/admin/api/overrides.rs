@@ -11,7 +11,7 @@ use super::{AttributeValues, Reason};
 pub struct OverrideRequest {
     pub domain: String,
     pub rule: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "super::clients::texts_or_numbers")]
     pub attributes: AttributeValues,
     /// The amount is a number, or a text such as `1M` or `unlimited`.
     pub to: Option<Value>,

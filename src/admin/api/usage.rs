@@ -1,6 +1,6 @@
 //! Defines the bodies of the routes that report what each key has used.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Number;
 
 use super::AttributeValues;
@@ -12,10 +12,17 @@ pub struct UsageRequest {
     pub domain: String,
     pub rule: String,
     /// These name one key. Without them, the answer pages through all keys.
+    #[serde(default, deserialize_with = "optional_attributes", skip_serializing_if = "Option::is_none")]
     pub attributes: Option<AttributeValues>,
     /// This is `current`, which is the default, or `previous`, `all`, a month, a day or a time.
     pub window: Option<String>,
     pub cursor: Option<String>,
+}
+
+fn optional_attributes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<AttributeValues>, D::Error> {
+    #[derive(Deserialize)]
+    struct Given(#[serde(deserialize_with = "super::clients::texts_or_numbers")] AttributeValues);
+    Ok(Option::deserialize(deserializer)?.map(|Given(values)| values))
 }
 
 #[derive(Serialize, Deserialize)]

@@ -77,10 +77,11 @@ impl AdminService {
             "an operator has set a budget's ceiling"
         );
         let describe = |ceiling| limit.unit.format_limit(ceiling);
+        let in_policy = || format!("{} (policy)", describe(EffectiveLimit::without_overrides(limit).amount()));
         self.record_change(OperatorChange {
             rule: Some(rule.clone()),
             limit: Some(limit.describe()),
-            before: before.and_then(|before| before.ceiling).map(describe),
+            before: Some(before.and_then(|before| before.ceiling).map_or_else(in_policy, describe)),
             after: ceiling.map(describe),
             ..OperatorChange::new(ChangeKind::Budget, &change.domain, reason.as_ref())
         })

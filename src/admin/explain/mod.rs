@@ -81,12 +81,17 @@ fn skipped_rules(
     attributes: &RequestAttributes<'_>,
     reading: &ClientReading,
 ) -> Vec<CandidateRule> {
-    // No further attribute would give a price to a value that has none.
-    let has_unpriced_value = matches!(
-        decision.refusal.as_ref().and_then(|refusal| refusal.invalid_reason),
-        Some(InvalidRequestReason::Unlisted(id)) if attributes.get(id).is_ok_and(|values| !values.is_empty())
-    );
-    if has_unpriced_value || !matches!(selection, RuleSelection::Rules { .. }) {
+    // No further attribute would mend a value that a limit cannot use.
+    let has_unusable_value = match decision.refusal.as_ref().and_then(|refusal| refusal.invalid_reason) {
+        Some(InvalidRequestReason::Unlisted(id)) => attributes.get(id).is_ok_and(|values| !values.is_empty()),
+        Some(
+            InvalidRequestReason::UnreadableDay(_)
+            | InvalidRequestReason::InvalidCost
+            | InvalidRequestReason::UnusableAttribute(AttributeError::Ambiguous(_)),
+        ) => true,
+        _ => false,
+    };
+    if has_unusable_value || !matches!(selection, RuleSelection::Rules { .. }) {
         return Vec::new();
     }
     let decided: BTreeSet<_> = decision.limit_statuses.iter().map(|status| status.rule_index).collect();

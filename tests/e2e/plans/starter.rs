@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use tidegate_testkit::{
     e2e::{
-        http::HttpMessage,
+        http::{self, HttpMessage},
         mock_server::MockServer,
         proxy::ProxyProcess,
         starter_project::StarterProject,
@@ -88,6 +88,12 @@ fn explain_names_a_spent_balance_without_being_given_a_path() {
     instance.run_admin_as_json("credit plans prepaid customer=acme --add 0.25 --id first");
     assert_eq!(instance.verdict_in("plans", &json!({ "customer": "acme", "path": "/api/reports" })), "allow");
     assert_eq!(explained(), "prepaid");
+    let unreadable = instance.run_admin_as_json("explain plans customer=acme renews=2027-02-30 path=/api/x");
+    assert_eq!(unreadable["message"], "The request's renews is not a day of the month, or a date such as 2027-03-15.");
+    let by_number =
+        json!({ "domain": "plans", "rule": "prepaid", "attributes": { "customer": 42 }, "add": 1, "id": 7 });
+    let credited = http::post(instance.admin_port, "/v1/credit", by_number.to_string()).host("localhost").send();
+    assert_eq!(credited.json()["key"], "customer=42");
 }
 
 #[test]

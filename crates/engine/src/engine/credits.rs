@@ -48,7 +48,7 @@ impl Credit<'_> {
         let (status, cost) = (&balance.limit_status, self.amount.unsigned_abs());
         let effect = match self.amount.cmp(&0) {
             Ordering::Greater => ChargeEffect::Earn,
-            Ordering::Less => ChargeEffect::Add,
+            Ordering::Less => ChargeEffect::TakeBack,
             Ordering::Equal => return Err(CreditError::Zero),
         };
         // An unlimited start is left out of the sums, since the client gets the rest after a change of plan.

@@ -19,6 +19,10 @@ pub struct TimeWindow {
 impl TimeWindow {
     pub const ALWAYS: Self = Self { start: Time(0), end: Time(u64::MAX) };
 
+    pub fn contains(self, time: Time) -> bool {
+        (self.start..self.end).contains(&time)
+    }
+
     pub fn intersection(self, other: Self) -> Self {
         Self { start: self.start.max(other.start), end: self.end.min(other.end) }
     }

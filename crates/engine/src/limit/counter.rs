@@ -165,6 +165,22 @@ impl Counter {
         self.charge(cost)
     }
 
+    /// Counts a cost in the ended window that contains `spent_at`, or in the open one if the state has no such window.
+    pub fn charge_at(&mut self, cost: u64, spent_at: Time) {
+        if cost > 0 && dispatch!(AnyCounter, &mut self.inner, counter => counter.charge_ended_window(cost, spent_at)) {
+            self.note_change(true);
+        } else {
+            self.charge(cost);
+        }
+    }
+
+    /// Lowers a balance. A top-up of nothing follows, so that the amount does not show as usage.
+    pub fn take_back(&mut self, amount: u64) {
+        if self.charge(amount) > 0 {
+            dispatch!(AnyCounter, &mut self.inner, counter => counter.earn(0));
+        }
+    }
+
     /// Adds the usage of `other`, multiplied by `multiplier`. A counter of another kind adds nothing.
     pub fn merge(&mut self, other: &Self, multiplier: u64) {
         if other.is_worth_keeping() {

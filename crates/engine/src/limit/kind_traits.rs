@@ -119,6 +119,11 @@ pub(super) trait KindCounter: Debug {
         self.time_when_usage_falls_to(0)
     }
 
+    /// Adds a cost to the ended window that contains `spent_at`, and returns whether the state has that window.
+    fn charge_ended_window(&mut self, _cost: u64, _spent_at: Time) -> bool {
+        false
+    }
+
     /// Returns the state without its ended windows.
     fn to_current_state(&self) -> RawCounterState {
         self.to_state()

@@ -139,7 +139,7 @@ impl<'p> EffectiveLimit<'p> {
 fn requested_renewal_day(
     limit: &Limit,
     attributes: &RequestAttributes<'_>,
-) -> Result<Option<RenewalDay>, AttributeError> {
+) -> Result<Option<RenewalDay>, InvalidRequestReason> {
     let Some((id, cycle)) =
         limit.renewal_day_attribute.and_then(|id| Some((id, limit.numbers.algorithm.billing_cycle()?)))
     else {
@@ -148,9 +148,9 @@ fn requested_renewal_day(
     match attributes.get(id)? {
         [] => Ok(None),
         [AttributeValue { normalized: NormalizedValue::Text(text), .. }] => {
-            cycle.parse_renewal_day(text).map(Some).ok_or(AttributeError::Unreadable(id))
+            cycle.parse_renewal_day(text).map(Some).ok_or(InvalidRequestReason::UnreadableDay(id))
         }
-        [_] => Err(AttributeError::Unreadable(id)),
-        _ => Err(AttributeError::Ambiguous(id)),
+        [_] => Err(InvalidRequestReason::UnreadableDay(id)),
+        _ => Err(AttributeError::Ambiguous(id).into()),
     }
 }

@@ -87,6 +87,10 @@ impl Limit {
 
     /// Reads an amount that can take the place of this limit's, or `unlimited`.
     pub fn parse_amount(&self, text: &str) -> Result<u64, Diagnostic> {
+        if text.contains('/') {
+            let message = format!("`{}` has a period, which cannot be changed here", text.trim());
+            return Err(yaml::YamlNode::from_text(text).error(message, "give only the amount"));
+        }
         let amount = yaml::parse_limit_amount(text, self.unit)?;
         match self.numbers.algorithm.clone().with_amount(amount).amount() {
             nearest if nearest == amount => Ok(amount),

@@ -49,6 +49,8 @@ pub enum InvalidRequestReason {
     MissingAttribute(AttributeId),
     /// A table of prices or plans has neither this attribute's value nor a default.
     Unlisted(AttributeId),
+    /// The attribute in a limit's `starts` holds no day on which the limit's windows can start.
+    UnreadableDay(AttributeId),
     InvalidCost,
     TooManyCounters,
 }
@@ -66,6 +68,9 @@ impl InvalidRequestReason {
                 format!("The request has more than one {}.", name(id))
             }
             InvalidRequestReason::Unlisted(id) => format!("The request's {} is not served.", name(id)),
+            InvalidRequestReason::UnreadableDay(id) => {
+                format!("The request's {} is not a day of the month, or a date such as 2027-03-15.", name(id))
+            }
             InvalidRequestReason::InvalidCost => "The request's cost is not a whole number from 0 to 10^15.".into(),
             InvalidRequestReason::TooManyCounters => "The request has too many values to count.".into(),
         }

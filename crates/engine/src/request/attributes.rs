@@ -22,16 +22,26 @@ pub enum NormalizedValue<'a> {
     Address(IpAddr),
 }
 
-/// Formats the value for logs, as printable ASCII that is cut off when long.
+/// Formats the value for people, cut off when long. Every byte is escaped unless it is printable ASCII, or part of a
+/// letter or digit.
 impl fmt::Display for NormalizedValue<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const MAX_SHOWN_BYTES: usize = 64;
         match self {
             Self::Address(address) => address.fmt(f),
-            Self::Text(text) if text.len() > MAX_SHOWN_BYTES => {
-                write!(f, "{}...", text[..MAX_SHOWN_BYTES].escape_ascii())
+            Self::Text(text) => {
+                for chunk in text[..text.len().min(MAX_SHOWN_BYTES)].utf8_chunks() {
+                    for character in chunk.valid().chars() {
+                        if character.is_alphanumeric() {
+                            write!(f, "{character}")?;
+                        } else {
+                            write!(f, "{}", character.encode_utf8(&mut [0; 4]).as_bytes().escape_ascii())?;
+                        }
+                    }
+                    write!(f, "{}", chunk.invalid().escape_ascii())?;
+                }
+                f.write_str(if text.len() > MAX_SHOWN_BYTES { "..." } else { "" })
             }
-            Self::Text(text) => text.escape_ascii().fmt(f),
         }
     }
 }

@@ -70,6 +70,10 @@ pub enum ChargeEffect {
     Attempt,
     /// Counts the cost if the request passes, even if it does not fit, because the cost has already been spent.
     Add,
+    /// Works like [`Self::Add`] for a cost that was spent at the given time, whose window may since have ended.
+    AddAt(Time),
+    /// Lowers a balance by the cost, even below zero. As after a top-up, the usage then starts again.
+    TakeBack,
     /// Subtracts the cost from the most recent charges, if the request passes.
     Credit,
     /// Undoes a charge of the same cost that was made at the given time, if that charge still counts.
@@ -81,6 +85,12 @@ pub enum ChargeEffect {
     Clear,
     /// Leaves the counter unchanged, but records under the ticket a cost already paid from leased quota.
     ReceiptOnly,
+}
+
+impl ChargeEffect {
+    pub(super) fn time_of_original_charge(self) -> Option<Time> {
+        if let Self::Refund(time) | Self::AddAt(time) = self { Some(time) } else { None }
+    }
 }
 
 /// Selects the backend that stores a counter.
@@ -161,9 +171,9 @@ impl Charge {
         matches!(self.effect, ChargeEffect::Charge | ChargeEffect::Attempt)
     }
 
-    /// Returns the time of the original charge, if this refunds it to a retained window whose key is no longer current.
+    /// Returns the time of the original charge, if this changes a retained window whose key is no longer current.
     pub(super) fn time_in_ended_window(&self, now: Time) -> Option<Time> {
-        let ChargeEffect::Refund(charged_at) = self.effect else { return None };
+        let charged_at = self.effect.time_of_original_charge()?;
         let retention = Some(self.algorithm.retention()).filter(|retention| !retention.is_zero())?;
         let end = self.algorithm.window(charged_at)?.end;
         (end..end + retention).contains(&now).then_some(charged_at)

@@ -122,6 +122,8 @@ fn apply_charge_effect(
         _ if !passed => {}
         (ChargeEffect::Charge, _) => return counter.charge(charge.cost),
         (ChargeEffect::Add, _) => return counter.charge_and_refresh_expiry(charge.cost),
+        (ChargeEffect::AddAt(spent_at), _) => counter.charge_at(charge.cost, spent_at),
+        (ChargeEffect::TakeBack, _) => counter.take_back(charge.cost),
         (ChargeEffect::Credit, _) => counter.credit(charge.cost),
         (ChargeEffect::Refund(charged), _) => counter.refund(charge.cost, charged),
         (ChargeEffect::Earn, _) => counter.earn(charge.cost),

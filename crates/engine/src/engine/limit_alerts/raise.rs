@@ -10,10 +10,10 @@ use super::{
 };
 use crate::{
     engine::{
-        Domain, Engine,
+        Domain, Engine, StoreDown,
         alert_delivery::{UnqueuedAlert, log_outbox_rejection},
     },
-    store::{AlertEnqueueResult, AlertOutboxes, ChargePlan, ChargePlanMode, NewAlert},
+    store::{AlertEnqueueResult, AlertOutboxes, Charge, ChargePlan, ChargePlanMode, CounterReading, NewAlert},
 };
 
 /// This many claims are sent at once, so that they do not hold up decisions.
@@ -39,10 +39,18 @@ impl Engine {
     async fn raise_batch(&self, domain: &Domain, pending: &PendingAlerts, outboxes: &AlertOutboxes) -> bool {
         let batch: Vec<_> = std::iter::from_fn(|| pending.queue.lock().pop_front()).take(CLAIMS_PER_BATCH).collect();
         let is_full = batch.len() == CLAIMS_PER_BATCH;
-        let raise = async |entry: PendingAlert| {
-            if self.is_alert_undone_by_refunds(&entry).await {
-                pending.seen_levels.remove(entry.level_hash);
-                return None;
+        let raise = async |mut entry: PendingAlert| {
+            let (charge, alert) = (&entry.triggering_charge, &mut entry.alert);
+            match self.read_again(charge, entry.span).await {
+                Err(StoreDown) if entry.is_guess => return Some(entry),
+                // A refused request whose counters cannot be charged atomically is charged and then refunded.
+                Ok(Some(reading)) if !alert.level.is_reached(&reading, alert.ceiling, charge.cost) => {
+                    pending.seen_levels.remove(entry.level_hash);
+                    return None;
+                }
+                Ok(None) if entry.is_guess && !alert.level.is_reached_by(alert.used, alert.ceiling) => return None,
+                Ok(Some(reading)) if entry.is_guess => alert.used = reading.used,
+                _ => {}
             }
             self.claim_and_raise(domain, entry, outboxes).await
         };
@@ -52,20 +60,16 @@ impl Engine {
         is_full && !has_failed
     }
 
-    /// Returns whether an alert's level was reached only through charges that have since been refunded, as happens to a
-    /// refused request whose counters cannot be charged atomically.
-    async fn is_alert_undone_by_refunds(&self, entry: &PendingAlert) -> bool {
-        let PendingAlert { triggering_charge: charge, span, alert, .. } = entry;
-        // Usage without windows falls by itself, so a second reading proves nothing.
+    /// Reads an alert's counter again. Returns `None` if its window has ended, or if its usage falls by itself, because
+    /// the reading then proves nothing.
+    async fn read_again(&self, charge: &Charge, span: AlertSpan) -> Result<Option<CounterReading>, StoreDown> {
         if matches!(span, AlertSpan::Period(_)) {
-            return false;
+            return Ok(None);
         }
         let charge_plan = ChargePlan::from_charges(vec![charge.clone()], ChargePlanMode::DryRun);
-        let readings = self.apply(&charge_plan, Instant::now(), None).await;
-        readings.ok().and_then(|readings| *readings.first()?).is_some_and(|reading| {
-            reading.window.start.0 == span.generation(reading.read_at)
-                && !alert.level.is_reached(&reading, alert.ceiling, charge.cost)
-        })
+        let readings = self.apply(&charge_plan, Instant::now(), None).await?;
+        let reading = readings.first().copied().flatten().ok_or(StoreDown)?;
+        Ok(Some(reading).filter(|reading| reading.window.start.0 == span.generation(reading.read_at)))
     }
 
     /// Returns the entry if the store has failed.

@@ -43,6 +43,8 @@ pub(super) struct PendingAlerts {
 
 pub(super) struct PendingAlert {
     pub level_hash: u64,
+    /// This is true if the level was seen without the store, which must then confirm it.
+    pub is_guess: bool,
     /// Names the counter that reached the level, so that the counter can be read again before the alert is raised.
     pub triggering_charge: Charge,
     pub span: AlertSpan,
@@ -84,7 +86,11 @@ impl AlertWatcher {
         if effective.is_unlimited() || (reading.is_fallback && matches!(span, AlertSpan::Period(_))) {
             return;
         }
-        for level in AlertLevel::all_of(limit).filter(|level| level.is_reached(reading, ceiling, charge.cost)) {
+        // An instance that has used its share sees little of the usage, so every level is checked once the store is back.
+        let has_used_share = reading.is_fallback && !reading.cost_fits;
+        for level in
+            AlertLevel::all_of(limit).filter(|level| has_used_share || level.is_reached(reading, ceiling, charge.cost))
+        {
             let is_crossed = matches!(source, ReadingSource::Use { newly_used }
                 if level.is_reached_by(reading.used, ceiling)
                     && !level.is_reached_by(reading.used.saturating_sub(newly_used), ceiling));
@@ -111,7 +117,14 @@ impl AlertWatcher {
                     .into_unenforced_eviction_exempt(charge.placement);
                 // The memory store keeps exempt counters apart from the others.
                 let triggering_charge = Charge { is_eviction_exempt: charge.is_eviction_exempt, ..reread };
-                pending.queue.lock().push_back(PendingAlert { level_hash, triggering_charge, span, claim, alert });
+                pending.queue.lock().push_back(PendingAlert {
+                    level_hash,
+                    is_guess: reading.is_fallback,
+                    triggering_charge,
+                    span,
+                    claim,
+                    alert,
+                });
             }
         }
     }

@@ -283,3 +283,27 @@ async fn a_send_from_an_outage_earns_once_and_is_refunded_once() {
     fleet.sync_outage_caches().await;
     assert_eq!(fleet.instances[1].room().await, 9 + 3);
 }
+
+#[tokio::test]
+async fn usage_from_an_outage_reaches_a_retained_window_that_has_ended() {
+    for starts in ["", ", starts: first_request"] {
+        let mut fleet = EngineFleet::start(&format!("{{ fixed: 100/minute, retain: 1h{starts} }}")).await;
+        assert_eq!(fleet.count_allowed("user=a", 20).await, 20);
+        fleet.sync_outage_caches().await;
+        fleet.start_outage();
+        assert_eq!(fleet.count_allowed("user=a", 7).await, 7);
+        fleet.instances[0].advance_secs(61.0);
+        assert_eq!(fleet.count_allowed("user=a", 5).await, 5);
+        fleet.end_outage_and_sync().await;
+        fleet.sync_outage_caches().await;
+        assert_eq!(fleet.instances[0].used_by_window("user=a").await, [5, 27], "{starts}");
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_has_used_only_an_instances_share_waits_at_most_a_minute() {
+    let mut fleet = EngineFleet::start("{ fixed: 30/month }").await;
+    fleet.start_outage();
+    assert_eq!(fleet.instances[0].count_allowed("user=a", 10).await, 10);
+    assert_eq!(fleet.instances[0].check("user=a").await, "reject r 60");
+}

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use super::{TestEngine, request_with_attributes};
 use crate::{
+    engine::{Domain, InspectedCounter, UsageReport, WindowChoice},
     limit::{Clock, Time},
-    request::{AttributeId, RequestAttributes},
-    store::{ChargeEffect, ChargePlan, ChargePlanMode, background_store_call_deadline},
+    request::{NormalizedValue, RequestAttributes},
+    store::{Charge, ChargeEffect, ChargePlan, ChargePlanMode, background_store_call_deadline},
     test_support::parse_time,
 };
 
@@ -24,12 +25,24 @@ impl TestEngine {
         self.clock.now() + Duration::from_secs(seconds)
     }
 
+    /// Returns what a user has used in each window, newest first.
+    pub async fn used_by_window(&self, user: &str) -> Vec<u64> {
+        let domain = self.inner.domains.single_domain().unwrap();
+        let limits = &domain.policy.rules[0].limits;
+        let report = UsageReport::new(&self.inner, &self.store_stack, limits, WindowChoice::All, self.clock.now());
+        let page = report.page_of_key(&self.counters_of_user(&domain, user), None).await.unwrap();
+        page.rows.iter().map(|row| row.used).collect()
+    }
+
+    fn counters_of_user<'d>(&self, domain: &'d Domain, user: &str) -> Vec<InspectedCounter<'d>> {
+        let (schema, request) = (&domain.policy.schema, request_with_attributes(user));
+        self.inner.find_counters(domain, &RequestAttributes::new(schema, &request), schema.find("user").as_slice())
+    }
+
     /// Returns the label and the remainder of each of a user's counters, as an operator who names no plan sees them.
     async fn inspect_user(&self, user: &str) -> Vec<(String, u64)> {
-        let (domain, request) = (self.inner.domains.single_domain().unwrap(), request_with_attributes(user));
-        let ids: Vec<AttributeId> = domain.policy.schema.find("user").into_iter().collect();
-        let counters =
-            self.inner.find_counters(&domain, &RequestAttributes::new(&domain.policy.schema, &request), &ids);
+        let domain = self.inner.domains.single_domain().unwrap();
+        let counters = self.counters_of_user(&domain, user);
         let statuses =
             self.inner.read_counters(counters).await.unwrap().into_iter().map(|counter| counter.limit_status);
         statuses.map(|status| (status.effective.describe(), status.reading.unwrap().remaining)).collect()
@@ -120,7 +133,7 @@ on_every_store! {
     async fn an_unreadable_day_is_named_and_counts_nothing(engine) {
         engine.load_limits(MONTH_FROM_SIZE);
         let refused = engine.check("user=a size=32").await;
-        assert_eq!((&*refused.summary, &*refused.message), ("invalid r", "The request's size cannot be read."));
+        assert_eq!((&*refused.summary, &*refused.message), ("invalid r", "The request's size is not a day of the month, or a date such as 2027-03-15."));
         assert_eq!(engine.count_allowed("user=a size=31", 5).await, 2);
     }
 
@@ -139,17 +152,13 @@ on_every_store! {
     async fn a_late_refund_reaches_the_retained_window_that_was_charged(engine) {
         for starts in ["", ", starts: first_request"] {
             engine.load_limits(&format!("{{ fixed: 3/minute, retain: 1h, refund_on: 5xx{starts} }}"));
-            let (charged_at, ticket) = (engine.clock.now(), engine.check("user=a").await.ticket);
+            let ticket = engine.check("user=a").await.ticket;
             assert_eq!(engine.count_allowed("user=a", 5).await, 2);
             engine.advance_secs(60.0);
             assert_eq!(engine.count_allowed("user=a", 5).await, 3);
             assert!(engine.report_outcome(ticket.as_ref(), 500).await);
             assert_eq!(engine.check("user=a").await.status, 429);
-            if starts.is_empty() {
-                engine.set_time(charged_at);
-                assert_eq!(engine.inspect_user("user=a").await[0].1, 1);
-                engine.advance_secs(120.0);
-            }
+            assert_eq!(engine.used_by_window("user=a").await, [3, 2], "{starts}");
         }
     }
 
@@ -165,6 +174,15 @@ on_every_store! {
         assert_eq!(engine.check("user=b size=50").await, "allow");
     }
 
+    async fn a_change_of_plan_takes_no_money_from_a_balance_and_gives_the_difference_once(engine) {
+        engine.load_limits(&format!("{{ balance: {{ {BY_PLAN} }} }}"));
+        let mut remaining = Vec::new();
+        for plan in ["free", "pro", "free", "pro"] {
+            remaining.push(engine.check(&format!("user=a plan={plan}")).await.remaining_per_limit[0] / 1_000_000);
+        }
+        assert_eq!(remaining, [1, 3, 2, 1]);
+    }
+
     async fn a_top_up_ends_a_refusal_at_once(engine) {
         engine.load_limits("{ balance: 0, cost: 0.25 }");
         let (domain, request) = (engine.inner.domains.single_domain().unwrap(), request_with_attributes("user=a"));
@@ -175,6 +193,11 @@ on_every_store! {
             engine.inner.store.apply(&top_up, background_store_call_deadline()).await.unwrap();
             assert_eq!(engine.count_allowed("user=a", 9).await, expected);
         }
+        engine.inner.store.apply(&top_up, background_store_call_deadline()).await.unwrap();
+        let take_back = vec![Charge { effect: ChargeEffect::TakeBack, cost: 900_000, ..top_up.charges[0].clone() }];
+        let take_back = ChargePlan::from_charges(take_back, ChargePlanMode::Decide);
+        let reading = engine.inner.store.apply(&take_back, background_store_call_deadline()).await.unwrap()[0].unwrap();
+        assert_eq!((reading.used, reading.capacity), (0, 250_000));
     }
 }
 
@@ -197,4 +220,11 @@ async fn a_row_for_a_private_value_is_masked() {
         rules: [{ name: r, key: user, limits: [{ fixed: { by: user, values: { Ada@x.org: 7 }, per: day } }] }]",
     );
     assert_eq!(engine.inspect_user("user=ada@x.org").await, [("fixed 7/day (a***@x.org)".into(), 7)]);
+}
+
+#[test]
+fn a_customers_name_keeps_its_letters_and_nothing_that_could_disturb_a_log() {
+    let shown = |text: &[u8]| NormalizedValue::Text(text.into()).to_string();
+    assert_eq!(shown("José 张三\n\u{202e}".as_bytes()), r"José 张三\n\xe2\x80\xae");
+    assert_eq!(shown(b"a\xff"), r"a\xff");
 }

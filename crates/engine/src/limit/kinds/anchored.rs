@@ -221,8 +221,13 @@ impl KindCounter for AnchoredWindowCounter {
 
     fn refund(&mut self, cost: u64, charged_at: Time) -> bool {
         let mut stored = self.is_started.then_some(&mut self.current).into_iter().chain(&mut self.ended);
-        let charged = stored.find(|counted| (counted.window.start..counted.window.end).contains(&charged_at));
+        let charged = stored.find(|counted| counted.window.contains(charged_at));
         charged.map(|counted| counted.count = counted.count.saturating_sub(cost)).is_some()
+    }
+
+    fn charge_ended_window(&mut self, cost: u64, spent_at: Time) -> bool {
+        let ended = self.ended.iter_mut().find(|ended| ended.window.contains(spent_at));
+        ended.map(|ended| ended.count = (ended.count + cost).min(MAX_STORED_COUNT)).is_some()
     }
 
     fn refunds_without_usage(&self) -> bool {

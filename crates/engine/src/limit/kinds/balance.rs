@@ -25,6 +25,18 @@ pub struct BalanceLimit {
     pub plan: PlanId,
 }
 
+impl BalanceLimit {
+    /// Returns the starting amount of a stored balance. An edit of the policy neither gives nor takes money. A change of
+    /// plan takes none, and gives what the new plan has beyond the old.
+    fn start_after(&self, stored: RecordedLimit) -> u64 {
+        match stored.amount.max(self.starting_amount) {
+            UNLIMITED.. => self.starting_amount,
+            _ if stored.plan == self.plan => stored.amount,
+            higher => higher,
+        }
+    }
+}
+
 impl LimitKind for BalanceLimit {
     type Counter = BalanceCounter;
 
@@ -52,8 +64,6 @@ impl LimitKind for BalanceLimit {
         self.starting_amount
     }
 
-    /// A stored balance keeps the amount that it started with until its plan changes, so that an edit of the policy
-    /// neither gives nor takes money.
     fn counter_from_state(&self, state: &[u64], now: Time) -> Result<BalanceCounter, MalformedCounterState> {
         let (stored, spent, added, topped_up_at) = match *state {
             [] => (None, 0, 0, 0),
@@ -63,13 +73,14 @@ impl LimitKind for BalanceLimit {
             _ => return Err(MalformedCounterState),
         };
         let in_policy = RecordedLimit { amount: self.starting_amount, plan: self.plan };
-        let is_kept =
-            |stored: &RecordedLimit| stored.plan == self.plan && stored.amount.max(in_policy.amount) < UNLIMITED;
         Ok(BalanceCounter {
             spent,
             added,
             topped_up_at: Time(topped_up_at),
-            start: stored.filter(is_kept).unwrap_or(in_policy),
+            start: RecordedLimit {
+                amount: stored.map_or(in_policy.amount, |stored| self.start_after(stored)),
+                ..in_policy
+            },
             stored_start: stored,
             start_in_policy: in_policy,
             is_cleared: false,
@@ -90,7 +101,7 @@ impl LimitKind for BalanceLimit {
     }
 
     fn outage_charge_refund_method(&self, _charged_at: Time, _now: Time) -> OutageChargeRefundMethod {
-        OutageChargeRefundMethod::WriteBack
+        OutageChargeRefundMethod::Refund
     }
 
     fn for_peak_measurement(&self) -> Self {

@@ -161,7 +161,7 @@ impl KindCounter for FixedWindowCounter {
 
     /// A charge made in another window is not refunded here, because this window's count does not include it.
     fn refund(&mut self, cost: u64, charged_at: Time) -> bool {
-        let still_counts = (self.window.start..self.window.end).contains(&charged_at);
+        let still_counts = self.window.contains(charged_at);
         self.count -= if still_counts { cost.min(self.count) } else { 0 };
         still_counts
     }

@@ -158,7 +158,11 @@ fn read_rows(values: &YamlNode, kind: AttributeKind) -> Result<IndexMap<Vec<u8>,
         }
     }
     let mut rows = IndexMap::new();
-    for entry @ (value, _) in entries {
+    for entry @ (value, number) in entries {
+        if number.items().is_empty() {
+            let help = "inside `{ }` a comma ends a number, so write it like `1_000`";
+            return Err(value.error(format!("`{}` has no number", value.trimmed_text("a value")?), help));
+        }
         let row = if is_pattern(value, kind)? {
             value.trimmed_text("a value")?.into()
         } else {

@@ -209,6 +209,7 @@ fn mistakes_in_tables_window_starts_and_balances_are_named() {
         (format!("rate: {{ {BY_HOST}, per: s }}, burst: {{ by: path, values: {{ /: 1 }} }}"), "by the same attribute"),
         (format!("rate: {{ {BY_HOST}, per: s }}, burst: {{ by: host, values: {{ b: 1 }} }}"), "no number for `a`"),
         ("fixed: { by: plan, values: { a: 1 }, per: day }".into(), "`plan`"),
+        ("fixed: { by: host, values: { a: 1,000 }, per: day }".into(), "a comma ends a number"),
         ("fixed: { by: host, values: {}, per: day }".into(), "lists no value"),
         ("fixed: { by: host, values: { a: 1, A: 2 }, per: day }".into(), "already listed"),
         ("fixed: { by: host, values: { a: lots }, per: day }".into(), "`lots` is not a whole number"),

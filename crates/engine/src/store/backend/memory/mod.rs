@@ -19,7 +19,9 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use crate::{
-    limit::{Algorithm, Clock, ConcurrencyLimit, Counter, ExpiringCounterState, ExpiringFlag, RawCounterState, Time},
+    limit::{
+        Algorithm, Clock, ConcurrencyLimit, Counter, ExpiringCounterState, ExpiringFlag, Kind, RawCounterState, Time,
+    },
     log_throttle::LogThrottle,
     store::{
         Charge, ChargePlan, ChargeReceipts, CounterReadings, Key, RedeemedTicket, Store, StoreError, StoreFuture,
@@ -68,7 +70,11 @@ impl MemoryShard {
     }
 
     fn table_for(&mut self, charge: &Charge) -> &mut ExpiringMap<RawCounterState> {
-        if charge.is_eviction_exempt { &mut self.pinned_counters } else { &mut self.counters }
+        if charge.is_eviction_exempt || charge.algorithm.kind() == Kind::Balance {
+            &mut self.pinned_counters
+        } else {
+            &mut self.counters
+        }
     }
 }
 
@@ -145,7 +151,7 @@ impl MemoryStore {
         for (index, name_range) in name_ranges.into_iter().enumerate().filter(|&(index, _)| readings[index].is_some()) {
             let (charge, counter) = (&charge_plan.charges[index], &counters[index]);
             if let Some(ExpiringCounterState { state, .. }) = counter.changed_state() {
-                if charge.algorithm.kind() == crate::limit::Kind::Balance {
+                if charge.algorithm.kind() == Kind::Balance {
                     locked.shard(counter_shards[index]).store_balance(&names[name_range], state, now);
                     continue;
                 }

@@ -129,13 +129,16 @@ impl RedisBatcher {
         let turn = self.take_jobs_for_round().await;
 
         let sent = Instant::now();
-        let now = self.deployment.time_override().unwrap_or_else(|| connection.clock_sample().time_at_arrival(sent));
         // Replicas confirm a round as a whole. A round with other workers' requests is also answered as a whole,
         // because this worker may stop as soon as its own requests are answered.
         let answers_each_call = self.required_replicas == 0 && turn.is_none();
-        let results = self.send_waiting_jobs(&connection, now, answers_each_call).await?;
+        let results = self.send_waiting_jobs(&connection, answers_each_call).await?;
         drop(turn);
-        self.await_replicas(&connection).await?;
+        let confirmation = self.await_replicas(&connection).await;
+        if confirmation == Err(StoreError::Unreplicated) {
+            self.refund_unconfirmed_charges(&connection, &results).await;
+        }
+        confirmation?;
         let round_duration = sent.elapsed();
         self.last_round_duration_micros.store(whole_micros(round_duration), Ordering::Relaxed);
         if !results.is_empty() {
@@ -155,9 +158,12 @@ impl RedisBatcher {
     async fn send_waiting_jobs(
         &mut self,
         connection: &NodeConnection,
-        now: Time,
         answers_each_call: bool,
     ) -> Result<Vec<JobResult>, StoreError> {
+        let now = self
+            .deployment
+            .time_override()
+            .unwrap_or_else(|| connection.clock_sample().time_at_arrival(Instant::now()));
         let sender = BatchSender { deployment: &self.deployment, node: &self.node, connection };
         let script = if self.last_oom_error.is_some() { &BATCH_SCRIPT_ALLOW_OOM } else { &BATCH_SCRIPT };
         let may_span_slots = self.cross_slot_support == CrossSlotSupport::Confirmed && self.last_oom_error.is_none();
@@ -277,6 +283,20 @@ impl RedisBatcher {
         if acknowledged_replicas >= self.required_replicas.into() { Ok(()) } else { Err(StoreError::Unreplicated) }
     }
 
+    /// Undoes the charges that the primary has made and the replicas have not confirmed. Their requests now follow
+    /// `on_store_error`, and get no ticket with which they could be refunded later.
+    async fn refund_unconfirmed_charges(&mut self, connection: &NodeConnection, results: &[JobResult]) {
+        let decided = self.waiting_jobs.iter().zip(results);
+        let refunds: Vec<_> = decided
+            .filter_map(|(job, result)| refund_job_for_unused_reply(job, result.as_ref()?.as_ref().ok()?))
+            .collect();
+        if !refunds.is_empty() && self.deployment.outage_cache.is_some() {
+            let unanswered = std::mem::replace(&mut self.waiting_jobs, refunds);
+            self.send_waiting_jobs(connection, false).await.ok();
+            self.waiting_jobs = unanswered;
+        }
+    }
+
     /// Sends each remaining result to its caller. Requests that Redis did not run stay first in line to be resent.
     fn answer_jobs(&mut self, results: Vec<JobResult>) {
         let (mut unsent, now) = (Vec::new(), Instant::now());
@@ -285,7 +305,7 @@ impl RedisBatcher {
                 Some(Ok(readings))
                     if job.deadline <= now && job.is_abandoned() && self.deployment.outage_cache.is_some() =>
                 {
-                    unsent.extend(refund_job_for_late_reply(&job, &readings));
+                    unsent.extend(refund_job_for_unused_reply(&job, &readings));
                 }
                 Some(result) => job.send_result(result),
                 None => unsent.push(job),
@@ -331,9 +351,9 @@ fn group_into_batches<'j>(
     batches
 }
 
-/// Builds a job that refunds charges whose reply came too late. The request has already followed `on_store_error`, so
-/// it was counted locally or refused, and in both cases the charge in Redis must be undone.
-fn refund_job_for_late_reply(job: &ChargePlanJob, readings: &CounterReadings) -> Option<ChargePlanJob> {
+/// Builds a job that refunds charges whose reply is late or unconfirmed. The request follows `on_store_error`, so it
+/// is counted locally or refused, and in both cases the charge in Redis must be undone.
+fn refund_job_for_unused_reply(job: &ChargePlanJob, readings: &CounterReadings) -> Option<ChargePlanJob> {
     let is_decided_without_redis = |charge: &Charge| {
         charge.needs_limit_check() && matches!(charge.on_store_error, OnStoreError::Local | OnStoreError::Deny)
     };

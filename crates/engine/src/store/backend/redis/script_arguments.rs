@@ -145,6 +145,8 @@ fn effect_code(charge: &Charge) -> u64 {
         (ChargeEffect::ReceiptOnly, _) => 8,
         (ChargeEffect::Add, _) => 9,
         (ChargeEffect::Earn, _) => 10,
+        (ChargeEffect::AddAt(_), _) => 11,
+        (ChargeEffect::TakeBack, _) => 12,
     }
 }
 
@@ -167,7 +169,7 @@ impl<'b> OptionalScriptArguments<'b> {
     }
 
     fn add_for_charge(&mut self, charge: &'b Charge, flag_key_index: impl Fn(usize) -> u64) -> u64 {
-        let charged_at = if let ChargeEffect::Refund(charged) = charge.effect { Some(charged.0) } else { None };
+        let charged_at = charge.effect.time_of_original_charge().map(|time| time.0);
         if charge.ban.is_none() && charge.captcha_pass.is_none() && !charge.needs_receipt && charged_at.is_none() {
             return 0;
         }

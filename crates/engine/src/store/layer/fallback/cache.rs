@@ -18,6 +18,7 @@ use super::{
     last_seen_counters::LastSeenCounters,
     last_seen_counts::{BudgetSpendLowerBound, LastSeenCounts},
     local_counter::OutageCounter,
+    retained_usage::UnsentRetainedUsage,
 };
 use crate::{
     limit::{Clock, Counter, ExpiringCounterState, ExpiringFlag, RawCounterState, Time},
@@ -61,6 +62,7 @@ pub(super) struct OutageCacheTables {
     /// This map holds the time at which each recently lifted ban would have ended.
     lifted_ban_ends: ExpiringMap<u64>,
     pub local_counters: ExpiringMap<OutageCounter>,
+    pub retained_usage: UnsentRetainedUsage,
     /// This map holds the bans and captcha passes that were set locally and have not been written to Redis yet.
     pub unsent_bans_and_passes: ExpiringMap<(Key, ExpiringCounterState)>,
     pub tickets: ExpiringMap<ChargeReceipts>,
@@ -88,6 +90,7 @@ impl OutageCache {
             redis_bans_and_passes: ExpiringMap::new(MAX_CACHED_BANS_AND_PASSES, || {}),
             lifted_ban_ends: ExpiringMap::new(MAX_UNPUBLISHED_INSTANCE_EVENTS, || {}),
             local_counters: ExpiringMap::new(max_local_entries, report_live_key_eviction),
+            retained_usage: UnsentRetainedUsage::new(max_local_entries),
             unsent_bans_and_passes: ExpiringMap::new(MAX_CACHED_BANS_AND_PASSES, report_live_key_eviction),
             tickets: ExpiringMap::new(max_local_entries, report_live_key_eviction),
             get_and_set_values: ExpiringMap::new(max_local_entries, report_live_key_eviction),

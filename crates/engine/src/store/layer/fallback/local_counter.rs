@@ -2,6 +2,7 @@
 
 use std::{num::NonZeroU32, time::Duration};
 
+use super::retained_usage::UnsentRetainedUsage;
 use crate::{
     limit::{Algorithm, Counter, MalformedCounterState, RawCounterState, Time},
     store::{Charge, ChargeEffect, Key, OnStoreError, expiring_map::ExpiringMap},
@@ -9,6 +10,9 @@ use crate::{
 
 /// After an outage longer than this, a write-back may be incomplete or applied twice.
 pub const MAX_RECOVERABLE_OUTAGE: Duration = Duration::from_hours(7 * 24);
+
+/// Holds the charges that write one counter back, and the time after which they must not be sent.
+pub type ExpiringCharges = (Vec<Charge>, Time);
 
 pub struct OutageCounter {
     key: Key,
@@ -117,27 +121,51 @@ impl OutageCounter {
     }
 
     /// Marks the unsent changes as sent. Returns the charges that apply them in Redis, and the time when they expire.
-    pub fn begin_sending(&mut self, instances: NonZeroU32, now: Time) -> Option<(Vec<Charge>, Time)> {
+    pub fn begin_sending(
+        &mut self,
+        retained_usage: &mut UnsentRetainedUsage,
+        instances: NonZeroU32,
+        now: Time,
+    ) -> Option<ExpiringCharges> {
         let unsent = self.counts_at(instances, now).ok().filter(|_| !self.algorithm.has_concurrency_slots())?.unsent;
-        let charge = |effect, cost| Charge {
+        retained_usage.remove(&self.key, &unsent);
+        let retention = self.algorithm.retention();
+        let add = if retention.is_zero() { ChargeEffect::Add } else { ChargeEffect::AddAt(now) };
+        let clear = std::mem::take(&mut self.has_unsent_clear).then(|| self.write_back_charge(ChargeEffect::Clear, 0));
+        let expires_at = if unsent.is_empty() {
+            self.unsent_clear_expires_at(now)
+        } else {
+            // A clear must not reach a later window.
+            unsent.snapshot().expires_at + if clear.is_none() { retention } else { Duration::ZERO }
+        };
+        let charges: Vec<_> = clear
+            .into_iter()
+            .chain(unsent.costs_to_reproduce_usage().into_iter().map(|cost| self.write_back_charge(add, cost)))
+            .chain((unsent.earned() > 0).then(|| self.write_back_charge(ChargeEffect::Earn, unsent.earned())))
+            .collect();
+        (!charges.is_empty()).then(|| {
+            self.sent_unconfirmed = std::mem::take(&mut self.unsent);
+            (charges, expires_at)
+        })
+    }
+
+    /// Copies the unsent count to where it outlasts its window, if the limit retains windows.
+    pub fn copy_unsent_to(&self, retained_usage: &mut UnsentRetainedUsage, now: Time) {
+        if !self.algorithm.retention().is_zero()
+            && let Ok(unsent) = Counter::from_state(&self.algorithm, &self.unsent, now)
+        {
+            retained_usage.set(self.write_back_charge(ChargeEffect::AddAt(now), unsent.used()), &unsent);
+        }
+    }
+
+    fn write_back_charge(&self, effect: ChargeEffect, cost: u64) -> Charge {
+        Charge {
             effect,
             enforced: false,
             is_eviction_exempt: self.is_eviction_exempt,
             on_store_error: OnStoreError::Allow,
             ..Charge::new(self.key.clone(), self.algorithm.clone(), cost)
-        };
-        let clear = std::mem::take(&mut self.has_unsent_clear).then(|| charge(ChargeEffect::Clear, 0));
-        let charges: Vec<_> = clear
-            .into_iter()
-            .chain(unsent.costs_to_reproduce_usage().into_iter().map(|cost| charge(ChargeEffect::Add, cost)))
-            .chain((unsent.earned() > 0).then(|| charge(ChargeEffect::Earn, unsent.earned())))
-            .collect();
-        let expires_at =
-            if unsent.is_empty() { self.unsent_clear_expires_at(now) } else { unsent.snapshot().expires_at };
-        (!charges.is_empty()).then(|| {
-            self.sent_unconfirmed = std::mem::take(&mut self.unsent);
-            (charges, expires_at)
-        })
+        }
     }
 
     /// Drops the sent charges. Call this once Redis has replied, because the count in its reply includes them.

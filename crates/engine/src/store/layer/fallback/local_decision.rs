@@ -12,13 +12,16 @@ use super::{
     local_counter::{OutageCounter, OutageCounts},
 };
 use crate::{
-    limit::{Counter, ExpiringFlag, MalformedCounterState, OutageChargeRefundMethod, Time, WaitTime},
+    limit::{Counter, ExpiringFlag, Kind, MalformedCounterState, OutageChargeRefundMethod, Time, WaitTime},
     store::{
         Charge, ChargeEffect, ChargePlan, ChargePlanMode, CounterReading, CounterReadings, Key, OnStoreError,
         StoreError,
         transaction::{self, ReindexedSlice},
     },
 };
+
+/// A client that has used only this instance's share has room again once Redis is back, so its wait is capped.
+const MAX_WAIT_FOR_SHARE: Duration = Duration::from_mins(1);
 
 /// Holds one charge's state during a decision made without Redis. [`OutageCounts::redis_plus_local_count`] is kept
 /// separately, because [`transaction::apply_charge_plan`] needs those counters in one slice.
@@ -97,6 +100,7 @@ impl OutageCache {
         for (((charge, slot), mut opened), reading) in slots.zip(opened).zip(full_readings.into_iter().flatten()) {
             if charge_plan.mode != ChargePlanMode::DryRun {
                 opened.record_unsent(charge, &reading, passed, &charge_plan.ban_and_pass_keys);
+                opened.local_counter.copy_unsent_to(&mut tables.retained_usage, now);
             }
             *slot = Some(opened.narrow_to_instance_share(charge, reading, charge_plan.max_delay, instances)?);
             self.has_unsynced_changes
@@ -236,7 +240,12 @@ impl OutageChargeState {
             }
             ChargeEffect::Credit if passed => self.unsent.credit(charge.cost),
             ChargeEffect::Earn if passed => self.unsent.earn(charge.cost),
-            ChargeEffect::Refund(charged_at) if passed => self.unsent.refund(charge.cost, charged_at),
+            ChargeEffect::Refund(charged_at) if passed => {
+                // A balance would keep the excess as credit, although that part of the refund goes to Redis.
+                let is_balance = charge.algorithm.kind() == Kind::Balance;
+                self.unsent
+                    .refund(if is_balance { charge.cost.min(self.unsent.used()) } else { charge.cost }, charged_at);
+            }
             _ => {}
         }
         self.local_counter.set_unsent(&self.unsent);
@@ -261,7 +270,8 @@ impl OutageChargeState {
             remaining: full_reading.remaining.min(after.remaining().div_ceil(instances.get().into())),
             reset_after: after.time_until_remaining_grows(),
             retry_after: if charge.needs_limit_check() {
-                full_reading.retry_after.max(after.time_until_admitted(charge.cost, max_delay))
+                let wait_for_share = after.time_until_admitted(charge.cost, max_delay);
+                full_reading.retry_after.max(wait_for_share.min(WaitTime::For(MAX_WAIT_FOR_SHARE)))
             } else {
                 WaitTime::NONE
             },

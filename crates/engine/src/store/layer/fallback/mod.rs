@@ -13,6 +13,7 @@ mod last_seen_counts;
 mod local_counter;
 mod local_decision;
 mod local_tickets;
+mod retained_usage;
 mod write_back;
 
 use std::{

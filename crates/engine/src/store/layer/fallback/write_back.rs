@@ -7,7 +7,10 @@ use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed, time::Instant}
 
 use futures_util::future::join_all;
 
-use super::{cache::OutageCache, local_counter::MAX_RECOVERABLE_OUTAGE};
+use super::{
+    cache::OutageCache,
+    local_counter::{ExpiringCharges, MAX_RECOVERABLE_OUTAGE},
+};
 use crate::{
     limit::{Algorithm, SlidingWindowLimit, Time},
     store::{
@@ -27,13 +30,12 @@ const WRITE_BACK_MAX_BANS_AND_PASSES: usize = 256;
 /// Holds charges that Redis applies atomically.
 struct WriteBackBatch {
     idempotency_guard: Charge,
-    /// Each entry holds one counter's charges, and the time when they expire.
-    charges: Vec<(Vec<Charge>, Time)>,
+    charges: Vec<ExpiringCharges>,
 }
 
 #[derive(Default)]
 pub struct OutageWriteBack {
-    /// Redis has not confirmed these batches yet. No counter is in more than one batch.
+    /// Redis has not confirmed these batches yet. No counter's window is in more than one batch.
     batches: Vec<WriteBackBatch>,
     /// The next write-back to Redis resumes at this position among the local counters.
     local_counters_cursor: usize,
@@ -109,16 +111,23 @@ impl OutageWriteBack {
                 if !(defer_bans && local.relayed_outcome_may_clear)
                     && self.batches.iter().all(|batch| batch.idempotency_guard.key.shard() != shard)
                 {
-                    by_shard.entry(shard).or_default().extend(local.begin_sending(instances, now));
+                    by_shard.entry(shard).or_default().extend(local.begin_sending(
+                        &mut tables.retained_usage,
+                        instances,
+                        now,
+                    ));
                 }
                 !local.is_synced(instances, now)
             },
         );
-        cache
-            .has_unsynced_changes
-            .store(!tables.local_counters.is_empty() || !tables.unsent_bans_and_passes.is_empty(), Relaxed);
+        let group_of = |key: &Key| redis.shard_group(key.shard());
+        let ended = tables.retained_usage.take_ended(MAX_COUNTERS_PER_WRITE_BACK, group_of, now);
+        let is_synced = tables.local_counters.is_empty()
+            && tables.retained_usage.is_empty()
+            && tables.unsent_bans_and_passes.is_empty();
+        cache.has_unsynced_changes.store(!is_synced, Relaxed);
 
-        for (shard, counters) in by_shard {
+        for (shard, counters) in ended.into_iter().map(|((shard, _), counters)| (shard, counters)).chain(by_shard) {
             let mut size = MAX_WRITE_BACK_BATCH_CHARGES;
             for counter in counters {
                 if size >= MAX_WRITE_BACK_BATCH_CHARGES {

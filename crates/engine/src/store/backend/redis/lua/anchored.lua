@@ -154,6 +154,17 @@ function anchored.refund(used, cost, state, _, _, charged_at)
   end
 end
 
+function anchored.charge_ended_window(cost, state, spent_at)
+  local list = state.list
+  for first = state.is_started and 7 or 2, #list, 5 do
+    if spent_at >= list[first + 3] and spent_at < list[first + 4] then
+      list[first] = math.min(list[first] + cost, MAX_STORED_COUNT)
+      return true
+    end
+  end
+  return false
+end
+
 function anchored.write(key, used, state, limit)
   local list = state.list
   if state.is_started then

@@ -17,7 +17,8 @@ function balance.open(limit, value)
   if list and #list == 0 then
     return 0, { start = limit[2], added = 0, topped_up_at = 0, is_stored = false, is_outdated = false }
   elseif list and #list == 5 then
-    local start = list[3] == limit[3] and math.max(list[2], limit[2]) < UNLIMITED_AMOUNT and list[2] or limit[2]
+    local higher = math.max(list[2], limit[2])
+    local start = higher >= UNLIMITED_AMOUNT and limit[2] or list[3] == limit[3] and list[2] or higher
     local is_outdated = list[2] ~= start or list[3] ~= limit[3]
     return list[1], { start = start, added = list[4], topped_up_at = list[5], is_stored = true, is_outdated = is_outdated }
   end

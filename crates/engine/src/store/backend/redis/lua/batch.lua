@@ -8,7 +8,7 @@
 local DECIDE, DRY_RUN = 1, 3
 -- Only the effects CHARGE and ATTEMPT can refuse a request. Effect 7 clears a counter.
 local CHARGE, ATTEMPT, UNENFORCED_CHARGE, UNENFORCED_ATTEMPT = 1, 2, 3, 4
-local CREDIT, REFUND, RECEIPT_ONLY, ADD, EARN = 5, 6, 8, 9, 10
+local CREDIT, REFUND, RECEIPT_ONLY, ADD, EARN, ADD_AT, TAKE_BACK = 5, 6, 8, 9, 10, 11, 12
 -- A decision's optional fields are at these offsets from its index in `extras`.
 local TICKET_KEY, TICKET_LIFETIME, MAX_DELAY = 0, 1, 2
 -- A charge's optional fields are at these offsets from its index in `extras`. RECEIPT is 0, or else the plan plus 1.
@@ -121,6 +121,23 @@ local function reduce_usage(key, cost, effect, extra)
   end
 end
 
+-- Applies a cost that needs no room and gets no receipt: one that was spent earlier, or that is taken from a balance.
+---@param key integer
+---@param cost number
+---@param effect integer
+---@param extra integer
+local function raise_usage(key, cost, effect, extra)
+  local limit, state = limit_of_key[key], states[key]
+  local charge_ended_window = effect == ADD_AT and limit[1].charge_ended_window
+  if not (charge_ended_window and charge_ended_window(cost, state, extras[extra + CHARGED_AT])) then
+    used[key] = limit[1].charge(used[key], cost, state, limit, now)
+  end
+  if effect == TAKE_BACK and limit[1].earn then
+    used[key] = limit[1].earn(0, state, now, used[key])
+  end
+  changed[key] = true
+end
+
 -- These tables remember each charge's result between the two loops of `decide`, by the charge's offset in its decision.
 local has_room_by_offset, banned_by_offset = {}, {}
 -- For each admitted request that needs one, this holds the packed record of its charges, which is stored so that they
@@ -188,6 +205,8 @@ local function decide(start, last_charge)
       changed[key] = changed[key] or used[key] > 0
     elseif passed and effect >= CREDIT and (effect < RECEIPT_ONLY or effect == EARN) then
       reduce_usage(key, cost, effect, extra)
+    elseif passed and effect >= ADD_AT and cost > 0 then
+      raise_usage(key, cost, effect, extra)
     elseif not has_room and effect <= UNENFORCED_ATTEMPT then
       local limit = limit_of_key[key]
       changed[key] = changed[key] or (limit[1].is_outdated and limit[1].is_outdated(states[key], limit)) or false

@@ -118,10 +118,8 @@ impl ReferenceStore {
 fn assign_ticket_and_refund_times(charge_plan: &ChargePlan, number: usize, step_times: &[Time]) -> Arc<ChargePlan> {
     let mut charge_plan = charge_plan.clone();
     for charge in &mut charge_plan.charges {
-        if let ChargeEffect::Refund(Time(steps_back)) = charge.effect {
-            charge.effect = ChargeEffect::Refund(
-                *step_times.iter().rev().nth(steps_back.try_into().unwrap()).unwrap_or(&step_times[0]),
-            );
+        if let ChargeEffect::Refund(time) | ChargeEffect::AddAt(time) = &mut charge.effect {
+            *time = *step_times.iter().rev().nth(time.0.try_into().unwrap()).unwrap_or(&step_times[0]);
         }
     }
     let needs_ticket = charge_plan.charges.iter().any(|charge| charge.needs_receipt);

@@ -92,6 +92,8 @@ fn any_charge(index: usize, limit: GeneratedLimit, period: Duration, steady: boo
         earning_weight => Just(ChargeEffect::Earn),
         18 => Just(if limit.ban_durations_in_period_tenths.is_some() { ChargeEffect::Attempt } else { ChargeEffect::Charge }),
         3 => select(vec![ChargeEffect::Attempt, ChargeEffect::Add, ChargeEffect::Credit, ChargeEffect::Clear, ChargeEffect::ReceiptOnly]),
+        2 => (0..3_u64).prop_map(|steps_back| ChargeEffect::AddAt(Time(steps_back))),
+        1 => Just(ChargeEffect::TakeBack),
         6 => (0..3_u64).prop_map(|steps_back| ChargeEffect::Refund(Time(steps_back))),
     ];
     let flags = (weighted(0.5), weighted(0.2), weighted(0.3), weighted(0.15));
