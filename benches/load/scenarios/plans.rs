@@ -67,6 +67,6 @@ fn override_a_tenth(server: &BenchmarkedServer) {
         let customer = client_user_id(u32::try_from(number).unwrap() * CUSTOMERS_PER_OVERRIDE);
         let body =
             json!({ "domain": "bench", "rule": "quota", "attributes": { "customer": customer }, "to": 5000 + number });
-        assert_eq!(http::post(port, "/v1/override", body.to_string()).status(), 200);
+        assert_eq!(http::post(port, "/v1/override", body.to_string()).host("localhost").status(), 200);
     });
 }
