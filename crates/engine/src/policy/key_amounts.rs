@@ -38,6 +38,11 @@ impl KeyAmountId {
         (usize::from(u16::from_be_bytes([self.0[0], self.0[1]])) * BUCKET_COUNT) >> u16::BITS
     }
 
+    /// Uses a byte that has no part in choosing the bucket.
+    fn presence_bit(self) -> (usize, u64) {
+        (usize::from(self.0[2] / 64), 1 << (self.0[2] % 64))
+    }
+
     fn limit_group(self) -> usize {
         limit_group([self.0[14], self.0[15]])
     }
@@ -78,6 +83,8 @@ struct Bucket {
     /// The entries are sorted by id.
     entries: Vec<KeyAmount>,
     earliest_end: Option<Time>,
+    /// Has a bit for each value of one byte of the ids. Most keys have no entry, and this spares them the search.
+    present_bytes: [u64; 4],
 }
 
 impl Bucket {
@@ -85,8 +92,17 @@ impl Bucket {
         self.entries.binary_search_by_key(&id, |entry| entry.id)
     }
 
-    fn note_earliest_end(&mut self) {
+    fn find(&self, id: KeyAmountId) -> Option<&KeyAmount> {
+        let (word, bit) = id.presence_bit();
+        (self.present_bytes[word] & bit != 0).then(|| self.entries.get(self.search(id).ok()?))?
+    }
+
+    fn summarize_entries(&mut self) {
         self.earliest_end = self.entries.iter().map(|entry| entry.ends_at).min();
+        self.present_bytes = [0; 4];
+        for (word, bit) in self.entries.iter().map(|entry| entry.id.presence_bit()) {
+            self.present_bytes[word] |= bit;
+        }
     }
 
     fn ended(&self, now: Time) -> impl Iterator<Item = KeyAmountId> {
@@ -130,7 +146,7 @@ impl KeyAmounts {
 
     pub fn get(&self, id: KeyAmountId) -> Option<u64> {
         let bucket = self.buckets[id.bucket()].read();
-        let entry = &bucket.entries[bucket.search(id).ok()?];
+        let entry = bucket.find(id)?;
         (entry.ends_at > self.now()).then_some(entry.amount)
     }
 
@@ -146,14 +162,14 @@ impl KeyAmounts {
                 self.count_added(entry.id);
             }
         }
-        bucket.note_earliest_end();
+        bucket.summarize_entries();
     }
 
     pub fn remove(&self, id: KeyAmountId) {
         let mut bucket = self.buckets[id.bucket()].write();
         if let Ok(index) = bucket.search(id) {
             bucket.entries.remove(index);
-            bucket.note_earliest_end();
+            bucket.summarize_entries();
             self.count_removed(id);
         }
     }
@@ -164,8 +180,8 @@ impl KeyAmounts {
         let start_of = |number| entries.partition_point(|entry| entry.id.bucket() < number);
         for (number, bucket) in numbers.clone().zip(self.buckets.iter().skip(numbers.start)) {
             let mut new =
-                Bucket { entries: entries[start_of(number)..start_of(number + 1)].into(), earliest_end: None };
-            new.note_earliest_end();
+                Bucket { entries: entries[start_of(number)..start_of(number + 1)].into(), ..Bucket::default() };
+            new.summarize_entries();
             new.entries.iter().for_each(|entry| self.count_added(entry.id));
             let old = std::mem::replace(&mut *bucket.write(), new);
             old.entries.iter().for_each(|entry| self.count_removed(entry.id));

@@ -9,6 +9,10 @@
 ---@type table<string, fun(limit: Limit, value: string|false, cost: number): string?, string|boolean|integer?>
 local fast_charge = {}
 local KEEP_EXPIRY, INCREMENT = false, true
+-- This is MessagePack's marker of a list of three, as a number and as a string.
+local LIST_OF_THREE, LIST_OF_THREE_TEXT = 0x93, '\147'
+-- `unpack_limit` returns this in place of the next offset when it has read the last byte.
+local END_OF_VALUE = -1
 
 -- The last limit is that of bans and captcha passes, which have no fast charge.
 local has_only_fixed_windows = true
@@ -16,12 +20,21 @@ for i = 1, #limits - 1 do
   has_only_fixed_windows = has_only_fixed_windows and limits[i][1] == 1
 end
 
+-- A value that already records this limit keeps its expiry, which halves the cost of the write. A reload that lengthens
+-- `retain` extends the expiries itself.
 function fast_charge.fixed(limit, value, cost)
+  local plan = limit[6]
+  if plan and value and string.byte(value) == LIST_OF_THREE then
+    local offset, count, amount, stored_plan = cmsgpack.unpack_limit(value, 3, 1)
+    if offset == END_OF_VALUE and amount == limit[2] and stored_plan == plan and count >= 0 and count % 1 == 0 then
+      return count + cost <= amount and LIST_OF_THREE_TEXT .. cmsgpack.pack(count + cost, amount, plan) or nil, KEEP_EXPIRY
+    end
+  end
   local used, stored = fixed.open(limit, value)
   if used + cost > limit[2] then
     return
-  elseif limit[6] then
-    return cmsgpack.pack({ used + cost, limit[2], limit[6] }), expiry_argument(limit[5])
+  elseif plan then
+    return cmsgpack.pack({ used + cost, limit[2], plan }), expiry_argument(limit[5])
   elseif stored == used then
     return cost == 1 and '1' or format('%d', cost), INCREMENT
   end

@@ -6,8 +6,6 @@
 local byte, sub, unpack_limit = string.byte, string.sub, cmsgpack.unpack_limit
 -- These are MessagePack's markers. A short list's marker is SHORT_LIST plus its length.
 local SHORT_LIST, MAX_SHORT_LIST_LENGTH, LONG_LIST, UINT64 = 0x90, 15, 0xdc, 0xcf
--- `unpack_limit` returns this in place of the next offset when it has read the last byte.
-local END_OF_VALUE = -1
 
 -- Redis stores a value of up to this size in its header's allocation, which SETRANGE would undo.
 local MAX_REWRITTEN_BYTES = 44
