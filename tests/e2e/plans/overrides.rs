@@ -385,13 +385,13 @@ fn the_history_has_what_each_override_block_and_ceiling_replaced() {
         json!([
             ["budget", "", "0", null, null],
             ["budget", "", "2.5", "0", null],
-            ["budget", "", null, "2.5", "launch"],
+            ["budget", "", "1 (policy)", "2.5", "launch"],
             ["unblock", "user=eve", "blocked for TIME", null, "appeal"],
             ["block", "user=eve", "blocked", "blocked for TIME", null],
             ["block", "user=eve", null, "blocked", "fraud"],
             ["override", "user=acme", "unlimited for TIME", null, "ended"],
             ["override", "user=acme", "5", "unlimited for TIME", null],
-            ["override", "user=acme", null, "5", "deal"],
+            ["override", "user=acme", "2 (policy)", "5", "deal"],
         ])
     );
 }
