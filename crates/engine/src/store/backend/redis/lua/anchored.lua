@@ -134,7 +134,7 @@ function anchored.charge(used, cost, state, limit, now)
     end
     state.list, state.is_started = list, true
   end
-  return fixed.charge(used, cost, false, limit, now)
+  return fixed.charge(used, cost)
 end
 
 function anchored.credit(used, amount)

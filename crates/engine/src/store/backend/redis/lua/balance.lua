@@ -20,7 +20,8 @@ function balance.open(limit, value)
     local higher = math.max(list[2], limit[2])
     local start = higher >= UNLIMITED_AMOUNT and limit[2] or list[3] == limit[3] and list[2] or higher
     local is_outdated = list[2] ~= start or list[3] ~= limit[3]
-    return list[1], { start = start, added = list[4], topped_up_at = list[5], is_stored = true, is_outdated = is_outdated }
+    return list[1],
+      { start = start, added = list[4], topped_up_at = list[5], is_stored = true, is_outdated = is_outdated }
   end
 end
 

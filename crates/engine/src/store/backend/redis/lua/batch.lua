@@ -180,6 +180,7 @@ local function decide(start, last_charge)
     return '-'
   end
 
+  ---@type (number|string)[]|false
   local receipts = passed and decision_extra > 0 and extras[decision_extra + TICKET_KEY] > 0 and { now, now }
   for i = start + 4, last_charge, 4 do
     local key, cost, effect, extra = decisions[i], decisions[i + 1], decisions[i + 2], decisions[i + 3]

@@ -27,7 +27,7 @@
 ---@field refund fun(used: number, cost: number, state: S, limit: Limit, now: number, charged_at: number): number?
 ---@field refunds_without_usage boolean?
 ---@field earn (fun(amount: number, state: S, now: number, used: number): number)? A kind omits this if it cannot earn.
----@field charge_ended_window (fun(cost: number, state: S, spent_at: number): boolean)? Most kinds have no ended windows.
+---@field charge_ended_window (fun(cost: number, state: S, spent_at: number): boolean)? Most kinds retain no windows.
 ---@field capacity (fun(state: S): number)? A kind omits this if the limit holds its capacity.
 ---@field forget (fun(state: S, limit: Limit): boolean)? A kind omits this if a credit of its whole usage clears it.
 ---@field is_outdated (fun(state: S, limit: Limit): boolean)? A kind omits this if it does not record its limit.

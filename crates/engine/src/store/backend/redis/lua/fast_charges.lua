@@ -27,7 +27,8 @@ function fast_charge.fixed(limit, value, cost)
   if plan and value and string.byte(value) == LIST_OF_THREE then
     local offset, count, amount, stored_plan = cmsgpack.unpack_limit(value, 3, 1)
     if offset == END_OF_VALUE and amount == limit[2] and stored_plan == plan and count >= 0 and count % 1 == 0 then
-      return count + cost <= amount and LIST_OF_THREE_TEXT .. cmsgpack.pack(count + cost, amount, plan) or nil, KEEP_EXPIRY
+      count = count + cost
+      return count <= amount and LIST_OF_THREE_TEXT .. cmsgpack.pack(count, amount, plan) or nil, KEEP_EXPIRY
     end
   end
   local used, stored = fixed.open(limit, value)

@@ -187,6 +187,9 @@ end
 
 -- The usual case changes the open window and not the anchor, so the ended windows are copied without being unpacked.
 function fast_charge.anchored(limit, value, cost)
+  if not value then
+    return
+  end
   local header_bytes = byte(value) == LONG_LIST and 3 or 1
   local offset, anchor, count, _, _, window_start, window_end = unpack_limit(value, 6, header_bytes)
   local first_anchor, last_anchor = limit[10] or 0, limit[11] or 0
@@ -199,6 +202,9 @@ function fast_charge.anchored(limit, value, cost)
 end
 
 function fast_charge.balance(limit, value, cost)
+  if not value then
+    return
+  end
   local offset, spent, start, plan, added, topped_up_at = unpack_limit(value, 5, 1)
   local keeps_start = plan == limit[3] and (start == limit[2] or math.max(start, limit[2]) < UNLIMITED_AMOUNT)
   local is_well_formed = offset == END_OF_VALUE and byte(value) == SHORT_LIST + 5 and spent >= 0 and spent % 1 == 0
