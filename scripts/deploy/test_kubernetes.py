@@ -43,7 +43,9 @@ def config_map_files(resources: list[Document], name: str) -> dict[str, str]:
 
 
 def variables(container: Document) -> dict[str, str]:
-    return {each["name"]: each.get("value", SECRET) for each in container["env"]}
+    # Tidegate refuses a read token that equals the admin token.
+    own_secrets = {"TIDEGATE_ADMIN_READ_TOKEN": secrets.token_hex(32)}
+    return {each["name"]: each.get("value", own_secrets.get(each["name"], SECRET)) for each in container["env"]}
 
 
 def start(hosts: Hosts, resources: list[Document], edit_policy: Callable[[str], str] = str) -> None:
