@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use tidegate_engine::{
     engine::{Domain, Domains},
-    policy::{Diagnostic, FileDiagnostic, LoadedPolicy, Policy, Rule, Severity, SourcePosition},
+    policy::{Diagnostic, FileDiagnostic, Limit, LoadedPolicy, Policy, Rule, Severity, SourcePosition},
     store::CounterPlacement,
 };
 use tokio::{runtime::Handle, sync::Notify, task::spawn_blocking};
@@ -244,9 +244,10 @@ impl PolicyLoader {
             self.log_loaded(entry);
             if let ConfigFileContent::Policy { domain, counter_names, .. } = &entry.content {
                 self.counter_name_registry.extend_expiry_of_lowered_rates(&domain.policy, counter_names);
-                if counter_names.has_longer_retention {
+                if domain.policy.rules.iter().flat_map(|rule| &rule.limits).any(Limit::is_retained) {
                     let (stores, name) = (self.stores.counter_store_stack(), domain.policy.domain.clone());
-                    self.runtime.spawn(extend_retention(stores, self.domains.clone(), name));
+                    let is_lengthened = counter_names.has_longer_retention;
+                    self.runtime.spawn(extend_retention(stores, self.domains.clone(), name, is_lengthened));
                 }
             }
         }

@@ -1,9 +1,7 @@
 //! Tests the check API over HTTP and gRPC.
 
-use std::collections::HashMap;
-
 use serde_json::json;
-use tidegate_testkit::e2e::{grpc, http, per_user_policy, tidegate::TidegateProcess};
+use tidegate_testkit::e2e::{check_messages::CheckRequest, http, per_user_policy, tidegate::TidegateProcess};
 
 #[test]
 fn the_response_lists_the_limits_and_has_the_status_for_the_client() {
@@ -43,20 +41,6 @@ fn check_accepts_a_cost_a_dry_run_and_any_scalar_attribute() {
     }
 }
 
-#[derive(prost::Message)]
-struct CheckRequest {
-    #[prost(string, tag = "1")]
-    domain: String,
-    #[prost(map = "string, string", tag = "2")]
-    attributes: HashMap<String, String>,
-}
-
-#[derive(prost::Message)]
-struct CheckResponse {
-    #[prost(string, repeated, tag = "13")]
-    ignored: Vec<String>,
-}
-
 #[test]
 fn the_response_lists_ignored_attributes() {
     let tidegate = TidegateProcess::on_memory(&per_user_policy("{ sliding: 10/hour }"));
@@ -65,10 +49,8 @@ fn the_response_lists_ignored_attributes() {
         tidegate.post_check(&json!({ "domain": "quickstart", "attributes": attributes, "captcha_token": "t" }));
     assert_eq!(response.json()["ignored"], json!(["User", "usr"]));
 
-    let request = CheckRequest { domain: "quickstart".into(), attributes: serde_json::from_value(attributes).unwrap() };
-    let response: CheckResponse = grpc::GrpcClient::connect(tidegate.grpc_port)
-        .call("/tidegate.v1.Tidegate/Check", tonic::Request::new(request))
-        .unwrap();
+    let attributes = serde_json::from_value(attributes).unwrap();
+    let response = CheckRequest { domain: "quickstart".into(), attributes, dry_run: false }.send_to(tidegate.grpc_port);
     assert_eq!(response.ignored, ["User", "usr"]);
 }
 

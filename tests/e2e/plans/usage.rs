@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use tidegate_testkit::{
     cluster::RedisCluster,
     e2e::{
-        grpc, http, per_user_policy,
+        check_messages::{CheckRequest, LimitStatus},
+        http, per_user_policy,
         tidegate::{TEST_TIDEGATE_SECRET, TidegateProcess, tidegate_command},
     },
     flaky_window_guards::WINDOWS_MAY_END_COMMENT,
@@ -148,6 +149,12 @@ fn a_window_outlives_its_end_if_a_reload_adds_retain() {
             eventually("the key expires later", || expiry() == window_end + days * 86_400);
         }
         assert_eq!(usage_fields(&instance, "quickstart r", &["used", "limit"]), json!([[3, 9]]));
+
+        // This is what the store holds if the instance stops before it reaches the key.
+        drop(instance);
+        node.query::<u64>(&["EXPIREAT", &key, &window_end.to_string()]);
+        let _restarted = TidegateProcess::on_store(&policy(", retain: 30d"), &url);
+        eventually("the restart resumes the work", || expiry() == window_end + 30 * 86_400);
     }
 }
 
@@ -271,32 +278,6 @@ fn bad_input_is_named() {
     assert!(run_usage(&instance, "api plain --window all").contains("add `retain`"));
 }
 
-#[derive(prost::Message)]
-struct CheckRequest {
-    #[prost(string, tag = "1")]
-    domain: String,
-    #[prost(map = "string, string", tag = "2")]
-    attributes: HashMap<String, String>,
-    #[prost(bool, tag = "4")]
-    dry_run: bool,
-}
-
-#[derive(prost::Message)]
-struct CheckResponse {
-    #[prost(message, repeated, tag = "6")]
-    limits: Vec<LimitStatus>,
-}
-
-#[derive(prost::Message)]
-struct LimitStatus {
-    #[prost(uint64, optional, tag = "8")]
-    used: Option<u64>,
-    #[prost(uint64, optional, tag = "10")]
-    quota: Option<u64>,
-    #[prost(string, tag = "12")]
-    plan: String,
-}
-
 #[test]
 fn an_application_reads_a_customers_use_without_charging() {
     on_every_store(POLICY, |instance| {
@@ -323,9 +304,7 @@ fn an_application_reads_a_customers_use_without_charging() {
         );
 
         let attributes = serde_json::from_value(attributes.clone()).unwrap();
-        let request = tonic::Request::new(CheckRequest { domain: "api".into(), attributes, dry_run: true });
-        let response: CheckResponse =
-            grpc::GrpcClient::connect(instance.grpc_port).call("/tidegate.v1.Tidegate/Check", request).unwrap();
+        let response = CheckRequest { domain: "api".into(), attributes, dry_run: true }.send_to(instance.grpc_port);
         let LimitStatus { used, quota, plan } = &response.limits[0];
         assert_eq!((*used, *quota, &**plan), (Some(2), Some(5), "pro"));
         assert_eq!(read(), json!([2, 5, 3]));

@@ -4,6 +4,7 @@ pub mod background_load;
 pub mod browser;
 pub mod captcha;
 pub mod certificates;
+pub mod check_messages;
 pub mod deployment;
 pub mod grpc;
 pub mod grpc_flood;
