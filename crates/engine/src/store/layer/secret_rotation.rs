@@ -37,6 +37,36 @@ pub struct SecretRotationLayer {
 }
 
 impl SecretRotationLayer {
+    async fn move_and_apply(
+        &self,
+        charge_plan: &Arc<ChargePlan>,
+        deadline: Instant,
+    ) -> Result<CounterReadings, StoreError> {
+        let counters = try_join_all(
+            charge_plan.charges.iter().map(|charge| self.move_counter_to_current_secret(charge, deadline)),
+        );
+        let flags = try_join_all(
+            (0..charge_plan.ban_and_pass_keys.len()).map(|index| self.rekey_ban_or_pass(charge_plan, index, deadline)),
+        );
+        let (_, has_moved) = tokio::try_join!(counters, flags)?;
+
+        let mut readings = self.inner.apply(charge_plan, deadline).await?;
+        for (charge, reading) in charge_plan.charges.iter().zip(readings.iter_mut().flatten()) {
+            // A ban that has moved is new under its key, and so needs a new label.
+            reading.starts_ban |= charge.ban.as_ref().is_some_and(|ban| has_moved[ban.ban_key_index]);
+            if let Some(ban) = charge
+                .ban
+                .as_ref()
+                .map(|ban| &charge_plan.ban_and_pass_keys[ban.ban_key_index])
+                // A key that an operator has named by its digest may come from either secret.
+                .filter(|ban| ban.under_previous_secret().is_some())
+            {
+                self.record_secret_id(ban, reading, deadline).await.ok();
+            }
+        }
+        Ok(readings)
+    }
+
     async fn move_counter_to_current_secret(&self, charge: &Charge, deadline: Instant) -> Result<(), StoreError> {
         // Concurrency slots are not moved, because they are released under the key that their tickets recorded.
         if charge.algorithm.has_concurrency_slots()
@@ -143,32 +173,10 @@ fn encode_counter(algorithm: &Algorithm, counter: &Counter) -> ExpiringValue {
 
 impl Store for SecretRotationLayer {
     fn apply<'a>(&'a self, charge_plan: &'a Arc<ChargePlan>, deadline: Instant) -> StoreFuture<'a, CounterReadings> {
-        Box::pin(async move {
-            let counters = try_join_all(
-                charge_plan.charges.iter().map(|charge| self.move_counter_to_current_secret(charge, deadline)),
-            );
-            let flags = try_join_all(
-                (0..charge_plan.ban_and_pass_keys.len())
-                    .map(|index| self.rekey_ban_or_pass(charge_plan, index, deadline)),
-            );
-            let (_, has_moved) = tokio::try_join!(counters, flags)?;
-
-            let mut readings = self.inner.apply(charge_plan, deadline).await?;
-            for (charge, reading) in charge_plan.charges.iter().zip(readings.iter_mut().flatten()) {
-                // A ban that has moved is new under its key, and so needs a new label.
-                reading.starts_ban |= charge.ban.as_ref().is_some_and(|ban| has_moved[ban.ban_key_index]);
-                if let Some(ban) = charge
-                    .ban
-                    .as_ref()
-                    .map(|ban| &charge_plan.ban_and_pass_keys[ban.ban_key_index])
-                    // A key that an operator has named by its digest may come from either secret.
-                    .filter(|ban| ban.under_previous_secret().is_some())
-                {
-                    self.record_secret_id(ban, reading, deadline).await.ok();
-                }
-            }
-            Ok(readings)
-        })
+        let move_and_apply = move |charge_plan| -> StoreFuture<'a, _> {
+            Box::pin(async move { self.move_and_apply(&charge_plan, deadline).await })
+        };
+        Box::pin(balance_transfer::retry_while_balances_move(&self.redis, charge_plan, deadline, move_and_apply))
     }
 
     fn redeem_ticket(&self, ticket: Key, deadline: Instant) -> StoreFuture<'_, Vec<RedeemedTicket<'_>>> {

@@ -1,0 +1,75 @@
+//! Decides a request again if another instance had moved one of its balances away.
+//!
+//! A key that has lost its balance reads as the starting amount, which would refuse a customer who has credit.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{finish_outgoing_transfer, is_movable_balance};
+use crate::store::{
+    Charge, ChargeEffect, ChargePlan, ChargePlanMode, CounterReading, CounterReadings, RedisStore, StoreError,
+    StoreFuture,
+};
+
+/// A stored balance that refuses may be only a credit or refund that arrived while the rest was away. One retry joins
+/// them, and more would mostly delay customers who have no credit.
+const RETRIES_FOR_STORED_BALANCE: usize = 2;
+
+/// Calls `move_and_apply` until the balances are found, or none has left its key since the previous call. The deadline
+/// ends the retries.
+pub async fn retry_while_balances_move<'a>(
+    redis: &RedisStore,
+    charge_plan: &Arc<ChargePlan>,
+    deadline: Instant,
+    move_and_apply: impl Fn(Arc<ChargePlan>) -> StoreFuture<'a, CounterReadings>,
+) -> Result<CounterReadings, StoreError> {
+    let (mut readings, mut transfers_seen) = (move_and_apply(charge_plan.clone()).await?, 0);
+    let mut retries = 0;
+    while may_have_missed_balance(charge_plan, &readings, retries) {
+        retries += 1;
+        let mut transfers = 0;
+        for charge in &charge_plan.charges {
+            transfers += finish_outgoing_transfer(redis, charge, deadline).await?;
+        }
+        if std::mem::replace(&mut transfers_seen, transfers) == transfers {
+            break;
+        }
+        let new_readings = move_and_apply(with_attempts_already_counted(charge_plan, &readings)).await?;
+        for ((charge, reading), new) in charge_plan.charges.iter().zip(&mut readings).zip(new_readings) {
+            if charge.effect != ChargeEffect::Attempt {
+                *reading = new;
+            }
+        }
+    }
+    Ok(readings)
+}
+
+/// Returns whether a dry run has found a balance missing, or nothing but missing balances has refused a request.
+fn may_have_missed_balance(charge_plan: &ChargePlan, readings: &[Option<CounterReading>], retries: usize) -> bool {
+    let mut charges =
+        charge_plan.charges.iter().zip(readings).filter_map(|(charge, &reading)| Some((charge, reading?)));
+    let is_missing = |(charge, reading): (&Charge, CounterReading)| {
+        let may_be_partial = !reading.cost_fits && retries < RETRIES_FOR_STORED_BALANCE;
+        is_movable_balance(charge) && (reading.recorded_plan.is_none() || may_be_partial)
+    };
+    match charge_plan.mode {
+        ChargePlanMode::Refused => false,
+        ChargePlanMode::DryRun => charges.any(is_missing),
+        ChargePlanMode::Decide => {
+            !charge_plan.allows_request_given(readings)
+                && charges.filter(|(charge, reading)| charge.enforced && !reading.cost_fits).all(is_missing)
+        }
+    }
+}
+
+/// An attempt counts even if the request is refused, so a retry only records it under the ticket.
+fn with_attempts_already_counted(charge_plan: &ChargePlan, readings: &[Option<CounterReading>]) -> Arc<ChargePlan> {
+    let mut retry = charge_plan.clone();
+    for (charge, reading) in retry.charges.iter_mut().zip(readings) {
+        if charge.effect == ChargeEffect::Attempt {
+            charge.effect = ChargeEffect::ReceiptOnly;
+            charge.cost = reading.map_or(0, |reading| reading.cost_added_by_charge);
+            (charge.ban, charge.captcha_pass, charge.previous_secret_fingerprint) = (None, None, None);
+        }
+    }
+    Arc::new(retry)
+}
