@@ -103,3 +103,32 @@ rules:
         assert_eq!(instance.run_admin_as_json("reset quickstart user=ada")["kept"][1]["used"], 0);
     }
 }
+
+#[test]
+fn credits_are_no_use_and_a_stay_on_an_unlimited_plan_takes_only_what_was_spent() {
+    let policy = "
+domain: quickstart
+attributes: { user: {}, plan: {} }
+rules:
+  - name: r
+    key: user
+    limits: [{ balance: { by: plan, values: { free: 2, pro: 10, enterprise: unlimited }, default: 5 }, cost: 1 }]
+";
+    let redis = RedisServer::start();
+    for instance in [TidegateProcess::on_memory(policy), TidegateProcess::on_redis(policy, &redis)] {
+        let usage = |user: &str| {
+            let row = instance.run_admin_as_json(&format!("usage quickstart r user={user}"))["usage"][0].take();
+            ["used", "limit", "remaining"].map(|field| row[field].as_i64().unwrap())
+        };
+        for (add, id, expected) in [(-3, "A", [0, 2, 2]), (1, "B", [0, 3, 3]), (-7, "C", [4, 0, -4])] {
+            credit(&instance, "ada", add, id);
+            assert_eq!(usage("ada"), expected);
+        }
+
+        let spend = |plan| assert_eq!(instance.verdict(&json!({ "user": "bob", "plan": plan })), "allow");
+        spend("pro");
+        assert_eq!(credit(&instance, "bob", 100, "A"), (true, 109.0));
+        ["enterprise", "free", "enterprise", "pro"].into_iter().for_each(spend);
+        assert_eq!(usage("bob"), [4, 109, 105]);
+    }
+}

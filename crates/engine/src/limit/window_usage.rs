@@ -19,6 +19,10 @@ impl PlanId {
         let [a, b, c, d, ..] = xxh3_64(name).to_le_bytes();
         Self(NonZeroU32::new(u32::from_le_bytes([a, b, c, d])).unwrap_or(NonZeroU32::MIN).get())
     }
+
+    pub(super) fn from_state(number: u64) -> Self {
+        Self(number.try_into().unwrap_or_default())
+    }
 }
 
 /// Holds the limit under which a counter was last changed.
@@ -30,7 +34,7 @@ pub struct RecordedLimit {
 
 impl RecordedLimit {
     pub(super) fn from_state(amount: u64, plan: u64) -> Self {
-        Self { amount, plan: PlanId(plan.try_into().unwrap_or_default()) }
+        Self { amount, plan: PlanId::from_state(plan) }
     }
 }
 
@@ -39,13 +43,14 @@ impl RecordedLimit {
 pub struct WindowUsage {
     pub window: TimeWindow,
     pub used: u64,
-    /// This and `plan` are `None` if the counter recorded no limit, because its limit had no table and no `retain`.
+    /// This may be `None` if the limit had no `retain`.
     pub limit: Option<u64>,
+    /// This is `None` if the limit had no table and no `retain`.
     pub plan: Option<PlanId>,
 }
 
 impl WindowUsage {
-    pub(super) fn new(window: TimeWindow, used: u64, recorded: Option<RecordedLimit>) -> Self {
-        Self { window, used, limit: recorded.map(|limit| limit.amount), plan: recorded.map(|limit| limit.plan) }
+    pub(super) fn new(window: TimeWindow, used: u64, recorded: RecordedLimit) -> Self {
+        Self { window, used, limit: Some(recorded.amount), plan: Some(recorded.plan) }
     }
 }

@@ -7,7 +7,7 @@ use std::{num::NonZeroU32, time::Duration};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::fixed::MAX_STORED_COUNT;
+use super::fixed::add_to_count;
 use crate::limit::{
     BillingCycle, CountedQuantity, LimitParameter, LimitReader, LuaLimitArguments, MAX_LIMIT_COUNT,
     MalformedCounterState, OutageChargeRefundMethod, PlanId, RawCounterState, RecordedLimit, RedisEncoding, RenewalDay,
@@ -151,7 +151,7 @@ impl LimitKind for AnchoredWindowLimit {
     }
 
     fn usage_by_window(&self, state: &[u64], _: Option<Time>) -> Result<Vec<WindowUsage>, MalformedCounterState> {
-        let usage = |counted: CountedWindow| WindowUsage::new(counted.window, counted.count, Some(counted.limit));
+        let usage = |counted: CountedWindow| WindowUsage::new(counted.window, counted.count, counted.limit);
         Ok(decode(state)?.1.map(usage).collect())
     }
 }
@@ -212,7 +212,7 @@ impl KindCounter for AnchoredWindowCounter {
         if !std::mem::replace(&mut self.is_started, true) {
             self.ended.retain(|ended| self.now < ended.window.end + self.retention);
         }
-        self.current.count = (self.current.count + cost).min(MAX_STORED_COUNT);
+        self.current.count = add_to_count(self.current.count, cost);
     }
 
     fn credit(&mut self, amount: u64) {
@@ -227,7 +227,7 @@ impl KindCounter for AnchoredWindowCounter {
 
     fn charge_ended_window(&mut self, cost: u64, spent_at: Time) -> bool {
         let ended = self.ended.iter_mut().find(|ended| ended.window.contains(spent_at));
-        ended.map(|ended| ended.count = (ended.count + cost).min(MAX_STORED_COUNT)).is_some()
+        ended.map(|ended| ended.count = add_to_count(ended.count, cost)).is_some()
     }
 
     fn refunds_without_usage(&self) -> bool {
@@ -236,7 +236,7 @@ impl KindCounter for AnchoredWindowCounter {
 
     /// A counter with no windows of its own takes over those of `other`, so that they move with it to a new key.
     fn merge(&mut self, other: &Self, multiplier: u64) {
-        if self.stored_windows().next().is_none() {
+        if !self.has_history() {
             (self.current.window, self.anchor) = (other.current.window, other.anchor);
             self.ended.clone_from(&other.ended);
         }

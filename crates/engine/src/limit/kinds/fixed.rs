@@ -1,7 +1,7 @@
 //! The `fixed` kind of limit: a count that starts again in each calendar window.
 //!
-//! The state is `[count]`, or `[count, limit, plan]` if the limit has a table or `retain`. Each window has its own key, so
-//! the state need not name its window.
+//! The state is `[count]`, or `[count, plan]` if the limit has a table, or `[count, limit, plan]` if it has `retain`. Each
+//! window has its own key, so the state need not name its window.
 
 use std::{num::NonZeroU32, time::Duration};
 
@@ -9,20 +9,23 @@ use smallvec::smallvec;
 
 use crate::limit::{
     CountedQuantity, LimitParameter, LimitReader, LuaLimitArguments, MAX_LIMIT_COUNT, MalformedCounterState,
-    OutageChargeRefundMethod, PlanId, RawCounterState, RecordedLimit, RedisEncoding, Time, TimeWindow, WindowCalendar,
-    WindowUsage,
+    OutageChargeRefundMethod, PlanId, RawCounterState, RedisEncoding, Time, TimeWindow, WindowCalendar, WindowUsage,
     kind_traits::{KindCounter, LimitKind},
 };
 
 /// The count stops growing here. This is above every limit, and adding one more cost is still exact in Lua.
-pub(super) const MAX_STORED_COUNT: u64 = 4 * MAX_LIMIT_COUNT;
+const MAX_STORED_COUNT: u64 = 4 * MAX_LIMIT_COUNT;
+
+pub(super) fn add_to_count(count: u64, cost: u64) -> u64 {
+    count.saturating_add(cost).min(MAX_STORED_COUNT)
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FixedWindowLimit {
     pub amount: u64,
     pub calendar: WindowCalendar,
     pub retention: Duration,
-    /// If this is set, counters record it together with their limit.
+    /// If this is set, counters record it.
     pub plan: Option<PlanId>,
 }
 
@@ -69,7 +72,7 @@ impl LimitKind for FixedWindowLimit {
             window: self.calendar.window(now),
             retention: self.retention,
             recorded,
-            limit: self.plan.map(|plan| RecordedLimit { amount: self.amount, plan }),
+            limit: self.plan.map(|plan| Record { plan, amount: (!self.retention.is_zero()).then_some(self.amount) }),
         })
     }
 
@@ -102,6 +105,7 @@ impl LimitKind for FixedWindowLimit {
         let zone = jiff::tz::TimeZone::get("America/New_York").unwrap();
         let plain = Self::new(numbers.amount, WindowCalendar::Local { period, zone });
         match numbers.extra_parameter_seed {
+            Some(seed) if seed % 2 == 0 => Self { plan: Some(numbers.plan()), ..plain },
             Some(_) => Self { retention: numbers.period, plan: Some(numbers.plan()), ..plain },
             None => plain,
         }
@@ -122,16 +126,29 @@ impl LimitKind for FixedWindowLimit {
     fn usage_by_window(&self, state: &[u64], start: Option<Time>) -> Result<Vec<WindowUsage>, MalformedCounterState> {
         let (count, recorded) = decode(state)?;
         // The key's own start is kept, because an ended window may be from before a change of time zone.
-        let usage = |start| WindowUsage::new(TimeWindow { start, ..self.calendar.window(start) }, count, recorded);
+        let usage = |start| WindowUsage {
+            window: TimeWindow { start, ..self.calendar.window(start) },
+            used: count,
+            limit: recorded.and_then(|record| record.amount),
+            plan: recorded.map(|record| record.plan),
+        };
         Ok(start.filter(|_| !state.is_empty()).map(usage).into_iter().collect())
     }
 }
 
-fn decode(state: &[u64]) -> Result<(u64, Option<RecordedLimit>), MalformedCounterState> {
+/// Holds the limit under which a counter was last changed. Only the report of an ended window needs the amount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Record {
+    plan: PlanId,
+    amount: Option<u64>,
+}
+
+fn decode(state: &[u64]) -> Result<(u64, Option<Record>), MalformedCounterState> {
     match *state {
         [] => Ok((0, None)),
         [count] => Ok((count, None)),
-        [count, amount, plan] => Ok((count, Some(RecordedLimit::from_state(amount, plan)))),
+        [count, plan] => Ok((count, Some(Record { plan: PlanId::from_state(plan), amount: None }))),
+        [count, amount, plan] => Ok((count, Some(Record { plan: PlanId::from_state(plan), amount: Some(amount) }))),
         _ => Err(MalformedCounterState),
     }
 }
@@ -141,9 +158,9 @@ pub struct FixedWindowCounter {
     count: u64,
     window: TimeWindow,
     retention: Duration,
-    recorded: Option<RecordedLimit>,
+    recorded: Option<Record>,
     /// This is the limit to record with the next change.
-    limit: Option<RecordedLimit>,
+    limit: Option<Record>,
 }
 
 impl KindCounter for FixedWindowCounter {
@@ -152,7 +169,7 @@ impl KindCounter for FixedWindowCounter {
     }
 
     fn charge(&mut self, cost: u64) {
-        self.count = (self.count + cost).min(MAX_STORED_COUNT);
+        self.count = add_to_count(self.count, cost);
     }
 
     fn credit(&mut self, amount: u64) {
@@ -176,7 +193,9 @@ impl KindCounter for FixedWindowCounter {
 
     fn to_state(&self) -> RawCounterState {
         let mut state: RawCounterState = smallvec![self.count];
-        state.extend(self.recorded.into_iter().flat_map(|limit| [limit.amount, limit.plan.0.into()]));
+        if let Some(Record { plan, amount }) = self.recorded {
+            state.extend(amount.into_iter().chain([plan.0.into()]));
+        }
         state
     }
 

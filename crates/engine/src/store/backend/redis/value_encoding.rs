@@ -10,12 +10,15 @@ use crate::{
 
 /// In a ticket, this and the plan follow a counter's name, unless the plan is the default.
 const PLAN_MARKER: &str = "@plan=";
+/// A count below this shares one integer with its plan, so that Redis can increment it in place. The integer has 19
+/// digits: ten for this number plus the plan, and nine for the count.
+const PACKED_COUNT_LIMIT: u64 = 1_000_000_000;
 
 /// Decodes a counter's Redis value, whose format depends on the limit's algorithm. A missing value is an empty state.
 pub fn decode_counter(algorithm: &Algorithm, value: Option<&[u8]>) -> Result<RawCounterState, MalformedCounterState> {
     match (algorithm.redis_encoding(), value) {
         (RedisEncoding::Integer, Some(digits @ [b'0'..=b'9', ..])) => {
-            require_lua_safe_state(parse_decimal(digits).map(|count| RawCounterState::from_slice(&[count])))
+            require_lua_safe_state(parse_decimal(digits).map(unpack_integer))
         }
         (RedisEncoding::Integer, Some(_)) => {
             decode_state_list(value).ok().filter(|state| state.len() > 1).ok_or(MalformedCounterState)
@@ -33,7 +36,17 @@ pub fn decode_state_list(value: Option<&[u8]>) -> Result<RawCounterState, Malfor
 pub fn encode_counter(algorithm: &Algorithm, state: &[u64]) -> Vec<u8> {
     match (algorithm.redis_encoding(), state) {
         (RedisEncoding::Integer, [count]) => count.to_string().into(),
+        (RedisEncoding::Integer, &[count @ ..PACKED_COUNT_LIMIT, plan]) => {
+            format!("{}{count:09}", PACKED_COUNT_LIMIT + plan).into()
+        }
         _ => encode_state_list(state),
+    }
+}
+
+fn unpack_integer(number: u64) -> RawCounterState {
+    match (number / PACKED_COUNT_LIMIT).checked_sub(PACKED_COUNT_LIMIT).filter(|&plan| u32::try_from(plan).is_ok()) {
+        Some(plan) => RawCounterState::from_slice(&[number % PACKED_COUNT_LIMIT, plan]),
+        None => RawCounterState::from_slice(&[number]),
     }
 }
 
@@ -97,4 +110,25 @@ fn parse_state_list(mut bytes: &[u8]) -> Option<RawCounterState> {
     let length = rmp::decode::read_array_len(&mut bytes).ok()?;
     let state = (0..length).map(|_| rmp::decode::read_int(&mut bytes).ok()).collect::<Option<_>>()?;
     bytes.is_empty().then_some(state)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limit::{FixedWindowLimit, Period, WindowCalendar};
+
+    #[test]
+    fn a_count_shares_an_integer_with_its_plan_while_it_has_nine_digits() {
+        let calendar = WindowCalendar::Local { period: Period::Months(1), zone: jiff::tz::TimeZone::UTC };
+        let algorithm = Algorithm::Fixed(FixedWindowLimit::new(1, calendar));
+        for (state, stored) in [
+            ([0, 0], &b"1000000000000000000"[..]),
+            ([999_999_999, u32::MAX.into()], b"5294967295999999999"),
+            ([1_000_000_000, 7], b"\x92\xce\x3b\x9a\xca\x00\x07"),
+        ] {
+            assert_eq!(encode_counter(&algorithm, &state), stored);
+            assert_eq!(decode_counter(&algorithm, Some(stored)).unwrap()[..], state);
+        }
+        assert!(decode_counter(&algorithm, Some(b"5294967296000000000")).is_err());
+    }
 }

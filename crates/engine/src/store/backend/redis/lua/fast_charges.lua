@@ -20,11 +20,21 @@ for i = 1, #limits - 1 do
   has_only_fixed_windows = has_only_fixed_windows and limits[i][1] == 1
 end
 
+-- For each plan, this caches a pattern that captures the count from an integer that has both.
+local packed_count_patterns = {}
+
 -- A value that already records this limit keeps its expiry, which halves the cost of the write. A reload that lengthens
 -- `retain` extends the expiries itself.
 function fast_charge.fixed(limit, value, cost)
   local plan = limit[6]
-  if plan and value and string.byte(value) == LIST_OF_THREE then
+  if plan and value and limit[5] == limit[3] then
+    packed_count_patterns[plan] = packed_count_patterns[plan] or format('^%d(%%d+)$', PACKED_COUNT_LIMIT + plan)
+    local count = #value == 19 and string.match(value, packed_count_patterns[plan])
+    count = count and count + cost
+    if count and count <= limit[2] and count < PACKED_COUNT_LIMIT then
+      return cost == 1 and '1' or format('%d', cost), INCREMENT
+    end
+  elseif plan and value and string.byte(value) == LIST_OF_THREE then
     local offset, count, amount, stored_plan = cmsgpack.unpack_limit(value, 3, 1)
     if offset == END_OF_VALUE and amount == limit[2] and stored_plan == plan and count >= 0 and count % 1 == 0 then
       count = count + cost
@@ -35,7 +45,7 @@ function fast_charge.fixed(limit, value, cost)
   if used + cost > limit[2] then
     return
   elseif plan then
-    return cmsgpack.pack({ used + cost, limit[2], plan }), expiry_argument(limit[5])
+    return pack_with_plan(used + cost, limit), expiry_argument(limit[5])
   elseif stored == used then
     return cost == 1 and '1' or format('%d', cost), INCREMENT
   end

@@ -205,11 +205,11 @@ function fast_charge.balance(limit, value, cost)
   if not value then
     return
   end
-  local offset, spent, start, plan, added, topped_up_at = unpack_limit(value, 5, 1)
-  local keeps_start = plan == limit[3] and (start == limit[2] or math.max(start, limit[2]) < UNLIMITED_AMOUNT)
+  local offset, spent, start, plan, held, topped_up_at = unpack_limit(value, 5, 1)
+  local is_unlimited = start >= UNLIMITED_AMOUNT
+  local keeps_start = plan == limit[3] and is_unlimited == (limit[2] >= UNLIMITED_AMOUNT)
   local is_well_formed = offset == END_OF_VALUE and byte(value) == SHORT_LIST + 5 and spent >= 0 and spent % 1 == 0
-  if keeps_start and is_well_formed and spent + cost <= start + added then
-    return cmsgpack.pack({ spent + cost, start, plan, added, topped_up_at }), KEEP_EXPIRY
+  if keeps_start and is_well_formed and spent + cost <= (is_unlimited and UNLIMITED_AMOUNT or 0) + held then
+    return cmsgpack.pack({ spent + cost, start, plan, held, topped_up_at }), KEEP_EXPIRY
   end
 end
-

@@ -2,11 +2,13 @@
 -- A limit is {kind, capacity, end of the window, start of the window}. If its counters record their limit, the end of
 -- their retention and the plan follow.
 --
--- The stored value is the count as decimal text, or the MessagePack list {count, limit, plan}. A counter's state is the
--- count or list that was read, or false if none was.
+-- The stored value is the count as decimal text. Under a table it is {count, plan}, which value_encoding.rs packs into
+-- one integer if the count allows. With a retention it is the MessagePack list {count, limit, plan}. A counter's state
+-- is the count or list that was read, or false if none was.
 
 local fixed = {} --[[@as LimitKind<number|number[]|false>]]
 local find = string.find
+local PACKED_COUNT_LIMIT = 1e9
 
 -- Parsed counts are cached, because most are small and a batch reads the same few values many times.
 local parsed_counts = {}
@@ -21,15 +23,33 @@ function fixed.open(_, value)
     parsed_counts[value] = count
     return count, count
   end
+  if count and #value == 19 then
+    local plan = string.sub(value, 1, 10) - PACKED_COUNT_LIMIT
+    count = string.sub(value, 11) + 0
+    return plan < 2 ^ 32 and count or nil, { count, plan }
+  end
   local is_list, list = pcall(unpack_numbers, value)
-  if is_list and #list == 3 then
+  if is_list and (#list == 2 or #list == 3) then
     return list[1], list
   end
 end
 
+-- Returns the value to store for a limit whose counters record their plan.
+---@param used number
+---@param limit Limit
+---@return string
+local function pack_with_plan(used, limit)
+  if limit[5] > limit[3] then
+    return cmsgpack.pack({ used, limit[2], limit[6] })
+  end
+  return used < PACKED_COUNT_LIMIT and format('%d%09d', PACKED_COUNT_LIMIT + limit[6], used)
+    or cmsgpack.pack({ used, limit[6] })
+end
+
 function fixed.is_outdated(stored, limit)
   if type(stored) == 'table' then
-    return limit[6] ~= nil and (stored[2] ~= limit[2] or stored[3] ~= limit[6])
+    return limit[6] ~= nil
+      and (stored[#stored] ~= limit[6] or (#stored == 3 and stored[2]) ~= (limit[5] > limit[3] and limit[2]))
   end
   return limit[6] ~= nil and stored ~= false and stored > 0
 end
@@ -52,7 +72,7 @@ end
 -- An existing count is incremented, because that leaves the expiry alone and so halves the cost of a write.
 function fixed.write(key, used, stored_count, limit)
   if limit[6] then
-    call('SET', key, cmsgpack.pack({ used, limit[2], limit[6] }), 'PXAT', expiry_argument(limit[5]))
+    call('SET', key, pack_with_plan(used, limit), 'PXAT', expiry_argument(limit[5]))
   elseif type(stored_count) ~= 'number' then
     call('SET', key, used == 1 and '1' or format('%d', used), 'PXAT', expiry_argument(limit[3]))
   elseif used == stored_count + 1 then
