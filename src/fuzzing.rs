@@ -60,7 +60,9 @@ pub fn parse_request(input: &[u8]) {
     let attributes = RequestAttributes::new(&policy.schema, &request);
     for (id, attribute) in policy.schema.iter() {
         for value in attributes.get(id).unwrap_or_default() {
-            let is_harmless = |character: char| character.is_alphanumeric() || matches!(character, ' '..='~');
+            let is_harmless = |character: char| {
+                !character.is_control() && !matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+            };
             assert!(attribute.kind.mask(&value.normalized).chars().all(is_harmless));
             if let NormalizedValue::Text(text) = &value.normalized
                 && matches!(attribute.kind, AttributeKind::Phone(_) | AttributeKind::Email)

@@ -11,7 +11,7 @@ use super::{
     AdminError, AdminService,
     api::{ChangeKind, CreditRequest, CreditResponse},
     history::OperatorChange,
-    rule_key::RuleKeyCounters,
+    rule_key::{RuleKeyCounters, require_trimmed_values},
 };
 
 const MAX_ID_BYTES: usize = 200;
@@ -21,6 +21,7 @@ impl AdminService {
         let CreditRequest { domain: domain_name, rule, attributes, add, id, reason } = request;
         let domain = self.find_domain(domain_name)?;
         let RuleKeyCounters { rule: found, counters } = self.find_rule_key(&domain, rule, attributes)?;
+        require_trimmed_values(attributes, &domain.policy.schema)?;
         let position = find_balance(&domain.policy, found)?;
         let credit = Credit { amount: parse_signed_amount(add)?, id: parse_id(id)? };
         // The rule's other counters are read too, because they may have recorded the client's plan.

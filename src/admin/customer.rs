@@ -139,7 +139,7 @@ impl StoredLimit<'_> {
             || self.latest_ended_window().is_some()
     }
 
-    fn into_row(self, client: &ClientReading, plans: &[CustomerPlan]) -> CustomerLimit {
+    fn into_row(mut self, client: &ClientReading, plans: &[CustomerPlan]) -> CustomerLimit {
         let (ClientReading { domain, client, given, .. }, key) = (client, self.counter.key().attribute_values());
         let (schema, used) = (&domain.policy.schema, self.counter.used());
         let LimitStatus { rule, limit, mut effective, reading, .. } = self.counter.limit_status;
@@ -149,6 +149,12 @@ impl StoredLimit<'_> {
             && let Some(row) = EffectiveLimit::of_each_plan(limit).find(|row| row.plan_name() == plan.name.as_deref())
         {
             effective = effective.with_plan(row.plan());
+            if let Some(open) = self.windows.iter_mut().flatten().next() {
+                let amount = (!effective.is_unlimited()).then(|| effective.amount());
+                open.limit = amount.map(|amount| limit.display_amount(amount));
+                open.remaining = amount.map(|amount| super::usage::remaining_amount(limit, amount, used));
+                open.plan.clone_from(&plan.name);
+            }
         }
         let stored_balance = reading.filter(|_| limit.is_balance() && self.has_recorded_plan());
         let capacity = stored_balance.map_or_else(|| effective.algorithm().capacity(), |reading| reading.capacity);

@@ -17,7 +17,7 @@ use super::{
     inspect::wait_seconds_if_finite,
     limit_selector::select_limit,
     overrides::{KeyOverride, with_duration},
-    rule_key::{RuleKeyCounters, find_rule},
+    rule_key::{RuleKeyCounters, find_rule, require_trimmed_values},
 };
 
 /// A page of the route ends once it has this many rows, or has read this many of the store's pages.
@@ -28,6 +28,7 @@ impl AdminService {
     pub(super) async fn change_override(&self, request: &OverrideRequest) -> Result<OverrideResponse, AdminError> {
         let domain = self.find_domain(&request.domain)?;
         let found = self.find_rule_key(&domain, &request.rule, &request.attributes)?;
+        require_trimmed_values(&request.attributes, &domain.policy.schema)?;
         if request.attributes.len() > found.rule.key.len() {
             let key = found.rule.describe_key(&domain.policy.schema);
             return Err(AdminError::BadRequest(format!("an override applies under every plan; give only `{key}`")));

@@ -16,6 +16,7 @@ use super::{
     client_selector,
     history::OperatorChange,
     inspect::rules_missing_key_attributes,
+    rule_key::require_whole_key,
 };
 
 const MAX_CONCURRENT_REMOVALS: usize = 256;
@@ -52,6 +53,14 @@ impl AdminService {
         let mut counters = self.engine.read_counters(counters).await?;
         let incomplete = rules_missing_key_attributes(policy, &named_ids, &counters);
         counters.retain(|counter| is_chosen(&counter.limit_status.rule.name));
+        // A part of a key can still lift bans. For a billed limit it would look like a reset and clear nothing.
+        if let Some(named) = policy.rules.iter().find(|other| rule.as_ref() == Some(&other.name))
+            && counters.is_empty()
+            && named.limits.iter().any(is_billed)
+            && !named.has_banning_limit()
+        {
+            require_whole_key(named, &named_ids, schema)?;
+        }
         let is_kept = |counter: &InspectedCounter<'_>| {
             let limit = counter.limit_status.limit;
             rule.is_none() && (limit.is_budget() || is_billed(limit))

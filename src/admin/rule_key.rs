@@ -1,9 +1,9 @@
 //! Finds the counters that an operator names as `DOMAIN RULE ATTRIBUTE=VALUE…`.
 
 use tidegate_engine::{
-    engine::{CountedKey, Domain, GivenValue, InspectedCounter},
+    engine::{ClientName, CountedKey, Domain, GivenValue, InspectedCounter},
     policy::{self, EffectiveLimit, Limit, Policy, Rule},
-    request::{AttributeId, AttributeSchema, Cost, RequestAttributes},
+    request::{AttributeId, AttributeSchema, Cost, NormalizedValue, RequestAttributes},
 };
 
 use super::{
@@ -38,23 +38,12 @@ impl AdminService {
         let (rule_index, rule) = find_rule(&domain.policy, rule_name)?;
         let attributes = RequestAttributes::new(schema, &request);
         let named = require_values_or_digests(values, schema, &attributes)?;
-        let counts_by = || match &*rule.describe_key(schema) {
-            "" => format!("the rule `{rule_name}` has no key"),
-            key => format!("the rule `{rule_name}` counts by `{key}`"),
-        };
-
-        let mut key_ids = Vec::new();
-        for choices in &rule.key {
-            let id = choices.iter().find(|id| named.contains(id)).ok_or_else(|| {
-                let missing = schema.describe_alternatives(choices);
-                AdminError::BadRequest(format!("{}, and `{missing}` is missing", counts_by()))
-            })?;
-            key_ids.push(*id);
-        }
+        let key_ids = require_whole_key(rule, &named, schema)?;
         let selects_numbers =
             |id: AttributeId| rule.limits.iter().flat_map(Limit::number_attributes).any(|other| other == id);
         if let Some(&surplus) = named.iter().find(|&&id| !key_ids.contains(&id) && !selects_numbers(id)) {
-            return Err(AdminError::BadRequest(format!("{}; leave out `{}`", counts_by(), schema[surplus].name)));
+            let surplus = &schema[surplus].name;
+            return Err(AdminError::BadRequest(format!("{}; leave out `{surplus}`", describe_key(rule, schema))));
         }
         for limit in rule.limits.iter().filter(|limit| limit.number_attributes().any(|id| named.contains(&id))) {
             EffectiveLimit::for_request(limit, &attributes)
@@ -63,6 +52,10 @@ impl AdminService {
 
         let mut counters = self.counters_keyed_by(domain, values, &attributes, &key_ids);
         counters.retain(|counter| counter.limit_status.rule_index == rule_index);
+        for counter in &mut counters {
+            counter.masked_key =
+                ClientName::from_masked_values(&counter.masked_key, counter.key().attribute_values()).label;
+        }
         Ok(RuleKeyCounters { rule, counters })
     }
 
@@ -94,6 +87,44 @@ impl AdminService {
         }
         counters
     }
+}
+
+/// Returns the attribute in `named` that stands for each part of the rule's key.
+pub(super) fn require_whole_key(
+    rule: &Rule,
+    named: &[AttributeId],
+    schema: &AttributeSchema,
+) -> Result<Vec<AttributeId>, AdminError> {
+    let mut key_ids = Vec::new();
+    for choices in &rule.key {
+        let id = choices.iter().find(|id| named.contains(id)).ok_or_else(|| {
+            let missing = schema.describe_alternatives(choices);
+            AdminError::BadRequest(format!("{}, and `{missing}` is missing", describe_key(rule, schema)))
+        })?;
+        key_ids.push(*id);
+    }
+    Ok(key_ids)
+}
+
+fn describe_key(rule: &Rule, schema: &AttributeSchema) -> String {
+    match &*rule.describe_key(schema) {
+        "" => format!("the rule `{}` has no key", rule.name),
+        key => format!("the rule `{}` counts by `{key}`", rule.name),
+    }
+}
+
+/// Fails if a value keeps a space at either end, as a pasted name may. No header can carry that value, so a credit or an
+/// override for it would not reach the customer.
+pub(super) fn require_trimmed_values(values: &AttributeValues, schema: &AttributeSchema) -> Result<(), AdminError> {
+    let request = client_selector::request_from_attributes(values);
+    let attributes = RequestAttributes::new(schema, &request);
+    let is_padded = |name: &&String| {
+        let value = schema.find(name).and_then(|id| attributes.get(id).ok()?.first());
+        matches!(value.map(|value| &value.normalized), Some(NormalizedValue::Text(text)) if text.trim_ascii() != &**text)
+    };
+    values.keys().find(is_padded).map_or(Ok(()), |name| {
+        Err(AdminError::BadRequest(format!("the value of `{name}` begins or ends with a space; remove it")))
+    })
 }
 
 /// Takes a value's whole digest in its place, as lists and exports show it. A shortened digest is refused, because

@@ -122,7 +122,7 @@ fn a_new_customer_is_topped_up_once_even_if_the_answer_is_lost() {
     let page = open_console(&instance, "now");
     search(&page, "acme");
     page.await_text("#customer-plans", "is not known: no counter has recorded it");
-    page.await_text("#customer-verdict", "The balance of api / prepaid is empty.");
+    page.await_text("#customer-verdict", "the balance of api / prepaid is empty.");
     page.assert_readable("customer-new");
     page.click_button("prepaid", "Top up");
     page.await_text("#confirm", "check the spelling");

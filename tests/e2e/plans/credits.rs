@@ -101,6 +101,7 @@ rules:
         ("prepayd user=ada --add 1 --id A", "no rule `prepayd`"),
         ("quota user=ada --add 1 --id A", "has no `balance`; these have one: `prepaid`"),
         ("prepaid user=ada --add 1 --id A", "`team` is missing"),
+        ("prepaid user=ada\t team=a --add 1 --id A", "the value of `user` begins or ends with a space"),
         (&format!("{ada} --add ten --id A"), "`ten`"),
         (&format!("{ada} --add --1 --id A"), "-1"),
         (&format!("{ada} --add unlimited --id A"), "`unlimited`"),
@@ -114,6 +115,8 @@ rules:
         let (code, output) = run(&instance, &format!("credit shop {arguments}"));
         assert!(code != 0 && output.contains(expected), "{arguments}: {output}");
     }
+    let (code, output) = run(&instance, "reset shop user=ada --rule prepaid");
+    assert!(code == 1 && output.contains("`team` is missing"), "{output}");
     assert_eq!(instance.run_admin_as_json(&format!("credit shop {ada} --add 999999999 --id big"))["applied"], false);
     assert_eq!(instance.run_admin_as_json(&format!("credit shop {ada} --add 1 --id A"))["balance"], 1_000_000_000);
 }
@@ -221,13 +224,31 @@ fn balances_and_ids_under_private_keys_survive_changes_of_secret() {
         }
         instance.check_limits_for_user("key-of-ada").status() == 200
     });
-    let left = 110.0 - f64::from(u8::try_from(count_equal(&allowed, &true)).unwrap()) * 0.25;
-    assert_eq!(credit(&rollout[1], "key-of-ada", 100, "A"), (false, left));
+    assert_eq!(count_equal(&allowed, &true), 120);
+    assert_eq!(credit(&rollout[1], "key-of-ada", 100, "A"), (false, 80.0));
 
     assert_eq!(start(&third, &second).count_allowed("key-of-ada", 1), 1);
     let last = start(&third, "");
-    assert_eq!(credit(&last, "key-of-ada", 100, "A"), (false, left - 0.25));
+    assert_eq!(credit(&last, "key-of-ada", 100, "A"), (false, 79.75));
     assert!((0..10).all(|id| !credit(&last, "key-of-ada", 1, &format!("B{id}")).0));
     assert!(credits_in_history(&last).contains(&json!("100 (+100)")));
     assert!(cluster.nodes.iter().flat_map(RedisServer::keys).all(|key| !key.contains("key-of-ada")));
+}
+
+#[test]
+fn a_transfer_that_a_dead_instance_left_is_finished_and_the_retry_counts_one_attempt() {
+    let redis = RedisServer::start();
+    let policy = per_user_policy("{ balance: 0, cost: 1 }, { sliding: 1000/hour, count: attempts }")
+        .replace("header: x-user-id", "type: secret");
+    let instance = TidegateProcess::start(&policy, |command| {
+        command.args(["--store", &redis.url(), "--store-timeout", "30s"]);
+        command.env("TIDEGATE_PREVIOUS_SECRET", format!("{TEST_TIDEGATE_SECRET} 2"))
+    });
+    assert_eq!(credit(&instance, "key-of-ada", 2, "A"), (true, 2.0));
+    let key = redis.keys().into_iter().find(|key| key.contains(":balance:") && !key.contains("#credit")).unwrap();
+    let take = "redis.call('HSET', KEYS[2], 'number', 1, 'value', redis.call('GETDEL', KEYS[1]))";
+    redis.query::<()>(&["EVAL", take, "2", &key, &format!("{key}#moved#out")]);
+
+    assert_eq!(instance.count_allowed("key-of-ada", 3), 2);
+    assert_eq!(instance.check_limits_for_user("key-of-ada").json()["limits"][1]["remaining"], 1000 - 4);
 }

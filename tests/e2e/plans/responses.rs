@@ -186,3 +186,24 @@ fn two_instances_raise_each_customers_alert_once() {
     let logged = |text| instances.iter().map(|instance| instance.log_lines_containing(text).len()).sum::<usize>();
     assert_eq!([logged("quota alert"), logged("balance alert")], [1, 2]);
 }
+
+#[test]
+fn use_that_three_instances_admitted_during_an_outage_alerts_afterwards_and_names_a_secret_by_its_digest() {
+    let (redis, hook) = (RedisServer::start(), MockServer::start());
+    let policy = format!(
+        "domain: quickstart\nattributes: {{ customer: {{ type: secret }} }}\nalerts: {{ webhook: 'http://127.0.0.1:{}/' }}\n\
+         rules: [{{ name: quota, key: customer, limits: [{{ fixed: 10/month, alert_at: 50% }}] }}]",
+        hook.port,
+    );
+    let instances = [(); 3].map(|()| TidegateProcess::start_with_cli_flags(&policy, &["--store", &redis.url()]));
+    redis.process.signal("STOP");
+    for instance in instances.iter().cycle().take(6) {
+        assert_eq!(instance.verdict(&json!({ "customer": "acme" })), "allow");
+    }
+    redis.process.signal("CONT");
+
+    eventually("the alert is delivered", || !hook.received().is_empty());
+    let (alert, usage) = (hook.received()[0].json(), instances[0].run_admin_as_json("usage quickstart quota"));
+    let digest = &usage["usage"][0]["key"].as_str().unwrap()["customer=".len()..][.."#01234567".len()];
+    assert_eq!([&alert["level"], &alert["key"]], ["50%", &format!("customer=****{digest}")]);
+}

@@ -12,6 +12,7 @@ use tidegate_testkit::{
         starter_project::StarterProject,
         tidegate::{TidegateProcess, run_tidegate_cli},
     },
+    process::eventually,
     redis::RedisServer,
 };
 
@@ -33,21 +34,50 @@ fn quota_parameter(response: &HttpMessage, header: &str, name: &str) -> i64 {
     quota.split(';').find_map(|parameter| parameter.strip_prefix(name)?.strip_prefix('=')).unwrap().parse().unwrap()
 }
 
+/// Starts Envoy with a mock issuer of tokens, and NGINX with the API key `k` of `acme`, who is on the pro plan.
+fn start_proxies(
+    project: &StarterProject,
+    [for_envoy, for_nginx]: [&TidegateProcess; 2],
+    app: &MockServer,
+) -> (MockServer, [ProxyProcess; 2]) {
+    let keys = json!({ "keys": [{ "kty": "oct", "alg": "HS256", "k": BASE64_URL_SAFE_NO_PAD.encode(SIGNING_KEY) }] });
+    let issuer = MockServer::with_handler(move |_| (200, keys.to_string()));
+    let issuer_port = format!("port_value: {}", issuer.port);
+    let envoy = project.start_proxy("envoy/plans.yaml", for_envoy, app.port, &[("port_value: 9001", &issuer_port)]);
+    let listed =
+        [("# \"Bearer LONG-RANDOM-KEY\"", "\"Bearer k\""), ("# acme pro", "acme pro"), ("# acme 15", "acme 15")];
+    (issuer, [envoy, project.start_proxy("nginx/plans.conf", for_nginx, app.port, &listed)])
+}
+
+/// Sends a request that also claims to come from another customer.
+fn call(proxy: &ProxyProcess, path: &str, token: &str) -> HttpMessage {
+    proxy.get(path).header("authorization", format!("Bearer {token}")).header("x-customer", "victim").send()
+}
+
+#[test]
+fn both_proxies_report_outcomes_so_that_a_failed_request_costs_nothing() {
+    let project = StarterProject::run_tidegate_init("plans");
+    let instance = TidegateProcess::on_memory(&project.edited_policy(&[]));
+    let app = MockServer::with_handler(|request| {
+        (if request.first_line.contains("broken") { 500 } else { 200 }, String::new())
+    });
+    let (_issuer, [envoy, nginx]) = start_proxies(&project, [&instance; 2], &app);
+    instance.run_admin_as_json("credit plans prepaid customer=acme --add 1 --id first");
+
+    for (proxy, token) in [(&envoy, &*signed_token("acme", "pro")), (&nginx, "k")] {
+        assert_eq!(["/api/reports/1", "/api/reports/broken"].map(|path| call(proxy, path, token).status()), [200, 500]);
+    }
+    eventually("all four outcomes arrive", || instance.reported_outcome_count("settled") == 4);
+    let counters = instance.run_admin_as_json("inspect plans customer=acme")["counters"].take();
+    assert_eq!([&counters[0]["used"], &counters[2]["remaining"]], [&json!(2), &json!(0.5)]);
+}
+
 #[test]
 fn a_customer_keeps_one_count_across_plans_and_proxies_and_cannot_choose_either() {
     let (redis, app, project) = (RedisServer::start(), MockServer::start(), StarterProject::run_tidegate_init("plans"));
     let policy = project.edited_policy(&[("free: 1000, pro: 1M", "free: 2, pro: 4")]);
     let instances = [(); 2].map(|()| TidegateProcess::on_redis(&policy, &redis));
-    let keys = json!({ "keys": [{ "kty": "oct", "alg": "HS256", "k": BASE64_URL_SAFE_NO_PAD.encode(SIGNING_KEY) }] });
-    let issuer = MockServer::with_handler(move |_| (200, keys.to_string()));
-    let issuer_port = format!("port_value: {}", issuer.port);
-    let envoy = project.start_proxy("envoy/plans.yaml", &instances[0], app.port, &[("port_value: 9001", &issuer_port)]);
-    let listed =
-        [("# \"Bearer LONG-RANDOM-KEY\"", "\"Bearer k\""), ("# acme pro", "acme pro"), ("# acme 15", "acme 15")];
-    let nginx = project.start_proxy("nginx/plans.conf", &instances[1], app.port, &listed);
-    let call = |proxy: &ProxyProcess, path, token: &str| {
-        proxy.get(path).header("authorization", format!("Bearer {token}")).header("x-customer", "victim").send()
-    };
+    let (_issuer, [envoy, nginx]) = start_proxies(&project, instances.each_ref(), &app);
 
     assert_eq!([&envoy, &nginx].map(|proxy| call(proxy, "/api/x", "invented").status()), [401, 401]);
     let free = signed_token("acme", "free");

@@ -113,7 +113,7 @@ impl AlertDispatcher {
     pub async fn tick(&mut self) {
         let mut domains = self.engine.domains.all();
         for domain in &domains {
-            if let Some(monitor) = &self.incident_monitor {
+            if let Some(monitor) = self.incident_monitor.as_ref().filter(|_| !self.outboxes.has_unsynced_charges()) {
                 self.engine.sweep_for_alerts(domain, &*monitor.store).await;
             }
             self.engine.raise_alerts(domain, &self.outboxes).await;

@@ -22,12 +22,26 @@ impl ClientName {
     pub fn from_key(key: &str) -> Self {
         Self { label: key.split(',').map(label_for_stored_pair).collect::<Vec<_>>().join(","), key: key.into() }
     }
+
+    /// Names a client by its masked values. A secret's mask shows nothing, so it gets the start of its digest.
+    pub fn from_masked_values(masked: &str, key: &str) -> Self {
+        let label = |pair: &str| {
+            let digest_of = |name| key.split(',').find_map(|stored| stored.strip_prefix(name)?.strip_prefix("=#"));
+            match pair.strip_suffix("=****").and_then(digest_of) {
+                Some(digest) => format!("{pair}#{digest:.LABEL_DIGEST_DIGITS$}"),
+                None => pair.into(),
+            }
+        };
+        Self { label: masked.split(',').map(label).collect::<Vec<_>>().join(","), key: key.into() }
+    }
 }
 
 pub(super) fn label_for_stored_pair(pair: &str) -> String {
-    match pair.split_once("=#") {
-        Some((name, digest)) => format!("{name}=#{digest:.LABEL_DIGEST_DIGITS$}"),
-        None => percent_decode_str(pair).collect::<Vec<_>>().escape_ascii().to_string(),
+    let readable = |text| NormalizedValue::Text(percent_decode_str(text).into()).to_string();
+    match pair.split_once('=') {
+        Some((name, digest)) if digest.starts_with('#') => format!("{name}=#{:.LABEL_DIGEST_DIGITS$}", &digest[1..]),
+        Some((name, value)) => format!("{}={}", readable(name), readable(value)),
+        None => readable(pair),
     }
 }
 
@@ -48,5 +62,24 @@ impl StoreKeyNamer<'_> {
             label: values.iter().map(label_value).collect::<Vec<_>>().join(","),
             key: self.key("::", values).attribute_values().into(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_keeps_printable_text_and_tells_secrets_apart() {
+        let label = |key| ClientName::from_key(key).label;
+        assert_eq!(
+            label("user=Jos%C3%A9%20u%CC%88%F0%9F%8D%95,team=%E0%B8%97%E0%B8%B5"),
+            "user=José u\u{308}🍕,team=ที"
+        );
+        assert_eq!(label("user=a%0A%E2%80%AE%FF"), r"user=a\n\u{202e}\xff");
+        let long = NormalizedValue::Text("株".repeat(30).into_bytes().into());
+        assert_eq!(long.to_string(), "株".repeat(21) + "...");
+        let secret = ClientName::from_masked_values("team=a,key=****", "team=a,key=#0123456789abcdef");
+        assert_eq!(secret.label, "team=a,key=****#01234567");
     }
 }

@@ -22,23 +22,17 @@ pub enum NormalizedValue<'a> {
     Address(IpAddr),
 }
 
-/// Formats the value for people, cut off when long. Every byte is escaped unless it is printable ASCII, or part of a
-/// letter or digit.
+/// Formats the value for people, cut off when long. Whatever is not printable text is escaped.
 impl fmt::Display for NormalizedValue<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const MAX_SHOWN_BYTES: usize = 64;
         match self {
             Self::Address(address) => address.fmt(f),
             Self::Text(text) => {
-                for chunk in text[..text.len().min(MAX_SHOWN_BYTES)].utf8_chunks() {
-                    for character in chunk.valid().chars() {
-                        if character.is_alphanumeric() {
-                            write!(f, "{character}")?;
-                        } else {
-                            write!(f, "{}", character.encode_utf8(&mut [0; 4]).as_bytes().escape_ascii())?;
-                        }
-                    }
-                    write!(f, "{}", chunk.invalid().escape_ascii())?;
+                let is_inside_character = |&end: &usize| text.get(end).is_some_and(|byte| byte & 0xc0 == 0x80);
+                let end = (0..=MAX_SHOWN_BYTES).rev().take(4).find(|end| !is_inside_character(end));
+                for chunk in text[..text.len().min(end.unwrap_or(MAX_SHOWN_BYTES))].utf8_chunks() {
+                    write!(f, "{}{}", chunk.valid().escape_debug(), chunk.invalid().escape_ascii())?;
                 }
                 f.write_str(if text.len() > MAX_SHOWN_BYTES { "..." } else { "" })
             }

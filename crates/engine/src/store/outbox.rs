@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{CounterPlacement, Key, StoreFuture, escape_name_for_key};
+use super::{CounterPlacement, Key, OutageCache, StoreFuture, escape_name_for_key};
 
 /// A queue holds at most this many ordinary alerts. Redis reads the whole queue at each poll, so it must stay short.
 pub(super) const ALERT_QUEUE_CAPACITY: usize = 1024;
@@ -91,9 +91,15 @@ pub trait Outbox: Send + Sync {
 pub struct AlertOutboxes {
     pub home: Arc<dyn Outbox>,
     pub region: Option<Arc<dyn Outbox>>,
+    pub outage_caches: Vec<Arc<OutageCache>>,
 }
 
 impl AlertOutboxes {
+    /// Returns whether the backends still lack charges from an outage, so that their counts cannot rule out an alert.
+    pub fn has_unsynced_charges(&self) -> bool {
+        self.outage_caches.iter().any(|cache| cache.has_unsynced_changes())
+    }
+
     pub fn for_placement(&self, placement: CounterPlacement) -> &dyn Outbox {
         self.region.as_deref().filter(|_| placement == CounterPlacement::Region).unwrap_or(&*self.home)
     }

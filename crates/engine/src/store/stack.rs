@@ -97,7 +97,15 @@ impl StoreStack {
             BackendClient::Redis { redis, .. } => Arc::new(redis) as Arc<dyn Outbox>,
             BackendClient::Memory(_) => Arc::new(MemoryOutbox::new(max_keys, self.builder.time_source.clock())),
         };
-        AlertOutboxes { home: outbox(&self.home_backend), region: self.region_backend.as_ref().map(outbox) }
+        let caches = self.clients().filter_map(|client| match client {
+            BackendClient::Redis { cache, .. } => cache.clone(),
+            BackendClient::Memory(_) => None,
+        });
+        AlertOutboxes {
+            home: outbox(&self.home_backend),
+            region: self.region_backend.as_ref().map(outbox),
+            outage_caches: caches.collect(),
+        }
     }
 
     /// Returns the backends without their layers: the home backend first, and then the region's if there is one.

@@ -69,7 +69,26 @@ async function loadFindings() {
   // A balance of zero refuses anybody, so only a reading under which something is stored rules out a masked one.
   const isInDoubt = !all.some(({ customer }) => customer?.stored);
   const shown = all.filter((one) => known.length === 0 || known.includes(one) || (isInDoubt && isMasked(one.client)));
-  return { ...found, readings: shown.map(({ client }) => client), customers: shown.flatMap(({ customer }) => customer ?? []) };
+  const readings = shown.map(({ client }) => client);
+  return withoutOtherReadings({ ...found, readings, customers: shown.flatMap(({ customer }) => customer ?? []) });
+}
+
+/**
+ * Any text reads as an API key with a starting balance. So if a customer is stored, the limits that the text would have
+ * under another attribute are dropped.
+ * @param {Findings} found
+ * @returns {Findings}
+ */
+function withoutOtherReadings(found) {
+  const namesOf = (/** @type {Customer} */ { attributes }) => Object.keys(attributes).join();
+  const storedNames = found.customers.filter(({ stored }) => stored).map(namesOf);
+  const others = found.customers.filter((customer) => storedNames.length > 0 && !storedNames.includes(namesOf(customer)));
+  const otherLimits = others.flatMap(({ limits }) => limits);
+  return {
+    ...found,
+    customers: found.customers.filter((customer) => !others.includes(customer)),
+    records: found.records.filter((record) => !otherLimits.some((limit) => isCounterOf(record, limit))),
+  };
 }
 
 /**
@@ -154,11 +173,14 @@ function verdictOf({ clients, customers, refusals, records, complete }, age) {
   }
   if (!complete) return verdict("caution", cutShort);
   if (clients.length === 0) return verdict("caution", "No attribute of the policy can have this value.");
-  if (clients.some(({ label }) => label.includes("=#"))) {
+  if (clients.some(({ label }) => /=#[0-9a-f]{8}/.test(label))) {
     return verdict("caution", "A digest cannot be tried against rules on a country, a line type or a list. Search by the value itself.");
   }
   // The search does not call it a refusal if a balance was never topped up and only some requests need it.
   const empty = customers.flatMap(({ limits }) => limits).find(({ is_balance, remaining }) => is_balance && remaining === 0);
+  if (empty && !customers.some(({ stored }) => stored) && records.every(({ used }) => !used)) {
+    return verdict("caution", `Nothing is stored about this customer, so the balance of ${formatRule(empty)} is empty. Check the spelling.`);
+  }
   if (empty) return verdict("caution", `The balance of ${formatRule(empty)} is empty. No other limit refuses the customer now.`);
   if (refusals.length > 0) return verdict("caution", "This customer was refused lately, but nothing that is stored refuses them now.");
   if (records.length === 0 && clients.some(({ messages }) => messages)) return verdict("good", "Nothing refuses this number now.");

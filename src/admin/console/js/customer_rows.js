@@ -89,7 +89,7 @@ function limitRow(limit, record, customer, { age, list }) {
       is_balance ? balanceOf(limit) : useOf(limit, record),
       record ? effectOf(record) : null,
       end ?? null,
-      is_balance ? topUpButton(limit, !customer.stored, onChange) : [clear, overrideButton(limit, onChange)],
+      is_balance ? topUpButton(limit, !customer.stored, onChange) : [clear, overrideButton(limit, !customer.stored, onChange)],
     ],
   };
 }

@@ -22,15 +22,17 @@ function changeOverride({ domain, rule, attributes, limit }, change) {
 
 /**
  * @param {CustomerLimit} limit
+ * @param {boolean} isNewCustomer
  * @param {() => void} onChange
  */
-export function overrideButton(limit, onChange) {
+export function overrideButton(limit, isNewCustomer, onChange) {
+  const warning = isNewCustomer ? " Nothing is stored about this customer yet, so check the spelling." : "";
   const ask = () => {
     const amount = element("input", { name: "to", required: true, autocomplete: "off", autocapitalize: "off" });
     const duration = element("input", { name: "for", autocomplete: "off", autocapitalize: "off", placeholder: "Until it is cleared" });
     confirmAction({
       title: `Override ${nameOf(limit)}?`,
-      text: `The limit is ${limit.own_limit} now. An override outranks the plan, and keeps the count.`,
+      text: `The limit is ${limit.own_limit} now. An override outranks the plan, and keeps the count.${warning}`,
       fields: { "New amount, such as 5000, 1M or unlimited": amount, "For, such as 12h or 7d (optional)": duration },
       verb: "Override",
       action: async (reason) => {
@@ -43,7 +45,7 @@ export function overrideButton(limit, onChange) {
     });
   };
   // A button whose label is unchanged keeps its old action, so the label has the numbers that the dialog shows.
-  return changeButton("Override…", ask, `${nameOf(limit)}, now ${limit.own_limit}`);
+  return changeButton("Override…", ask, `${nameOf(limit)}, now ${limit.own_limit}${isNewCustomer ? ", a new customer" : ""}`);
 }
 
 /**

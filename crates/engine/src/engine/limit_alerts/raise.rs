@@ -39,12 +39,16 @@ impl Engine {
     async fn raise_batch(&self, domain: &Domain, pending: &PendingAlerts, outboxes: &AlertOutboxes) -> bool {
         let batch: Vec<_> = std::iter::from_fn(|| pending.queue.lock().pop_front()).take(CLAIMS_PER_BATCH).collect();
         let is_full = batch.len() == CLAIMS_PER_BATCH;
+        let is_behind = outboxes.has_unsynced_charges();
         let raise = async |mut entry: PendingAlert| {
             let (charge, alert) = (&entry.triggering_charge, &mut entry.alert);
             match self.read_again(charge, entry.span).await {
                 Err(StoreDown) if entry.is_guess => return Some(entry),
                 // A refused request whose counters cannot be charged atomically is charged and then refunded.
                 Ok(Some(reading)) if !alert.level.is_reached(&reading, alert.ceiling, charge.cost) => {
+                    if entry.is_guess && is_behind {
+                        return Some(entry);
+                    }
                     pending.seen_levels.remove(entry.level_hash);
                     return None;
                 }

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 
 use super::watcher::{MAX_PENDING_ALERTS, ReadingSource};
 use crate::{
-    engine::{Domain, Engine, InspectedCounter, StoreDown},
+    engine::{ClientName, Domain, Engine, InspectedCounter, StoreDown},
     store::{AdminStore, CounterReading, Key, ScanCursor},
 };
 
@@ -69,7 +69,7 @@ impl Engine {
         let counters = keys.into_iter().filter(Key::is_counter);
         let counters = counters.map(|key| self.inspected_counter(domain, rule_index, limit, key, iter::empty()));
         for counter in self.read_counters(counters.collect()).await? {
-            let InspectedCounter { mut limit_status, masked_key, charge, .. } = counter;
+            let InspectedCounter { mut limit_status, charge, .. } = counter;
             // Without its plan, a counter's limit is not known. No request was refused, so only usage counts.
             let is_limit_known =
                 |reading: &CounterReading| limit.plan_attribute().is_none() || reading.recorded_plan.is_some();
@@ -77,7 +77,8 @@ impl Engine {
                 .reading
                 .filter(is_limit_known)
                 .map(|reading| CounterReading { cost_fits: true, ..reading });
-            domain.alert_watcher.observe(ReadingSource::Sweep, &charge, &limit_status, || masked_key.clone());
+            let label = || ClientName::from_key(charge.key.attribute_values()).label;
+            domain.alert_watcher.observe(ReadingSource::Sweep, &charge, &limit_status, label);
         }
         Ok(page.next_cursor)
     }

@@ -12,7 +12,7 @@ use super::{
     sweep::Sweeps,
 };
 use crate::{
-    engine::{LimitStatus, alert_delivery::UnqueuedAlert},
+    engine::{ClientName, LimitStatus, alert_delivery::UnqueuedAlert},
     limit::Time,
     store::{Charge, CounterReading, Key},
 };
@@ -86,10 +86,9 @@ impl AlertWatcher {
         if effective.is_unlimited() || (reading.is_fallback && matches!(span, AlertSpan::Period(_))) {
             return;
         }
-        // An instance that has used its share sees little of the usage, so every level is checked once the store is back.
-        let has_used_share = reading.is_fallback && !reading.cost_fits;
-        for level in
-            AlertLevel::all_of(limit).filter(|level| has_used_share || level.is_reached(reading, ceiling, charge.cost))
+        // Without the store an instance sees only its share of the usage, so every level is checked once it is back.
+        for level in AlertLevel::all_of(limit)
+            .filter(|level| reading.is_fallback || level.is_reached(reading, ceiling, charge.cost))
         {
             let is_crossed = matches!(source, ReadingSource::Use { newly_used }
                 if level.is_reached_by(reading.used, ceiling)
@@ -105,14 +104,15 @@ impl AlertWatcher {
                 };
                 let has_room = pending.queue.lock().len() < room;
                 // The client may never come back, so the store is searched for the alert later.
-                if is_crossed && !has_room {
+                if (is_crossed || reading.is_fallback) && !has_room {
                     self.sweeps.lock().request(&limit.counter_prefix);
                 }
                 has_room
             };
             if pending.seen_levels.insert(level_hash, is_crossed, has_room) {
                 let claim = span.claim(&charge.key, limit_status, (level, ceiling), is_crossed, reading.read_at);
-                let alert = describe_alert(&claim, describe_key(), level, limit_status, reading);
+                let client = ClientName::from_masked_values(&describe_key(), charge.key.attribute_values());
+                let alert = describe_alert(&claim, client.label, level, limit_status, reading);
                 let reread = Charge::new(charge.key.clone(), effective.algorithm().into_owned(), charge.cost)
                     .into_unenforced_eviction_exempt(charge.placement);
                 // The memory store keeps exempt counters apart from the others.

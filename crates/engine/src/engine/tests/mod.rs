@@ -188,7 +188,10 @@ impl TestEngine {
     }
 
     fn new_alert_dispatcher(&self) -> AlertDispatcher {
-        AlertDispatcher::new(self.inner.clone(), AlertOutboxes { home: self.outbox.clone(), region: None })
+        AlertDispatcher::new(
+            self.inner.clone(),
+            AlertOutboxes { home: self.outbox.clone(), region: None, outage_caches: Vec::new() },
+        )
     }
 
     /// Loads a policy with one rule, `r`, that has these limits and is keyed by `user`.

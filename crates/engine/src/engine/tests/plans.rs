@@ -225,6 +225,6 @@ async fn a_row_for_a_private_value_is_masked() {
 #[test]
 fn a_customers_name_keeps_its_letters_and_nothing_that_could_disturb_a_log() {
     let shown = |text: &[u8]| NormalizedValue::Text(text.into()).to_string();
-    assert_eq!(shown("José 张三\n\u{202e}".as_bytes()), r"José 张三\n\xe2\x80\xae");
+    assert_eq!(shown("José 张三\n\u{202e}".as_bytes()), r"José 张三\n\u{202e}");
     assert_eq!(shown(b"a\xff"), r"a\xff");
 }

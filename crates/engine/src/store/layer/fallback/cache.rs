@@ -116,6 +116,10 @@ impl OutageCache {
         self.is_ban_sync_enabled.store(true, Relaxed);
     }
 
+    pub fn has_unsynced_changes(&self) -> bool {
+        self.has_unsynced_changes.load(Relaxed)
+    }
+
     /// Returns the number of instances among which each limit is divided during an outage.
     pub(super) fn instance_count(&self) -> NonZeroU32 {
         self.configured_instances
