@@ -53,7 +53,7 @@ fn json_logs_carry_the_request_id_and_a_flood_of_refusals_is_throttled() {
     let refusals: Vec<_> = lines.iter().filter(|line| line["message"] == "refused").collect();
     assert_eq!(
         [&refusals[0]["request_id"], &refusals[0]["rule"], &refusals[0]["key"]],
-        ["req-1", "r", r#"user=a\n\"b\x1b"#]
+        ["req-1", "r", r#"user=a\n\"b\u{1b}"#]
     );
     assert!(refusals.len() <= 50, "{} lines", refusals.len());
 }

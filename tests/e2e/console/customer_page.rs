@@ -259,3 +259,27 @@ fn the_token_that_only_reads_sees_the_page_with_every_change_disabled() {
     page.await_text("#changes tr", "unpaid");
     assert_eq!(page.text("#read-only"), "");
 }
+
+#[test]
+#[ignore = "needs Chromium; scripts/test --all installs it"]
+fn an_unused_limit_is_plotted_under_the_customers_plan_and_no_balance_is_invented() {
+    let instance = TidegateProcess::on_memory(
+        "
+domain: api
+attributes: { customer: {}, plan: {}, apikey: { type: secret } }
+rules:
+  - { name: calls, key: customer, limits: [{ fixed: { by: plan, values: { pro: 50 }, default: 5, per: 10y } }] }
+  - name: exports
+    when: { path: /export }
+    key: customer
+    limits: [{ fixed: { by: plan, values: { pro: 70 }, default: 7, per: 10y }, retain: 90d }]
+  - { name: prepaid, key: apikey, limits: [{ balance: 5 }] }
+",
+    );
+    assert_eq!(send(&instance, &json!({ "customer": "acme", "plan": "pro" }), 1), 1);
+    let page = open_console(&instance, "now");
+    search(&page, "acme");
+    page.await_text("#windows li", "0 of 70");
+    let rows = page.texts("#record-table tbody tr");
+    assert!(rows.len() == 2 && rows.iter().all(|row| row.contains("customer=acme")), "{rows:?}");
+}

@@ -10,9 +10,9 @@ use crate::store::{
     StoreFuture,
 };
 
-/// A stored balance that refuses may be only a credit or refund that arrived while the rest was away. One retry joins
-/// them, and more would mostly delay customers who have no credit.
-const RETRIES_FOR_STORED_BALANCE: usize = 2;
+/// A stored balance that refuses may be only a credit or refund that arrived while the rest was away. A retry usually
+/// joins them. Without a cap, customers who have no credit would retry until their deadline.
+const RETRIES_FOR_STORED_BALANCE: usize = 8;
 
 /// Calls `move_and_apply` until the balances are found, or none has left its key since the previous call. The deadline
 /// ends the retries.
@@ -25,7 +25,8 @@ pub async fn retry_while_balances_move<'a>(
     let (mut readings, mut transfers_seen) = (move_and_apply(charge_plan.clone()).await?, 0);
     let mut retries = 0;
     while may_have_missed_balance(charge_plan, &readings, retries) {
-        retries += 1;
+        let mut balances = charge_plan.charges.iter().zip(&readings).filter(|(charge, _)| is_movable_balance(charge));
+        retries += usize::from(balances.all(|(_, reading)| reading.is_some_and(|it| it.recorded_plan.is_some())));
         let mut transfers = 0;
         for charge in &charge_plan.charges {
             transfers += finish_outgoing_transfer(redis, charge, deadline).await?;
