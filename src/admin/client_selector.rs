@@ -40,7 +40,7 @@ pub fn require_valid_attribute(
                 "`{name}` is a number with its `+` and country code, less its last four digits, such as +861380013"
             )))
         }
-        _ if schema[id].kind == AttributeKind::TimeOfDay => {
+        _ if schema[id].kind.is_time() => {
             Err(AdminError::BadRequest(format!("`{name}` names no client; test it in a condition of the policy")))
         }
         Ok([_, ..]) => Ok(id),

@@ -55,6 +55,7 @@ impl LogFieldRoles {
                         | AttributeSource::Method
                         | AttributeSource::Host
                         | AttributeSource::PathAndQuery
+                        | AttributeSource::Clock
                 )
             };
             if !attribute.sources.iter().any(is_built_in) {

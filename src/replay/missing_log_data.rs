@@ -78,7 +78,8 @@ fn is_always_logged(schema: &AttributeSchema, id: AttributeId, sample: &[LoggedR
     let any = |shows: fn(&LoggedRequest) -> bool| sample.is_empty() || sample.iter().any(shows);
     let is_logged = |source: &AttributeSource| match *source {
         AttributeSource::Method => any(|entry| entry.has_field(LogFieldRole::Method)),
-        AttributeSource::PathAndQuery | AttributeSource::Routes => {
+        AttributeSource::Clock => true,
+        AttributeSource::PathAndQuery | AttributeSource::Routes | AttributeSource::RouteParameter(_) => {
             any(|entry| entry.has_field(LogFieldRole::RequestTarget))
         }
         AttributeSource::Query(_) => any(|entry| entry.log_includes_query),
@@ -96,6 +97,11 @@ impl<'s> AttributesAvailableInLog<'s> {
             let request = entry.to_engine_request(policy_fields);
             let entry_attributes = RequestAttributes::new(schema, &request);
             attributes.extend(unseen.extract_if(.., |id| !entry_attributes.get(*id).is_ok_and(<[_]>::is_empty)));
+        }
+        // A database may know none of the sample's addresses, and still know later ones.
+        if attributes.contains(&AttributeId::IP) {
+            attributes
+                .extend(unseen.into_iter().filter(|&id| matches!(schema[id].sources[..], [AttributeSource::Geoip(_)])));
         }
         Self { schema, attributes, has_verified_codes: sample.iter().any(|entry| entry.verifies_code) }
     }

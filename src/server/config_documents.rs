@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use tidegate_engine::policy::{self, FileDiagnostic, LoadedPolicy, PolicyFilesByDomain, SourcePosition};
+use tidegate_engine::policy::{self, DataFiles, FileDiagnostic, LoadedPolicy, PolicyFilesByDomain, SourcePosition};
 
 use crate::compat::{self, DescriptorConfig, DescriptorTree};
 
@@ -16,11 +16,16 @@ impl ConfigDocument {
     /// Parses a file, and returns the document with its errors and warnings. The document is `None` if the file has
     /// errors.
     pub fn load(file: &Path) -> (Option<Self>, Vec<FileDiagnostic>) {
+        Self::load_with_files(file, &DataFiles::beside(file))
+    }
+
+    /// Works like [`Self::load`], and reuses the lists and databases that `data_files` has from an earlier load.
+    pub fn load_with_files(file: &Path, data_files: &DataFiles) -> (Option<Self>, Vec<FileDiagnostic>) {
         let (document, diagnostics) = match policy::read_policy_file(file) {
             Err(diagnostic) => (None, vec![diagnostic]),
             Ok(text) => compat::parse_if_descriptor_tree(file, &text).map_or_else(
                 || {
-                    let (loaded, diagnostics) = policy::parse_with_providers(&text, crate::otp::PROVIDER_TYPES);
+                    let (loaded, diagnostics) = policy::parse_with_files(&text, crate::otp::PROVIDER_TYPES, data_files);
                     (loaded.map(|loaded| Self::Policy(loaded.into())), diagnostics)
                 },
                 |(tree, diagnostics)| (tree.map(Self::DescriptorTree), diagnostics),

@@ -3,25 +3,17 @@
 //! The watcher polls file metadata a few times a second. Unlike inotify, polling works the same for a write in place, a
 //! rename, a `ConfigMap`'s swapped symlink and a network file system.
 
-use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use tidegate_engine::policy::FileDiagnostic;
+use tidegate_engine::policy::{FileDiagnostic, FileVersion};
 use tokio::signal::unix::Signal;
 
 /// A change is loaded only after the files have stayed the same for one more interval, so a half-written file is rarely
 /// read.
 const FILE_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Holds the file metadata that changes whenever the file's content may have changed.
-#[derive(Clone, Copy, PartialEq)]
-pub struct FileMetadataFingerprint {
-    device_and_inode: (u64, u64),
-    size: u64,
-    ctime: (i64, i64),
-}
-
 /// Lists the watched files with their versions. A file whose metadata cannot be read has no version.
-pub type WatchedFileVersions = Result<Vec<(PathBuf, Option<FileMetadataFingerprint>)>, FileDiagnostic>;
+pub type WatchedFileVersions = Result<Vec<(PathBuf, Option<FileVersion>)>, FileDiagnostic>;
 
 pub struct FileWatcher {
     list_files: Box<dyn Fn() -> Result<Vec<PathBuf>, FileDiagnostic> + Send>,
@@ -77,13 +69,9 @@ impl FileWatcher {
     }
 }
 
-fn with_file_versions(files: Vec<PathBuf>) -> Vec<(PathBuf, Option<FileMetadataFingerprint>)> {
+fn with_file_versions(files: Vec<PathBuf>) -> Vec<(PathBuf, Option<FileVersion>)> {
     let with_version = |file: PathBuf| {
-        let version = fs::metadata(&file).ok().map(|metadata| FileMetadataFingerprint {
-            device_and_inode: (metadata.dev(), metadata.ino()),
-            size: metadata.size(),
-            ctime: (metadata.ctime(), metadata.ctime_nsec()),
-        });
+        let version = FileVersion::of(&file);
         (file, version)
     };
     files.into_iter().map(with_version).collect()

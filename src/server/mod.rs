@@ -11,6 +11,7 @@ mod config_documents;
 mod connection_handlers;
 mod connection_limiter;
 mod counter_registry;
+mod data_files;
 mod file_watcher;
 mod health;
 mod held_response;

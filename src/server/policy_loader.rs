@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use tidegate_engine::{
     engine::{Domain, Domains},
-    policy::{Diagnostic, FileDiagnostic, Limit, LoadedPolicy, Policy, Rule, Severity, SourcePosition},
+    policy::{Diagnostic, FileDiagnostic, FileVersion, Limit, LoadedPolicy, Policy, Rule, Severity, SourcePosition},
     store::CounterPlacement,
 };
 use tokio::{runtime::Handle, sync::Notify, task::spawn_blocking};
@@ -20,7 +20,8 @@ use tokio::{runtime::Handle, sync::Notify, task::spawn_blocking};
 use super::{
     ConfigDocument, ConfigDocumentSet, ServeError, ServeSettings,
     counter_registry::{CounterNameRegistry, RegisteredCounterNames},
-    file_watcher::{FileMetadataFingerprint, WatchedFileVersions},
+    data_files::DataFilesByPolicy,
+    file_watcher::WatchedFileVersions,
     retention::extend_retention,
     stores::Stores,
 };
@@ -43,7 +44,7 @@ const BROKEN_FILE_RETRY_DELAY: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 struct ActiveConfigFile {
     path: PathBuf,
-    version: Option<FileMetadataFingerprint>,
+    version: Option<FileVersion>,
     content: ConfigFileContent,
 }
 
@@ -106,6 +107,9 @@ pub struct PolicyLoader {
     pub has_last_reload_failed: Arc<AtomicBool>,
     descriptors: Arc<DescriptorServiceState>,
     active_files: Vec<ActiveConfigFile>,
+    pub data_files: DataFilesByPolicy,
+    /// These are the policy files of the latest reload, including those that failed to load.
+    listed_files: WatchedFileVersions,
     /// Wakes [`Self::sync_counter_names`] after a reload, which may have left counter names unconfirmed.
     reload_notifier: Arc<Notify>,
 }
@@ -133,6 +137,8 @@ impl PolicyLoader {
             has_last_reload_failed: Arc::default(),
             descriptors,
             active_files: active,
+            data_files: DataFilesByPolicy::default(),
+            listed_files: files.clone(),
             reload_notifier: reloaded,
         };
         let loading = spawn_blocking(move || (loader.activate_files(&files, |_| true), loader));
@@ -192,7 +198,15 @@ impl PolicyLoader {
         }
     }
 
+    /// Reloads the policies whose lists or databases have changed, if there are any.
+    pub fn reload_data_files(&mut self) {
+        if self.listed_files.iter().flatten().any(|(file, _)| self.data_files.has_changed(file)) {
+            self.reload(&self.listed_files.clone(), false);
+        }
+    }
+
     pub fn reload(&mut self, files: &WatchedFileVersions, reread_all: bool) {
+        self.listed_files.clone_from(files);
         let errors = self.activate_files(files, |_| reread_all);
         self.reload_notifier.notify_one();
         self.has_last_reload_failed.store(!errors.is_empty(), Ordering::Relaxed);
@@ -218,9 +232,10 @@ impl PolicyLoader {
         let (mut errors, is_reachable) =
             (Vec::new(), self.runtime.block_on(self.counter_name_registry.is_store_reachable()));
         let candidates = listing.iter().map(|(file, version)| {
-            let old = self.active_files.iter().find(|old| old.path == *file);
-            let changed = old.is_none_or(|old| old.version != *version || should_reread(old));
-            (changed.then(|| self.load_file(file, *version, is_reachable, &mut errors)).flatten(), old.cloned())
+            let old = self.active_files.iter().find(|old| old.path == *file).cloned();
+            let changed = old.as_ref().is_none_or(|old| old.version != *version || should_reread(old))
+                || self.data_files.has_changed(file);
+            (changed.then(|| self.load_file(file, *version, is_reachable, &mut errors)).flatten(), old)
         });
         let mut candidates: Vec<_> = candidates.collect();
 
@@ -252,6 +267,10 @@ impl PolicyLoader {
             }
         }
         self.active_files = next;
+        let listed = self.listed_files.as_ref();
+        errors.extend(
+            self.data_files.finish_reload(|file| listed.map_or(true, |all| all.iter().any(|(path, _)| path == file))),
+        );
         errors
     }
 
@@ -280,13 +299,13 @@ impl PolicyLoader {
     }
 
     fn load_file(
-        &self,
+        &mut self,
         file: &Path,
-        version: Option<FileMetadataFingerprint>,
+        version: Option<FileVersion>,
         is_reachable: bool,
         errors: &mut Vec<FileDiagnostic>,
     ) -> Option<ActiveConfigFile> {
-        let (document, diagnostics) = ConfigDocument::load(file);
+        let (document, diagnostics) = self.data_files.load_document(file);
         for diagnostic in diagnostics {
             match diagnostic.diagnostic.severity {
                 Severity::Error => errors.push(diagnostic),

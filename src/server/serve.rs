@@ -252,7 +252,9 @@ fn start_tracer(endpoint: &str, http_client: &HttpClient) -> Result<Arc<Tracer>,
 }
 
 fn spawn_policy_reloading(loader: PolicyLoader, watcher: FileWatcher, sighup: Signal) {
-    let loader = Arc::new(Mutex::new(loader));
+    let (data_watcher, loader) = (loader.data_files.watcher(), Arc::new(Mutex::new(loader)));
+    let for_data_files = loader.clone();
+    tokio::spawn(data_watcher.watch(None, move |_, _| for_data_files.lock().reload_data_files()));
     tokio::spawn(PolicyLoader::sync_counter_names(loader.clone()));
     tokio::spawn(watcher.watch(Some(sighup), move |files, is_forced| loader.lock().reload(files, is_forced)));
 }

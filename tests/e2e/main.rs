@@ -15,6 +15,7 @@ mod cli;
 mod client_identity_spellings;
 mod client_search;
 mod concurrency_limits;
+mod conditions;
 mod console;
 mod conversion_limits;
 mod counts_survive_policy_edits;

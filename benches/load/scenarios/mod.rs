@@ -1,5 +1,6 @@
 //! Lists the benchmark scenarios, each of which needs its own setup.
 
+mod conditions;
 mod frontends;
 mod many_rules_and_keys;
 mod otp_sending;
@@ -20,6 +21,7 @@ pub enum BenchmarkScenario {
     Frontends,
     Proxies,
     Rules,
+    Conditions,
     Keys,
     Plans,
     Flood,
@@ -38,6 +40,7 @@ impl BenchmarkScenario {
             Self::Frontends => frontends::bench_without_proxy(redis, schedule),
             Self::Proxies => frontends::bench_through_proxies(redis, schedule),
             Self::Rules => many_rules_and_keys::bench_many_rules(redis, schedule),
+            Self::Conditions => conditions::bench_conditions(redis, schedule),
             Self::Keys => many_rules_and_keys::bench_many_keys(redis),
             Self::Plans => plans::bench_plans(schedule),
             Self::Flood => overload::bench_single_client_flood(redis),

@@ -60,11 +60,7 @@ fn describe_mismatch(policy: &Policy, rule: &Rule, attributes: &RequestAttribute
 /// Returns the attributes that fail to match, from the condition's alternative that has the fewest failures.
 fn fewest_failing_attributes(condition: &Condition, attributes: &RequestAttributes<'_>) -> Vec<AttributeId> {
     let failures = condition.alternatives.iter().map(|tests| {
-        let failing = tests.iter().filter(|(id, patterns)| {
-            attributes.get(*id).is_ok_and(|values| {
-                !values.iter().any(|value| patterns.matches_with_equivalents(attributes.kind(*id), &value.normalized))
-            })
-        });
+        let failing = tests.iter().filter(|(id, patterns)| patterns.matches_request(*id, attributes) == Ok(false));
         failing.map(|&(id, _)| id).collect::<Vec<_>>()
     });
     failures.min_by_key(Vec::len).unwrap_or_default()

@@ -73,10 +73,10 @@ pub enum ValueScope {
 
 impl ValueScope {
     pub fn of(schema: &AttributeSchema, id: AttributeId) -> Self {
-        use AttributeKind::{Country, Host, Mailbox, Method, Path, PhonePrefix, PhoneType, TimeOfDay};
+        use AttributeKind::{Asn, Country, Host, Mailbox, Method, Path, PhonePrefix, PhoneType, TimeOfDay, Weekday};
         match schema[id].kind {
-            Country | PhonePrefix | PhoneType | Mailbox => Self::Group,
-            Method | Host | Path | TimeOfDay => Self::Request,
+            Asn | Country | PhonePrefix | PhoneType | Mailbox => Self::Group,
+            Method | Host | Path | TimeOfDay | Weekday => Self::Request,
             _ if schema.known_values.iter().any(|(known, _)| *known == id) => Self::Request,
             _ => Self::Client,
         }

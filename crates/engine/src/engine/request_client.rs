@@ -129,12 +129,10 @@ pub(super) fn blocked_attribute(
     });
     by_operator.flatten().or_else(|| {
         let holds = |tests: &&ConditionAlternative| {
-            tests.iter().all(|(id, patterns)| {
-                values(*id).any(|value| patterns.matches_with_equivalents(attributes.kind(*id), value))
-            })
+            tests.iter().all(|(id, patterns)| patterns.matches_request(*id, attributes) == Ok(true))
         };
         let tests = policy.block_condition.alternatives.iter().find(holds)?;
-        tests.iter().map(|&(id, _)| id).find(|&id| identifies_client(id, &policy.schema))
+        tests.iter().map(|&(id, _)| id).find(|&id| identifies_client(id, &policy.schema) && values(id).next().is_some())
     })
 }
 

@@ -1,11 +1,13 @@
 //! Evaluates the conditions in `when`, `unless`, `allow` and `block`. A condition is a list of alternatives, and an
 //! alternative holds if all of its attribute tests hold.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::TimeOfDayRange;
 use crate::request::{
-    AttributeError, AttributeId, AttributeKind, IpAddressSet, NormalizedValue, RequestAttributes, WildcardSet,
+    AttributeError, AttributeId, AttributeKind, IpAddressSet, NormalizedValue, RequestAttributes, TextPatterns,
     parse_minute_of_day,
 };
 
@@ -19,9 +21,14 @@ pub struct Condition {
 
 #[derive(Debug)]
 pub enum ValuePatterns {
-    Text(WildcardSet),
+    Text(TextPatterns),
     Addresses(IpAddressSet),
     TimesOfDay(Vec<TimeOfDayRange>),
+    /// The patterns come from a list's file, and are shared with other conditions and with reloads of the policy.
+    List(Arc<Self>),
+    Present,
+    Absent,
+    AnyOf(Vec<Self>),
 }
 
 /// Says which way a test goes if it is in doubt, as it is for a number whose time zones disagree.
@@ -87,13 +94,13 @@ impl Condition {
         attributes: &RequestAttributes<'_>,
         is_left_out: impl Fn(AttributeId) -> bool,
     ) -> Option<Vec<AttributeId>> {
+        let is_needed =
+            |(id, patterns): &&(AttributeId, ValuePatterns)| is_left_out(*id) && !patterns.matches_missing();
         let may_hold = |(id, patterns): &(AttributeId, ValuePatterns)| {
-            let mut values = attributes.get(*id).unwrap_or_default().iter();
-            is_left_out(*id)
-                || values.any(|value| patterns.matches_with_equivalents(attributes.kind(*id), &value.normalized))
+            is_left_out(*id) || patterns.matches_request(*id, attributes) == Ok(true)
         };
         let possible = self.alternatives.iter().filter(|tests| tests.iter().all(may_hold));
-        let needed = possible.map(|tests| tests.iter().map(|&(id, _)| id).filter(|&id| is_left_out(id)).collect());
+        let needed = possible.map(|tests| tests.iter().filter(is_needed).map(|&(id, _)| id).collect());
         needed.min_by_key(Vec::len)
     }
 
@@ -107,13 +114,10 @@ impl Condition {
             let values =
                 attributes.get(*id)?.iter().filter(|value| value.occurs_in_path_interpretation(interpretation));
             let mut values = values.map(|value| &value.normalized);
-            Ok(match (certainty, patterns) {
-                (Certainty::Possible, _) => {
-                    values.any(|value| patterns.matches_with_equivalents(attributes.kind(*id), value))
-                }
-                (Certainty::Certain, ValuePatterns::TimesOfDay(_)) => {
-                    values.clone().next().is_some() && values.all(|time| patterns.matches(time))
-                }
+            Ok(match (certainty, attributes.kind(*id)) {
+                _ if values.clone().next().is_none() => patterns.matches_missing(),
+                (Certainty::Possible, kind) => values.any(|value| patterns.matches_with_equivalents(kind, value)),
+                (Certainty::Certain, AttributeKind::TimeOfDay) => values.all(|time| patterns.matches(time)),
                 (Certainty::Certain, _) => values.any(|value| patterns.matches(value)),
             })
         };
@@ -141,21 +145,40 @@ pub fn combine_any_or_all(
 }
 
 impl ValuePatterns {
+    /// Returns whether the patterns match any of the request's values, in any interpretation of its path.
+    pub fn matches_request(&self, id: AttributeId, attributes: &RequestAttributes<'_>) -> Result<bool, AttributeError> {
+        Ok(match attributes.get(id)? {
+            [] => self.matches_missing(),
+            values => values.iter().any(|value| self.matches_with_equivalents(attributes.kind(id), &value.normalized)),
+        })
+    }
+
+    pub fn matches_missing(&self) -> bool {
+        match self {
+            Self::Absent => true,
+            Self::AnyOf(all) => all.iter().any(Self::matches_missing),
+            _ => false,
+        }
+    }
+
     /// Returns whether any pattern matches the value or an equivalent form, such as the IPv4 address in an IPv6 one.
     /// An unknown time could be any time, so it matches every range.
     pub fn matches_with_equivalents(&self, kind: AttributeKind, normalized: &NormalizedValue<'_>) -> bool {
         self.matches(normalized)
-            || (kind == AttributeKind::TimeOfDay && minute_of(normalized).is_none())
+            || (kind == AttributeKind::TimeOfDay && !matches!(self, Self::Absent) && minute_of(normalized).is_none())
             || kind.equivalents(normalized).iter().any(|equivalent| self.matches(equivalent))
     }
 
     pub fn matches(&self, normalized: &NormalizedValue<'_>) -> bool {
         match (self, normalized) {
-            (Self::Text(wildcards), NormalizedValue::Text(text)) => wildcards.matches(text),
+            (Self::Text(patterns), NormalizedValue::Text(text)) => patterns.matches(text),
             (Self::Addresses(networks), NormalizedValue::Address(address)) => networks.contains(*address),
             (Self::TimesOfDay(ranges), time) => {
                 minute_of(time).is_some_and(|minute| ranges.iter().any(|range| range.contains(minute)))
             }
+            (Self::List(patterns), _) => patterns.matches(normalized),
+            (Self::Present, _) => true,
+            (Self::AnyOf(all), _) => all.iter().any(|patterns| patterns.matches(normalized)),
             _ => false,
         }
     }

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Read},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -17,6 +18,25 @@ pub struct LoadedPolicy {
     pub policy: Policy,
     /// The policy file names its domain at this position.
     pub domain_position: SourcePosition,
+}
+
+/// Holds the file metadata that changes whenever the file's content may have changed.
+#[derive(Clone, Copy, PartialEq)]
+pub struct FileVersion {
+    device_and_inode: (u64, u64),
+    size: u64,
+    ctime: (i64, i64),
+}
+
+impl FileVersion {
+    /// Returns `None` if the file's metadata cannot be read.
+    pub fn of(file: &Path) -> Option<Self> {
+        fs::metadata(file).ok().map(|metadata| Self {
+            device_and_inode: (metadata.dev(), metadata.ino()),
+            size: metadata.size(),
+            ctime: (metadata.ctime(), metadata.ctime_nsec()),
+        })
+    }
 }
 
 /// Expands `paths` into a list of policy files. A directory contributes its `.yaml` and `.yml` files, except hidden

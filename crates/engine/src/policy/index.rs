@@ -54,7 +54,13 @@ impl RuleIndex {
         // tested first, because otherwise an earlier test might avoid the read.
         let is_expensive = |id| {
             schema[id].sources.iter().any(|source| {
-                matches!(source, AttributeSource::Body(_) | AttributeSource::Phone(_) | AttributeSource::Email(_))
+                matches!(
+                    source,
+                    AttributeSource::Body(_)
+                        | AttributeSource::Phone(_)
+                        | AttributeSource::Email(_)
+                        | AttributeSource::Geoip(_)
+                )
             })
         };
 
@@ -150,11 +156,15 @@ impl RulesByAttributeValue {
 /// Returns the index keys of all patterns, or `None` if any pattern cannot be indexed, such as `*a*`.
 fn index_keys(patterns: &ValuePatterns) -> Option<Vec<RuleIndexKey<'_>>> {
     match patterns {
-        ValuePatterns::Text(wildcards) => {
-            wildcards.required_literals().map(|literal| literal.map(RuleIndexKey::Text)).collect()
+        ValuePatterns::Text(patterns) => {
+            patterns.required_literals().map(|literal| literal.map(RuleIndexKey::Text)).collect()
         }
         ValuePatterns::Addresses(set) => Some(set.networks().map(RuleIndexKey::Network).collect()),
-        ValuePatterns::TimesOfDay(_) => None,
+        ValuePatterns::TimesOfDay(_)
+        | ValuePatterns::List(_)
+        | ValuePatterns::Present
+        | ValuePatterns::Absent
+        | ValuePatterns::AnyOf(_) => None,
     }
 }
 

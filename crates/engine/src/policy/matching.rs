@@ -221,17 +221,18 @@ impl Rule {
 
     /// Returns a second key to count the request under, if the rule counts by route but a backend might parse the URL
     /// path so that it has no route. That key uses the attribute listed as the route's fallback, or else is missing.
-    /// Only the route can be present under one parsing of the path and absent under another.
+    /// Only the route and its parameters can be present under one parsing of the path and absent under another.
     fn key_without_route<'v, 'a>(
         &self,
         attributes: &'v RequestAttributes<'a>,
     ) -> Option<Result<RuleKeyParts<'v, 'a>, InvalidRequestReason>> {
         let key = self.key_from_attributes(attributes, |_| true).ok()??;
-        key.iter().find(|part| part.attribute == AttributeId::ROUTE)?;
-        self.matching_path_interpretations(attributes).find(|&interpretation| {
-            !has_value_in_path_interpretation(interpretation, AttributeId::ROUTE, attributes)
-        })?;
-        self.key_from_attributes(attributes, |id| id != AttributeId::ROUTE).transpose()
+        let is_always_present = |id| {
+            let mut interpretations = self.matching_path_interpretations(attributes);
+            interpretations.all(|interpretation| has_value_in_path_interpretation(interpretation, id, attributes))
+        };
+        key.iter().find(|part| !is_always_present(part.attribute))?;
+        self.key_from_attributes(attributes, |id| attributes.get(id).is_err() || is_always_present(id)).transpose()
     }
 
     fn key_from_attributes<'v, 'a>(

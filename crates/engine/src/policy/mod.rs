@@ -4,6 +4,7 @@
 mod bandwidth;
 mod condition;
 mod counter_names;
+mod data_files;
 mod diagnostic;
 mod effective_limit;
 mod files;
@@ -31,9 +32,10 @@ mod yaml;
 pub use bandwidth::{Bandwidth, BandwidthLimit};
 pub use condition::{Condition, ConditionAlternative, ValuePatterns};
 pub use counter_names::{DeclaredToStoredCounterNames, LimitRestartedByEdit, PolicyEditEffects};
+pub use data_files::{DataFileContent, DataFiles};
 pub use diagnostic::{Diagnostic, FileDiagnostic, Severity, SourcePosition};
 pub use effective_limit::EffectiveLimit;
-pub use files::{LoadedPolicy, PolicyFilesByDomain, list_policy_files, read_policy_file};
+pub use files::{FileVersion, LoadedPolicy, PolicyFilesByDomain, list_policy_files, read_policy_file};
 pub use incidents::IncidentKind;
 pub use key_amounts::{KeyAmount, KeyAmountId, KeyAmounts};
 pub use limit::{AmountUnit, CostSource, Limit, LimitNumbers, OverLimitAction, Quota, SettlementConfig};
@@ -56,8 +58,8 @@ pub use value_table::ValueTable;
 pub use written::{WrittenEntry, WrittenPolicy, WrittenRule, WrittenValue};
 pub use yaml::{
     NodeValue, OnDuplicateKey, SmsProviderType, YamlFields, YamlNode, parse_documents, parse_duration, parse_money,
-    parse_network, parse_policy, parse_with_providers, read_by_country, read_env_variable, read_http_url,
-    read_identifier, read_webhook_address, unknown_word_help,
+    parse_network, parse_policy, parse_with_files, parse_with_providers, read_by_country, read_env_variable,
+    read_http_url, read_identifier, read_webhook_address, unknown_word_help,
 };
 
 use jiff::tz::TimeZone;
@@ -78,7 +80,7 @@ pub struct Policy {
     rule_index: index::RuleIndex,
     /// This is true if any rule has a bandwidth limit.
     pub has_bandwidth_limits: bool,
-    /// This is true if any condition tests the time of day.
+    /// This is true if any condition tests the time of day or the weekday.
     pub tests_time: bool,
     pub challenge: Option<CaptchaConfig>,
     pub alert_webhooks: Option<Vec<AlertWebhook>>,

@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use super::{NormalizedValue, PhoneRegion, account_name, ip_address, local_time, phone, phone_type, uri};
+use super::{
+    NormalizedValue, PhoneRegion, account_name, geoip, ip_address, local_time, phone, phone_type, uri, weekday,
+};
 
 /// These words count as an authorization scheme even when no credential follows them.
 const AUTH_SCHEMES: [&[u8]; 3] = [b"bearer", b"basic", b"token"];
@@ -27,6 +29,10 @@ pub enum AttributeKind {
     PhoneType,
     /// The value is a time as `HH:MM`, or `unknown`. Only conditions can use it.
     TimeOfDay,
+    /// The value is one of [`weekday::WEEKDAYS`]. Only conditions can use it.
+    Weekday,
+    /// The value is the number of an autonomous system.
+    Asn,
 }
 
 impl AttributeKind {
@@ -45,8 +51,15 @@ impl AttributeKind {
             Self::Phone(default_region) => phone::parse_phone_number(&raw, default_region)?.e164.into(),
             Self::PhoneType => phone_type::normalize_line_type(&raw).into(),
             Self::TimeOfDay => local_time::normalize_time_of_day(&raw)?,
+            Self::Weekday => weekday::WEEKDAYS[weekday::parse_weekday(&raw)?].as_bytes().into(),
+            Self::Asn => geoip::normalize_asn(&raw)?.into(),
             Self::Text | Self::PhonePrefix => raw,
         }))
+    }
+
+    /// Returns whether values of this kind come from a clock.
+    pub fn is_time(self) -> bool {
+        matches!(self, Self::TimeOfDay | Self::Weekday)
     }
 
     /// Returns whether values of this kind must never appear in clear text in a key, log or metric.

@@ -10,9 +10,9 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    AttributeDefinition, AttributeId, AttributeKind, AttributeSchema, AttributeSource, Body, RepeatedValueMode,
-    Request, RequestField, body, field_name::parameter_names_field, ip_address, local_time, name_value_pairs,
-    other_path_interpretations, phone, uri,
+    AttributeDefinition, AttributeId, AttributeKind, AttributeSchema, AttributeSource, Body, GeoipField,
+    RepeatedValueMode, Request, RequestField, body, field_name::parameter_names_field, ip_address, local_time,
+    name_value_pairs, other_path_interpretations, phone, uri, weekday,
 };
 
 /// Holds an attribute's value in canonical form, so that different spellings of one value compare equal.
@@ -195,6 +195,8 @@ impl<'a> RequestAttributes<'a> {
                 && matches!(
                     attribute.sources[..],
                     [AttributeSource::Routes
+                        | AttributeSource::RouteParameter(_)
+                        | AttributeSource::Geoip(_)
                         | AttributeSource::Phone(_)
                         | AttributeSource::Email(_)
                         | AttributeSource::Metadata { .. }]
@@ -226,6 +228,22 @@ impl<'a> RequestAttributes<'a> {
                 collector.values.extend(routes);
                 Ok(())
             }
+            AttributeSource::RouteParameter(name) => self.get(AttributeId::PATH)?.iter().try_for_each(|path| {
+                let segment = self.route_parameter(name, &path.normalized);
+                segment.map_or(Ok(()), |segment| collector.add_derived(segment.to_vec().into(), path))
+            }),
+            AttributeSource::Clock => {
+                let (zone, Some(now)) = (&self.schema.time_zone, request.time.get()) else { return Ok(()) };
+                let value = match collector.attribute.kind {
+                    AttributeKind::Weekday => weekday::weekday_at(zone, now.to_timestamp()).as_bytes().into(),
+                    _ => local_time::format_minute(local_time::minute_of_day(zone, now.to_timestamp())),
+                };
+                collector.add(value, 0)
+            }
+            AttributeSource::Geoip(field) => self.get(AttributeId::IP)?.iter().try_for_each(|address| {
+                let found = self.look_up_address(&address.normalized, *field);
+                found.map_or(Ok(()), |found| collector.add_derived(found, address))
+            }),
             AttributeSource::Phone(number) if collector.attribute.kind == AttributeKind::TimeOfDay => {
                 for number in self.get(*number)? {
                     let NormalizedValue::Text(e164) = &number.normalized else { continue };
@@ -315,6 +333,20 @@ impl<'a> RequestAttributes<'a> {
         let (name, _) = self.schema.routes.iter().find(|(_, patterns)| patterns.matches(text))?;
         Some(AttributeValue { normalized: NormalizedValue::Text(name.as_bytes().into()), ..*path })
     }
+
+    fn route_parameter<'p>(&self, name: &str, path: &'p NormalizedValue<'_>) -> Option<&'p [u8]> {
+        let NormalizedValue::Text(path) = path else { return None };
+        let (_, patterns) = self.schema.routes.iter().find(|(_, patterns)| patterns.matches(path))?;
+        patterns.templates.iter().find_map(|template| template.parameter(name, path))
+    }
+
+    /// An IPv6 address that stands for an IPv4 client is looked up as that client.
+    fn look_up_address(&self, address: &NormalizedValue<'_>, field: GeoipField) -> Option<Cow<'a, [u8]>> {
+        let client = AttributeKind::Address.substitute_in_counter_keys(address);
+        let &NormalizedValue::Address(address) = client.as_ref().unwrap_or(address) else { return None };
+        let mut databases = self.schema.geoip_databases.iter().filter(|(provided, _)| *provided == field);
+        databases.find_map(|(_, database)| database.look_up(address, field))
+    }
 }
 
 /// Collects the values of one attribute as they are found.
@@ -342,6 +374,15 @@ impl<'a> AttributeValueCollector<'a> {
                 origin: SourceDescriptors::from_descriptor_index(part),
                 path_interpretation_mask: AttributeValue::ALL_PATH_INTERPRETATIONS_MASK,
             }),
+        }
+        Ok(())
+    }
+
+    /// Normalizes and adds a value that follows from `source`, and so occurs wherever that does.
+    fn add_derived(&mut self, raw: Cow<'a, [u8]>, source: &AttributeValue<'a>) -> Result<(), AttributeError> {
+        match self.attribute.kind.normalize(raw).ok_or(AttributeError::Unreadable(self.id))? {
+            NormalizedValue::Text(text) if text.is_empty() => {}
+            normalized => self.values.push(AttributeValue { normalized, ..*source }),
         }
         Ok(())
     }

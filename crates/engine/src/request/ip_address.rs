@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::{IpNet, IpSubnets, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
+use ipnet::{IpNet, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
 
 /// Parses an IP address with or without quotes, brackets, zone and port. An IPv4-mapped address becomes its IPv4
 /// address, and the peer of a Unix socket becomes 127.0.0.1.
@@ -86,33 +86,49 @@ pub fn is_private_or_local_ip(address: IpAddr) -> bool {
 /// Holds any number of IP networks, and looks an address up in logarithmic time.
 #[derive(Debug, Default)]
 pub struct IpAddressSet {
-    /// Each range is a first and a last address. The ranges are sorted and do not overlap.
-    ranges: Vec<(IpAddr, IpAddr)>,
+    /// The families are kept apart, so that an IPv4 range takes eight bytes and a search touches little memory.
+    v4: SortedRanges<u32>,
+    v6: SortedRanges<u128>,
 }
 
 impl IpAddressSet {
     pub fn is_empty(&self) -> bool {
-        self.ranges.is_empty()
+        self.v4.0.is_empty() && self.v6.0.is_empty()
     }
 
     pub fn networks(&self) -> impl Iterator<Item = IpNet> {
-        let subnets = self.ranges.iter().filter_map(|&range| match range {
-            (IpAddr::V4(first), IpAddr::V4(last)) => Some(IpSubnets::from(Ipv4Subnets::new(first, last, 0))),
-            (IpAddr::V6(first), IpAddr::V6(last)) => Some(Ipv6Subnets::new(first, last, 0).into()),
-            _ => None,
-        });
-        subnets.flatten()
+        let v4 = self.v4.0.iter().flat_map(|&(first, last)| Ipv4Subnets::new(first.into(), last.into(), 0));
+        let v6 = self.v6.0.iter().flat_map(|&(first, last)| Ipv6Subnets::new(first.into(), last.into(), 0));
+        v4.map(IpNet::from).chain(v6.map(IpNet::from))
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {
-        let candidate = self.ranges.partition_point(|&(_, last)| last < address);
-        self.ranges.get(candidate).is_some_and(|&(first, _)| first <= address)
+        match address {
+            IpAddr::V4(address) => self.v4.contains(address.into()),
+            IpAddr::V6(address) => self.v6.contains(address.into()),
+        }
     }
 }
 
 impl FromIterator<IpNet> for IpAddressSet {
     fn from_iter<I: IntoIterator<Item = IpNet>>(networks: I) -> Self {
-        let mut ranges: Vec<_> = networks.into_iter().map(|net| (net.network(), net.broadcast())).collect();
+        let (mut v4, mut v6) = (Vec::new(), Vec::new());
+        for network in networks {
+            match network {
+                IpNet::V4(network) => v4.push((network.network().into(), network.broadcast().into())),
+                IpNet::V6(network) => v6.push((network.network().into(), network.broadcast().into())),
+            }
+        }
+        Self { v4: SortedRanges::new(v4), v6: SortedRanges::new(v6) }
+    }
+}
+
+/// Each range is a first and a last address. The ranges do not overlap.
+#[derive(Debug, Default)]
+struct SortedRanges<T>(Box<[(T, T)]>);
+
+impl<T: Copy + Ord> SortedRanges<T> {
+    fn new(mut ranges: Vec<(T, T)>) -> Self {
         ranges.sort_unstable();
         ranges.dedup_by(|next, kept| {
             let overlaps = next.0 <= kept.1;
@@ -121,7 +137,12 @@ impl FromIterator<IpNet> for IpAddressSet {
             }
             overlaps
         });
-        Self { ranges }
+        Self(ranges.into())
+    }
+
+    fn contains(&self, address: T) -> bool {
+        let candidate = self.0.partition_point(|&(_, last)| last < address);
+        self.0.get(candidate).is_some_and(|&(first, _)| first <= address)
     }
 }
 

@@ -33,7 +33,7 @@ pub fn normalize_time_of_day(raw: &[u8]) -> Option<Cow<'static, [u8]>> {
     Some(format_minute(parse_minute_of_day(str::from_utf8(raw).ok()?)? % MINUTES_PER_DAY))
 }
 
-fn format_minute(minute: u16) -> Cow<'static, [u8]> {
+pub fn format_minute(minute: u16) -> Cow<'static, [u8]> {
     format!("{:02}:{:02}", minute / 60, minute % 60).into_bytes().into()
 }
 

@@ -11,17 +11,21 @@ mod client_ip;
 mod decimal;
 mod equivalent_values;
 mod field_name;
+mod geoip;
 mod ip_address;
 mod keyed_hash;
 mod local_time;
 mod name_value_pairs;
 mod path_interpretations;
+mod path_template;
 mod phone;
 mod phone_renumbering;
 mod phone_time_zones;
 mod phone_type;
 mod schema;
+mod text_patterns;
 mod uri;
+mod weekday;
 mod wildcard;
 
 use std::{sync::OnceLock, time::Instant};
@@ -34,16 +38,20 @@ pub use attributes::{AttributeError, AttributeValue, NormalizedValue, RequestAtt
 pub use body::{Body, MAX_BODY_BYTES, scalar_text};
 pub use client_ip::ClientIpResolver;
 pub use decimal::Decimal;
+pub use geoip::{GeoipDatabase, GeoipField};
 pub use ip_address::{IpAddressSet, canonical_network, is_private_or_local_ip};
 pub use keyed_hash::{DIGEST_HEX_DIGITS, KeyedHasher};
 pub use local_time::{MINUTES_PER_DAY, minute_of_day, parse_minute_of_day};
 pub use name_value_pairs::{query_pairs, split_joined_header};
 pub use path_interpretations::other_path_interpretations;
+pub use path_template::PathTemplate;
 pub use phone::{PhoneRegion, country_of, extract_plus_and_digits, is_phone_prefix};
 pub use phone_renumbering::phone_spellings;
 pub use phone_time_zones::{load_phone_time_zones, time_zones_of};
 pub use phone_type::PHONE_TYPES;
 pub use schema::{AttributeDefinition, AttributeId, AttributeSchema, AttributeSource, NamedRoutePatterns};
+pub use text_patterns::TextPatterns;
+pub use weekday::{WEEKDAYS, parse_weekday};
 pub use wildcard::{RequiredLiteral, WildcardSet};
 
 use crate::limit::Time;
@@ -77,7 +85,7 @@ pub struct Request<'a> {
     pub can_hold_response: bool,
     /// The caller needs the decision by this time.
     pub deadline: Option<Instant>,
-    /// Conditions on the time of day test this time. The engine sets it once, and only if the policy has such a
+    /// Conditions on the time of day or the weekday test this time. The engine sets it once, and only if the policy has such a
     /// condition, so that every reading of the request matches the same rules.
     pub time: OnceLock<Time>,
     /// A frontend sets this if the request has already waited for its turn, so that it does not wait a second time.

@@ -1,6 +1,10 @@
 //! Describes the attributes that a policy knows: where each is read from, and how it is normalized.
 
-use super::{AttributeKind, ClientIpResolver, WildcardSet};
+use std::sync::Arc;
+
+use jiff::tz::TimeZone;
+
+use super::{AttributeKind, ClientIpResolver, GeoipDatabase, GeoipField, TextPatterns};
 
 /// Identifies an attribute by its index in the [`AttributeSchema`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,6 +32,12 @@ pub enum AttributeSource {
     Host,
     PathAndQuery,
     Routes,
+    /// The value is the segment that this parameter stands for in the route's template.
+    RouteParameter(String),
+    /// The value is the time of day or the weekday in the policy's zone. The attribute's kind says which.
+    Clock,
+    /// The value is looked up by the client's address.
+    Geoip(GeoipField),
     Header(String),
     Query(String),
     Cookie(String),
@@ -65,13 +75,16 @@ impl AttributeDefinition {
 }
 
 /// Lists route names with their path patterns. The first route that matches wins.
-pub type NamedRoutePatterns = Vec<(String, WildcardSet)>;
+pub type NamedRoutePatterns = Vec<(String, TextPatterns)>;
 
 #[derive(Debug)]
 pub struct AttributeSchema {
     attributes: Vec<AttributeDefinition>,
     pub client_ip: ClientIpResolver,
     pub routes: NamedRoutePatterns,
+    pub time_zone: TimeZone,
+    /// For each field, the first database that knows an address gives the value.
+    pub geoip_databases: Vec<(GeoipField, Arc<GeoipDatabase>)>,
     /// Lists every possible value of the attributes whose values the policy defines, such as the route names.
     pub known_values: Vec<(AttributeId, Vec<String>)>,
 }
@@ -96,6 +109,8 @@ impl Default for AttributeSchema {
             attributes,
             client_ip: ClientIpResolver::default(),
             routes: NamedRoutePatterns::new(),
+            time_zone: TimeZone::UTC,
+            geoip_databases: Vec::new(),
             known_values: Vec::new(),
         }
     }
@@ -131,6 +146,24 @@ impl AttributeSchema {
             }
         }
         id
+    }
+
+    /// Adds an attribute that another section of the policy provides. If the policy has declared the name without a
+    /// source, the attribute gets this one and keeps its declared type. One with sources of its own is left alone.
+    pub fn provide(&mut self, name: &str, kind: AttributeKind, source: AttributeSource) {
+        match self.attributes.iter_mut().find(|known| known.name == name) {
+            Some(declared) if declared.sources.is_empty() => {
+                declared.kind = if declared.kind == AttributeKind::Text { kind } else { declared.kind };
+                declared.sources.push(source);
+            }
+            Some(_) => {}
+            None => self.attributes.push(AttributeDefinition {
+                name: name.into(),
+                alias: None,
+                kind,
+                sources: vec![source],
+            }),
+        }
     }
 
     /// Finds an attribute by its name or its alias.

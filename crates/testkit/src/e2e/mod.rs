@@ -10,6 +10,7 @@ pub mod grpc;
 pub mod grpc_flood;
 pub mod http;
 pub mod json_schema;
+pub mod mmdb;
 pub mod mock_provider;
 pub mod mock_server;
 pub mod otp;

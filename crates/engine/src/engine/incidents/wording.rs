@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     policy::{Limit, OverLimitAction, Policy, Rule},
-    request::AttributeKind,
+    request::{AttributeDefinition, AttributeKind, AttributeSource},
 };
 
 /// A surge that ends after this long may only have become part of the history that it is compared with.
@@ -94,7 +94,10 @@ fn describe_surge(things: &str, change: &Change<SurgeFigures>, now: Seconds) -> 
 
 fn block_command(policy: &Policy, country: &str) -> Option<String> {
     let mut attributes = policy.schema.iter().map(|(_, attribute)| attribute);
-    let attribute = attributes.find(|attribute| attribute.kind == AttributeKind::Country && !country.is_empty())?;
+    let is_of_phone = |attribute: &&AttributeDefinition| {
+        attribute.kind == AttributeKind::Country && !matches!(attribute.sources[..], [AttributeSource::Geoip(_)])
+    };
+    let attribute = attributes.find(is_of_phone).filter(|_| !country.is_empty())?;
     let (domain, value) = (quote_for_shell(&policy.domain), quote_for_shell(&format!("{}={country}", attribute.name)));
     Some(format!("tidegate block {domain} {value} --for 1h"))
 }

@@ -55,6 +55,7 @@ macro_rules! on_every_store {
 mod alerts;
 mod budgets;
 mod concurrency;
+mod conditions;
 mod conversion;
 mod data_transfer_limits;
 mod fake_services;

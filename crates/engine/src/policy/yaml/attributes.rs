@@ -1,14 +1,16 @@
 //! Reads a policy's `attributes`, `routes` and `client_ip` sections into an [`AttributeSchema`].
 
+use std::collections::BTreeSet;
+
 use http::HeaderName;
 
 use super::{
-    Diagnostics, conditions, networks,
+    Diagnostics, clock_attributes, conditions, geoip, networks,
     node::{YamlFields, YamlNode, suggest_spelling},
     quantities,
 };
 use crate::{
-    policy::Diagnostic,
+    policy::{DataFiles, Diagnostic},
     request::{
         AttributeDefinition, AttributeId, AttributeKind, AttributeSchema, AttributeSource, ClientIpResolver,
         NamedRoutePatterns, PhoneRegion,
@@ -17,10 +19,11 @@ use crate::{
 
 /// The number of attributes is capped because every decision reserves memory for each attribute.
 const MAX_ATTRIBUTES: usize = 256;
+const MAX_ATTRIBUTES_WITH_DERIVED: usize = 2048;
 
 pub const ATTRIBUTE_SOURCE_KEYS: &[&str] = &["header", "query", "cookie", "body", "metadata", "descriptor"];
 
-pub fn read_schema(policy: &YamlFields<'_>, diagnostics: &mut Diagnostics) -> AttributeSchema {
+pub fn read_schema(policy: &YamlFields<'_>, files: &DataFiles, diagnostics: &mut Diagnostics) -> AttributeSchema {
     let mut schema = AttributeSchema::default();
     let declared = diagnostics.record(policy.read("attributes", |node| node.entries("a map of attributes")));
     for (index, (key, value)) in declared.flatten().unwrap_or_default().iter().enumerate() {
@@ -42,6 +45,13 @@ pub fn read_schema(policy: &YamlFields<'_>, diagnostics: &mut Diagnostics) -> At
     let routes = policy.read("routes", |node| read_routes(node, diagnostics));
     schema.routes = diagnostics.record(routes).flatten().unwrap_or_default();
 
+    provide_route_parameters(&mut schema);
+    if let Some((key, _)) = policy.entry("routes").filter(|_| schema.iter().len() > MAX_ATTRIBUTES_WITH_DERIVED) {
+        diagnostics.add(key.error("the routes have too many different parameters", "reuse names, such as `{id}`"));
+    }
+    diagnostics.record(policy.read("geoip", |node| geoip::read_geoip(node, files, &mut schema)));
+    clock_attributes::provide_if_tested(policy, &mut schema);
+
     if !schema.routes.is_empty() {
         schema.known_values.push((AttributeId::ROUTE, schema.routes.iter().map(|(name, _)| name.clone()).collect()));
     }
@@ -61,6 +71,15 @@ pub fn read_schema(policy: &YamlFields<'_>, diagnostics: &mut Diagnostics) -> At
     schema
 }
 
+fn provide_route_parameters(schema: &mut AttributeSchema) {
+    let templates = schema.routes.iter().flat_map(|(_, patterns)| &patterns.templates);
+    let names: BTreeSet<_> =
+        templates.flat_map(|template| &template.parameters).map(|(_, name)| name.clone()).collect();
+    for name in names.into_iter().take(MAX_ATTRIBUTES_WITH_DERIVED) {
+        schema.provide(&format!("route.{name}"), AttributeKind::Text, AttributeSource::RouteParameter(name));
+    }
+}
+
 /// Returns the id of the attribute that a condition tests.
 pub fn read_tested_attribute(node: &YamlNode, schema: &AttributeSchema) -> Result<AttributeId, Diagnostic> {
     find_declared_attribute(node, node.trimmed_text("an attribute")?, schema)
@@ -78,25 +97,39 @@ pub fn resolve_attribute_name(
     schema: &AttributeSchema,
 ) -> Result<AttributeId, Diagnostic> {
     let id = find_declared_attribute(node, name, schema)?;
-    if schema[id].kind == AttributeKind::TimeOfDay {
-        let name = &schema[id].name;
-        let help = format!("use it in a rule's condition, as in `when: {{ {name}: 22:00-08:00 }}`");
-        return Err(node.error(format!("`{name}` changes every minute, so only a condition can use it"), help));
+    if schema[id].kind.is_time() {
+        return Err(time_outside_condition(node, &schema[id].name));
     }
     Ok(id)
+}
+
+fn time_outside_condition(node: &YamlNode, name: &str) -> Diagnostic {
+    let example = if name == "weekday" { "[sat, sun]" } else { "22:00-08:00" };
+    let help = format!("use it in a rule's condition, as in `when: {{ {name}: {example} }}`");
+    node.error(format!("`{name}` changes with the clock, so only a condition can use it"), help)
+}
+
+/// Says which section provides an attribute that is derived from another.
+fn help_for_derived_attribute(name: &str) -> Option<String> {
+    Some(match name.rsplit_once('.')? {
+        ("ip", field @ ("country" | "asn")) => format!("name its database, as in `geoip: {{ {field}: FILE.mmdb }}`"),
+        ("route", parameter) => {
+            format!("add a route with that parameter, as in `routes: {{ user: \"/users/{{{parameter}}}\" }}`")
+        }
+        (whole, "mailbox") => format!("declare `{whole}` with `type: email`"),
+        (whole, "country" | "prefix" | "type" | "local_time") => format!("declare `{whole}` with `type: phone`"),
+        _ => return None,
+    })
 }
 
 fn find_declared_attribute(node: &YamlNode, name: &str, schema: &AttributeSchema) -> Result<AttributeId, Diagnostic> {
     let name = name.trim();
     let find_by_name = |same: fn(&str, &str) -> bool| schema.iter().find(|(_, attribute)| same(&attribute.name, name));
     find_by_name(str::eq).or_else(|| find_by_name(str::eq_ignore_ascii_case)).map(|(id, _)| id).ok_or_else(|| {
-        if let Some((whole, part @ ("country" | "prefix" | "type" | "local_time" | "mailbox"))) = name.rsplit_once('.')
-        {
-            let kind = if part == "mailbox" { "email" } else { "phone" };
-            return node.error(
-                format!("the attribute `{name}` is not declared"),
-                format!("declare `{whole}` with `type: {kind}`"),
-            );
+        if matches!(name, "time" | "weekday") {
+            return time_outside_condition(node, name);
+        } else if let Some(help) = help_for_derived_attribute(name) {
+            return node.error(format!("the attribute `{name}` is not declared"), help);
         }
         let header = name.trim_start_matches("x-").replace('_', "-");
         let declare = format!("declare it under `attributes`, such as `{name}: {{ header: x-{header} }}`");
@@ -185,7 +218,7 @@ fn read_routes(node: &YamlNode, diagnostics: &mut Diagnostics) -> Result<NamedRo
     let route = |(name, paths): &(YamlNode, YamlNode)| {
         let (name, paths) = (name.read_name("a route's name")?, conditions::pattern_nodes(paths)?);
         conditions::check_pattern_syntax(paths, AttributeKind::Path, diagnostics);
-        Ok((name.into(), conditions::read_wildcards(paths, AttributeKind::Path)?))
+        Ok((name.into(), conditions::read_text_patterns(paths, AttributeKind::Path)?))
     };
     node.entries("a map of routes")?.iter().map(route).collect()
 }

@@ -6,22 +6,29 @@ use ipnet::IpNet;
 use smallvec::{SmallVec, smallvec};
 
 use super::{
-    Diagnostics, attributes, networks,
+    Diagnostics, attributes, clock_attributes,
+    lists::NamedLists,
+    networks,
     node::{self, YamlNode, YamlValue},
-    pattern_syntax, time_of_day,
+    path_templates, pattern_syntax, regexes, time_of_day,
 };
 use crate::{
     policy::{Condition, Diagnostic, ValuePatterns},
     request::{
-        AttributeId, AttributeKind, AttributeSchema, NormalizedValue, PHONE_TYPES, WildcardSet,
+        AttributeId, AttributeKind, AttributeSchema, NormalizedValue, PHONE_TYPES, TextPatterns, WildcardSet,
         extract_plus_and_digits, other_path_interpretations,
     },
 };
+
+/// These territories have an ISO code and addresses, but no phone numbers of their own.
+const COUNTRIES_WITHOUT_PHONES: [&str; 7] = ["AQ", "BV", "GS", "HM", "PN", "TF", "UM"];
+const OPERATORS: [&str; 3] = ["regex", "in", "present"];
 
 /// Reads a condition, which is a map from attributes to patterns, or a list of such maps.
 pub fn read_condition_alternatives(
     node: &YamlNode,
     schema: &AttributeSchema,
+    lists: &NamedLists<'_>,
     diagnostics: &mut Diagnostics,
 ) -> Result<Condition, Diagnostic> {
     let mut alternatives = SmallVec::new();
@@ -47,6 +54,7 @@ pub fn read_condition_alternatives(
                         attributes::read_tested_attribute(name, schema)?,
                         pattern_nodes(patterns)?.iter().collect(),
                         schema,
+                        lists,
                         diagnostics,
                     )
                 };
@@ -55,7 +63,7 @@ pub fn read_condition_alternatives(
         }
     }
     for (id, patterns) in single_tests {
-        alternatives.push(smallvec![read_attribute_patterns(id, patterns, schema, diagnostics)?]);
+        alternatives.push(smallvec![read_attribute_patterns(id, patterns, schema, lists, diagnostics)?]);
     }
     Ok(Condition { alternatives })
 }
@@ -73,14 +81,56 @@ fn read_attribute_patterns(
     id: AttributeId,
     patterns: Vec<&YamlNode>,
     schema: &AttributeSchema,
+    lists: &NamedLists<'_>,
     diagnostics: &mut Diagnostics,
 ) -> Result<(AttributeId, ValuePatterns), Diagnostic> {
     if let Some((_, known)) = schema.known_values.iter().find(|(attribute, _)| *attribute == id) {
         let warnings = patterns.iter().filter_map(|pattern| unknown_value_warning(pattern, &schema[id].name, known));
         warnings.for_each(|warning| diagnostics.add(warning));
     }
-    check_pattern_syntax(patterns.iter().copied(), schema[id].kind, diagnostics);
-    Ok((id, self::read_patterns(patterns, schema[id].kind)?))
+    let (kind, mut any_of, mut plain) = (schema[id].kind, Vec::new(), Vec::new());
+    for pattern in patterns {
+        match read_operator(pattern, kind)? {
+            Some(("present", value)) => {
+                any_of.push(if value.read_bool()? { ValuePatterns::Present } else { ValuePatterns::Absent });
+            }
+            Some(("in", names)) => {
+                for name in pattern_nodes(names)? {
+                    any_of.push(lists.patterns(name, kind, diagnostics)?);
+                }
+            }
+            _ => plain.push(pattern),
+        }
+    }
+    check_pattern_syntax(plain.iter().copied(), kind, diagnostics);
+    if !plain.is_empty() {
+        any_of.push(read_patterns(plain, kind)?);
+    }
+    Ok((id, <[_; 1]>::try_from(any_of).map_or_else(ValuePatterns::AnyOf, |[only]| only)))
+}
+
+/// Returns the key and the value of a pattern such as `{ regex: … }`, or `None` for any other pattern.
+fn read_operator(pattern: &YamlNode, kind: AttributeKind) -> Result<Option<(&'static str, &YamlNode)>, Diagnostic> {
+    let is_address = |(key, _): &(YamlNode, _)| key.text("").is_ok_and(|key| key.contains(['.', ':']));
+    // YAML reads a pasted network with a note after a colon as a map, and that has a message of its own.
+    if !pattern.is_map() || (kind == AttributeKind::Address && pattern.entries("")?.iter().any(is_address)) {
+        return Ok(None);
+    }
+    let fields = pattern.fields("a pattern such as `{ regex: … }`", &OPERATORS)?;
+    let mut operators = OPERATORS.into_iter().filter_map(|name| Some((name, fields.get(name)?)));
+    match (operators.next(), operators.next()) {
+        (Some((name @ ("regex" | "in"), _)), None) if kind.is_time() => {
+            Err(pattern.error(format!("a time cannot be matched with `{name}`"), "write the times or days themselves"))
+        }
+        (Some(("regex", _)), None) if kind == AttributeKind::Address => {
+            Err(pattern.error("an address cannot be matched with `regex`", "write a network, such as `192.0.2.0/24`"))
+        }
+        (Some(operator), None) => Ok(Some(operator)),
+        _ => {
+            Err(pattern
+                .error("a pattern has one of `regex`, `in` and `present`", "to match any of several, write a list"))
+        }
+    }
 }
 
 pub fn read_patterns<'n>(
@@ -95,7 +145,7 @@ pub fn read_patterns<'n>(
         AttributeKind::TimeOfDay => ValuePatterns::TimesOfDay(
             nodes.into_iter().map(time_of_day::read_time_of_day_range).collect::<Result<_, _>>()?,
         ),
-        _ => ValuePatterns::Text(read_wildcards(nodes, kind)?),
+        _ => ValuePatterns::Text(read_text_patterns(nodes, kind)?),
     })
 }
 
@@ -111,26 +161,49 @@ fn unknown_value_warning(pattern: &YamlNode, attribute: &str, known: &[String]) 
     Some(pattern.error(format!("the policy has no {attribute} `{value}`"), help).into_warning())
 }
 
-pub fn read_wildcards<'n>(
-    patterns: impl IntoIterator<Item = &'n YamlNode>,
+pub fn read_text_patterns<'n>(
+    nodes: impl IntoIterator<Item = &'n YamlNode>,
     kind: AttributeKind,
-) -> Result<WildcardSet, Diagnostic> {
-    let mut wildcards = WildcardSet::default();
-    for node in patterns {
-        let pattern = normalize_pattern(node, kind)?;
-        if kind == AttributeKind::Path {
-            // Backends parse a path such as `/files/a%2Fb` in different ways, and an exemption must match them all, so
-            // each parsed form becomes a pattern.
-            let text = node.trimmed_text("a pattern")?;
-            let others = other_path_interpretations(text.as_bytes(), &pattern).unwrap_or_default();
-            for interpretation in [pattern].iter().chain(&others) {
-                insert_path_pattern(&mut wildcards, interpretation, text.starts_with('*'));
+) -> Result<TextPatterns, Diagnostic> {
+    let mut patterns = TextPatterns::default();
+    for node in nodes {
+        match read_operator(node, kind)? {
+            None => add_text_pattern(&mut patterns, node, kind)?,
+            Some(("regex", sources)) => {
+                for source in pattern_nodes(sources)? {
+                    patterns.regexes.push(regexes::read_regex(source, kind)?);
+                }
             }
-        } else {
-            wildcards.insert(&pattern);
+            Some((name, _)) => {
+                return Err(node.error(format!("only a condition can use `{name}`"), "write the patterns themselves"));
+            }
         }
     }
-    Ok(wildcards)
+    Ok(patterns)
+}
+
+/// Adds a pattern that is written as plain text.
+pub fn add_text_pattern(patterns: &mut TextPatterns, node: &YamlNode, kind: AttributeKind) -> Result<(), Diagnostic> {
+    let text = node.trimmed_text("a pattern")?;
+    match kind {
+        AttributeKind::Weekday => {
+            clock_attributes::read_weekdays(node)?.for_each(|day| patterns.wildcards.insert(day.as_bytes()));
+        }
+        AttributeKind::Path if path_templates::is_template(text) => {
+            patterns.templates.push(path_templates::read_template(node)?);
+        }
+        AttributeKind::Path => {
+            // Backends parse a path such as `/files/a%2Fb` in different ways, and an exemption must match them all, so
+            // each parsed form becomes a pattern.
+            let pattern = normalize_pattern(node, kind)?;
+            let others = other_path_interpretations(text.as_bytes(), &pattern).unwrap_or_default();
+            for interpretation in [pattern].iter().chain(&others) {
+                insert_path_pattern(&mut patterns.wildcards, interpretation, text.starts_with('*'));
+            }
+        }
+        _ => patterns.wildcards.insert(&normalize_pattern(node, kind)?),
+    }
+    Ok(())
 }
 
 /// Normalizes a pattern in the same way as request values of the attribute's kind, so that the two can be compared.
@@ -138,6 +211,9 @@ pub fn normalize_pattern(node: &YamlNode, kind: AttributeKind) -> Result<Vec<u8>
     let text = if kind == AttributeKind::Text { node.text("a pattern")? } else { node.trimmed_text("a pattern")? };
     pattern_syntax::diagnose_pattern_syntax(node, kind)?;
     match kind {
+        AttributeKind::Country if COUNTRIES_WITHOUT_PHONES.contains(&&*text.to_ascii_uppercase()) => {
+            Ok(text.to_ascii_uppercase().into())
+        }
         AttributeKind::Country if !text.contains('*') => {
             Ok(attributes::read_phone_region(node)?.iso_country_code().into())
         }

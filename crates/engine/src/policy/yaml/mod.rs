@@ -6,23 +6,28 @@ mod alert_levels;
 mod algorithms;
 mod attributes;
 mod bandwidth;
+mod clock_attributes;
 mod conditions;
 mod costs;
 mod counter_prefix;
 mod digest;
+mod geoip;
 mod limit_entry_kind;
 mod limit_warnings;
 mod limits;
+mod lists;
 mod networks;
 mod node;
 mod options;
 mod otp;
 mod otp_routes;
+mod path_templates;
 mod pattern_syntax;
 mod providers;
 mod quantities;
 mod refusal_body;
 mod refusal_page;
+mod regexes;
 mod rules;
 mod services;
 mod storage;
@@ -36,7 +41,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use jiff::tz::TimeZone;
 
-use self::node::suggest_spelling;
+use self::{lists::NamedLists, node::suggest_spelling};
 pub use self::{
     node::{YamlFields, YamlNode, YamlValue as NodeValue, unknown_word_help},
     otp_routes::read_by_country,
@@ -45,12 +50,12 @@ pub use self::{
     text_to_nodes::{OnDuplicateKey, parse_documents},
 };
 use super::{
-    AmountUnit, CaptchaConfig, Condition, Diagnostic, LoadedPolicy, OverLimitAction, Policy, ProviderPriceSummary,
-    RateLimitHeaderStyle, Rule, Severity, index::RuleIndex,
+    AmountUnit, CaptchaConfig, Condition, DataFiles, Diagnostic, LoadedPolicy, OverLimitAction, Policy,
+    ProviderPriceSummary, RateLimitHeaderStyle, Rule, Severity, index::RuleIndex,
 };
 use crate::{
     limit::Money,
-    request::{AttributeId, AttributeKind, AttributeSchema, load_phone_time_zones},
+    request::{AttributeId, AttributeSchema, AttributeSource, load_phone_time_zones},
 };
 
 /// Parsing stops reporting after this many errors, because further errors usually repeat the same mistake.
@@ -65,6 +70,8 @@ const POLICY_YAML_KEYS: &[&str] = &[
     "client_ip",
     "attributes",
     "routes",
+    "lists",
+    "geoip",
     "block",
     "allow",
     "rules",
@@ -83,9 +90,22 @@ pub fn parse_policy(text: &str) -> (Option<LoadedPolicy>, Vec<Diagnostic>) {
 /// Parses a policy that may use the given types of SMS provider. [`parse_policy`] knows no types, and rejects any
 /// provider.
 pub fn parse_with_providers(text: &str, provider_types: &[SmsProviderType]) -> (Option<LoadedPolicy>, Vec<Diagnostic>) {
+    parse_with_files(text, provider_types, &DataFiles::default())
+}
+
+/// Parses a policy whose lists and databases are read through `files`. The other parsers look for them in the working
+/// directory.
+pub fn parse_with_files(
+    text: &str,
+    provider_types: &[SmsProviderType],
+    files: &DataFiles,
+) -> (Option<LoadedPolicy>, Vec<Diagnostic>) {
     let mut diagnostics = Diagnostics::default();
-    let loaded = text_to_nodes::parse_yaml(text).and_then(|root| read_policy(&root, provider_types, &mut diagnostics));
-    let loaded = diagnostics.record(loaded).filter(|_| diagnostics.error_count == 0);
+    let loaded = files.during_load(|| {
+        let read = |root| read_policy(&root, provider_types, files, &mut diagnostics);
+        let loaded = text_to_nodes::parse_yaml(text).and_then(read);
+        diagnostics.record(loaded).filter(|_| diagnostics.error_count == 0)
+    });
     // Warnings are dropped if there are errors, because a warning may be only a side effect of an error.
     diagnostics.list.retain(|diagnostic| loaded.is_some() || diagnostic.severity == Severity::Error);
     diagnostics.list.sort_by_key(|diagnostic| diagnostic.at);
@@ -139,6 +159,7 @@ struct PolicyParseContext<'a> {
     domain: &'a str,
     time_zone: &'a TimeZone,
     schema: &'a AttributeSchema,
+    lists: &'a NamedLists<'a>,
     challenge: Option<&'a CaptchaConfig>,
     /// This is the longest lifetime of any one-time code, or `None` if the policy has no codes.
     max_otp_ttl: Option<Duration>,
@@ -148,6 +169,7 @@ struct PolicyParseContext<'a> {
 fn read_policy(
     root: &YamlNode,
     provider_types: &[SmsProviderType],
+    files: &DataFiles,
     diagnostics: &mut Diagnostics,
 ) -> Result<LoadedPolicy, Diagnostic> {
     let fields = root.fields("a policy", POLICY_YAML_KEYS)?;
@@ -164,7 +186,9 @@ fn read_policy(
     let refusal_page =
         diagnostics.record(fields.read("refusal_page", refusal_page::read_refusal_page)).flatten().unwrap_or_default();
 
-    let mut schema = attributes::read_schema(&fields, diagnostics);
+    let mut schema = attributes::read_schema(&fields, files, diagnostics);
+    schema.time_zone = zone.clone();
+    let lists = NamedLists::read(&fields, files, diagnostics);
     let challenge =
         diagnostics.record(fields.read("challenge", |node| services::read_captcha_config(node, &mut schema))).flatten();
     let webhook = diagnostics.record(fields.read("alerts", services::read_alerts)).flatten();
@@ -174,7 +198,8 @@ fn read_policy(
     let unknown_prices = ProviderPriceSummary { country_attribute: AttributeId::IP, lowest_price: 0 };
     let unknown_prices = (diagnostics.error_count > earlier_errors).then_some(unknown_prices);
     let mut read_condition = |key| -> Condition {
-        let condition = fields.read(key, |node| conditions::read_condition_alternatives(node, &schema, diagnostics));
+        let condition =
+            fields.read(key, |node| conditions::read_condition_alternatives(node, &schema, &lists, diagnostics));
         diagnostics.record(condition).flatten().unwrap_or_default()
     };
     let (block, allow) = (read_condition("block"), read_condition("allow"));
@@ -185,6 +210,7 @@ fn read_policy(
         domain,
         time_zone: &zone,
         schema: &schema,
+        lists: &lists,
         challenge: challenge.as_ref(),
         max_otp_ttl: max_code_ttl,
         provider_prices: codes.as_ref().and_then(|codes| codes.price_summary(&schema)).or(unknown_prices),
@@ -195,14 +221,16 @@ fn read_policy(
         diagnostics.add(diagnostic.into_warning());
     }
     let rules = rules::read_rules(rule_nodes, &context, diagnostics)?;
+    lists.warn_about_unused(diagnostics);
     let has_challenge =
         |rule: &Rule| rule.limits.iter().any(|limit| matches!(limit.action, OverLimitAction::Challenge(_)));
 
     let sets_bandwidth = rules.iter().any(|rule| !rule.bandwidth.is_empty());
     let conditions = rules.iter().flat_map(|rule| rule.when.iter().chain([&rule.unless])).chain([&block, &allow]);
-    let tests_time =
-        conditions.flat_map(Condition::tested_attributes).any(|id| schema[id].kind == AttributeKind::TimeOfDay);
-    if tests_time {
+    let tested = conditions.flat_map(Condition::tested_attributes).map(|id| &schema[id]);
+    let tested_times: Vec<_> = tested.filter(|attribute| attribute.kind.is_time()).collect();
+    let tests_time = !tested_times.is_empty();
+    if tested_times.iter().any(|attribute| attribute.sources != [AttributeSource::Clock]) {
         load_phone_time_zones();
     }
     let index = RuleIndex::new(&rules, &schema);

@@ -25,21 +25,27 @@ pub fn read_network_list(node: &YamlNode) -> Result<Vec<IpNet>, Diagnostic> {
     }
     let mut networks = Vec::new();
     for line in node.trimmed_text("an address or network")?.lines() {
-        let (entries, comment) = split_line(line);
+        let (_, comment) = split_line(line);
         // YAML folds lines without a leading `-` into one, so a comment on one line would hide all later addresses.
         let mut commented = comment.split([';', '#']).flat_map(split_words);
         if let Some(hidden) = commented.find(|word| parse_network_or_range(word).is_some()) {
             let help = format!("{NETWORK_PER_LINE_HELP}; keep addresses out of its comments");
             return Err(node.error(format!("`{hidden}` stands in a comment, and would be ignored"), help));
         }
-        let words: Vec<_> = entries.collect();
-        reject_ambiguous_address_pairs(node, &words)?;
-        for word in words {
-            networks.extend(parse_network_or_range(word).ok_or_else(|| invalid_network_error(node, word))?);
-        }
+        networks.extend(read_networks_in_line(node, line)?);
     }
     if networks.is_empty() {
         return Err(node.error("this holds no address or network", "remove it, or start a comment with `#`"));
+    }
+    Ok(networks)
+}
+
+/// Reads the networks before a line's comment. An error points at `node`.
+pub fn read_networks_in_line(node: &YamlNode, line: &str) -> Result<Vec<IpNet>, Diagnostic> {
+    let (words, mut networks) = (split_line(line).0.collect::<Vec<_>>(), Vec::new());
+    reject_ambiguous_address_pairs(node, &words)?;
+    for word in words {
+        networks.extend(parse_network_or_range(word).ok_or_else(|| invalid_network_error(node, word))?);
     }
     Ok(networks)
 }

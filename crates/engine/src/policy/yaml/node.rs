@@ -194,6 +194,15 @@ impl<'n> YamlFields<'n> {
     }
 }
 
+/// Returns the value of a key in a map that has not been checked.
+pub fn find_value<'n>(map: &'n YamlNode, name: &str) -> Option<&'n YamlNode> {
+    map.entries("a map").ok()?.iter().find(|(key, _)| is_key(key, name)).map(|(_, value)| value)
+}
+
+pub fn is_key(key: &YamlNode, name: &str) -> bool {
+    key.trimmed_text("a key").is_ok_and(|key| keys_match_loosely(key, name))
+}
+
 /// Compares two keys, ignoring letter case and treating `-` and `_` as equal.
 pub fn keys_match_loosely(word: &str, name: &str) -> bool {
     let normalize = |byte: u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };

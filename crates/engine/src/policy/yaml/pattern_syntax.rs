@@ -1,4 +1,4 @@
-//! Detects patterns that use a web framework's route syntax or regular expressions, and so would match nothing.
+//! Detects patterns that use a web framework's route syntax or a bare regular expression, and so would match nothing.
 
 use std::sync::LazyLock;
 
@@ -7,8 +7,8 @@ use regex::Regex;
 use super::node::YamlNode;
 use crate::{policy::Diagnostic, request::AttributeKind};
 
-const ROUTE_PARAMETER_UNSUPPORTED_MESSAGE: &str = "patterns have no named parameters";
-const REGEX_UNSUPPORTED_MESSAGE: &str = "patterns are not regular expressions";
+const ROUTE_PARAMETER_UNSUPPORTED_MESSAGE: &str = "patterns take a parameter only as a whole segment, as in `/{id}`";
+const REGEX_UNSUPPORTED_MESSAGE: &str = "patterns are regular expressions only inside `{ regex: … }`";
 
 /// Matches route parameters such as `/:id`, `{id}` and `<int:id>`, but not a colon inside a segment, as in
 /// `/v1/jobs:cancel`.

@@ -97,7 +97,7 @@ fn read_rule(
 ) -> Result<Rule, Diagnostic> {
     let schema = context.schema;
     let mut condition = |key| -> Option<Condition> {
-        let condition = fields.read(key, |node| read_condition(node, schema, diagnostics));
+        let condition = fields.read(key, |node| read_condition(node, context, diagnostics));
         diagnostics.record(condition).flatten()
     };
     let (when, unless) = (condition("when"), condition("unless").unwrap_or_default());
@@ -174,7 +174,7 @@ fn check_ineffective_settings(
 
 fn read_condition(
     node: &YamlNode,
-    schema: &AttributeSchema,
+    context: &PolicyParseContext<'_>,
     diagnostics: &mut Diagnostics,
 ) -> Result<Condition, Diagnostic> {
     if node.items().is_empty() {
@@ -182,7 +182,7 @@ fn read_condition(
             node.error("this condition is empty", "name an attribute, such as `{ path: /api/* }`, or remove it")
         );
     }
-    conditions::read_condition_alternatives(node, schema, diagnostics)
+    conditions::read_condition_alternatives(node, context.schema, context.lists, diagnostics)
 }
 
 fn read_rule_key(nodes: &[YamlNode], schema: &AttributeSchema) -> Result<RuleKey, Diagnostic> {

@@ -44,8 +44,9 @@ pub fn build_value_table<'n>(
 
 fn is_pattern(value: &YamlNode, kind: AttributeKind) -> Result<bool, Diagnostic> {
     let text = value.text("a value")?.to_ascii_lowercase();
-    let has_several_interpretations = kind == AttributeKind::Path && (text.contains(';') || text.contains("%2f"));
-    Ok(kind == AttributeKind::Address || text.contains('*') || has_several_interpretations)
+    let matches_several_paths = kind == AttributeKind::Path
+        && (text.contains(';') || text.contains("%2f") || super::path_templates::is_template(&text));
+    Ok(kind == AttributeKind::Address || text.contains('*') || matches_several_paths)
 }
 
 /// Selects one row in each of a limit's tables.

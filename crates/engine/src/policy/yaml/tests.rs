@@ -276,7 +276,7 @@ fn route_or_regex_syntax_in_a_pattern_is_reported_with_a_fix() {
         ("/login$", "warning", "write `/login`"),
         ("/(login|signup)", "warning", "write a list"),
         ("*.{png,jpg}", "warning", "write a list"),
-        ("/users/{id}", "error", "write `/users/*`"),
+        ("/users/{id}.json", "error", "write `/users/*.json`"),
         ("/users/{id:[0-9]+}/edit", "error", "write `/users/*/edit`"),
         ("/users/:id?", "error", "write `/users/*`"),
         (r"^/users/(?P<id>\d+)$", "error", "write `/users/*`"),

@@ -9,7 +9,7 @@ use foldhash::HashSet;
 
 use super::{
     attributes, networks,
-    node::{YamlFields, YamlNode, YamlValue, keys_match_loosely},
+    node::{YamlFields, YamlNode, YamlValue, find_value, is_key},
 };
 use crate::{
     policy::{WrittenEntry, WrittenPolicy, WrittenRule, WrittenValue},
@@ -62,7 +62,7 @@ impl ValueCopier<'_> {
 
     fn copy(&mut self, node: &YamlNode, role: Role) -> Arc<WrittenValue> {
         let value = match (&node.value, role) {
-            (_, Role::Patterns(AttributeKind::Address)) => self.copy_networks(node),
+            (_, Role::Patterns(AttributeKind::Address)) if !node.is_map() => self.copy_networks(node),
             (YamlValue::List(items), _) => {
                 let (items, omitted) = cut(items.iter(), |item| self.copy(item, role));
                 WrittenValue::List { items, omitted }
@@ -83,7 +83,10 @@ impl ValueCopier<'_> {
             Role::Setting if is_key(key, "prices") || is_key(key, "values") => {
                 (role, Role::Table(self.kind_of(find_value(map, "by"))))
             }
-            Role::Setting | Role::Patterns(_) => (role, role),
+            Role::Patterns(kind) if kind.is_private() && is_key(key, "regex") => {
+                (Role::Setting, Role::Patterns(AttributeKind::Secret))
+            }
+            Role::Setting | Role::Patterns(_) => (Role::Setting, Role::Setting),
             Role::Condition => (Role::Setting, Role::Patterns(self.kind_of(Some(key)))),
             Role::Table(kind) => (Role::Patterns(kind), Role::Setting),
         };
@@ -93,7 +96,10 @@ impl ValueCopier<'_> {
     /// One text may hold a whole pasted list of networks. It becomes a list, so that it is cut like any other.
     fn copy_networks(&mut self, node: &YamlNode) -> WrittenValue {
         let texts = node.items().iter().filter_map(|item| item.text("a network").ok());
-        let (items, omitted) = cut(texts.flat_map(networks::list_entries), |entry| self.share(scalar(entry, false)));
+        let maps: Vec<_> =
+            node.items().iter().filter(|item| item.is_map()).map(|map| self.copy(map, Role::Setting)).collect();
+        let entries = maps.into_iter().map(Ok).chain(texts.flat_map(networks::list_entries).map(Err));
+        let (items, omitted) = cut(entries, |entry| entry.unwrap_or_else(|text| self.share(scalar(text, false))));
         match (&node.value, items.first().map(Arc::as_ref)) {
             (YamlValue::Text(_), Some(WrittenValue::Scalar { text, .. })) if items.len() == 1 => scalar(text, false),
             _ => WrittenValue::List { items, omitted },
@@ -136,14 +142,6 @@ fn used_entries(map: &YamlNode, role: Role) -> impl Iterator<Item = &(YamlNode, 
     let is_extension = |key: &YamlNode| key.trimmed_text("a key").is_ok_and(|key| key.starts_with("x-"));
     let entries = map.entries("a map").unwrap_or_default().iter();
     entries.filter(move |(key, _)| !(matches!(role, Role::Setting) && is_extension(key)))
-}
-
-fn find_value<'n>(map: &'n YamlNode, name: &str) -> Option<&'n YamlNode> {
-    map.entries("a map").ok()?.iter().find(|(key, _)| is_key(key, name)).map(|(_, value)| value)
-}
-
-fn is_key(key: &YamlNode, name: &str) -> bool {
-    key.trimmed_text("a key").is_ok_and(|key| keys_match_loosely(key, name))
 }
 
 #[cfg(test)]

@@ -1,0 +1,78 @@
+//! Writes a small database in the MaxMind DB format, with 32-bit records and IPv4 networks under `::/96`.
+
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+const METADATA_MARKER: &[u8] = b"\xab\xcd\xefMaxMind.com";
+const DATA_SEPARATOR_BYTES: usize = 16;
+
+#[derive(Clone, Copy)]
+enum Record {
+    Empty,
+    Node(usize),
+    Data(usize),
+}
+
+/// Returns a database that maps each network to its value. The networks must not overlap.
+pub fn mmdb_bytes(database_type: &str, networks: &[(&str, Value)]) -> Vec<u8> {
+    let (mut nodes, mut data) = (vec![[Record::Empty; 2]], Vec::new());
+    for (network, value) in networks {
+        let (address, length) = network.split_once('/').unwrap();
+        let (bits, length) = match (address.parse().unwrap(), length.parse::<u32>().unwrap()) {
+            (IpAddr::V4(address), length) => (address.to_bits().into(), 96 + length),
+            (IpAddr::V6(address), length) => (address.to_bits(), length),
+        };
+        let side = |depth: u32| usize::from(bits >> (127 - depth) & 1_u128 == 1);
+        let last = (0..length - 1).fold(0, |node, depth| {
+            if let Record::Node(next) = nodes[node][side(depth)] {
+                return next;
+            }
+            nodes[node][side(depth)] = Record::Node(nodes.len());
+            nodes.push([Record::Empty; 2]);
+            nodes.len() - 1
+        });
+        nodes[last][side(length - 1)] = Record::Data(data.len());
+        encode(value, &mut data);
+    }
+    let number = |record: &Record| match *record {
+        Record::Node(index) => index,
+        Record::Empty => nodes.len(),
+        Record::Data(offset) => nodes.len() + DATA_SEPARATOR_BYTES + offset,
+    };
+    let tree: Vec<_> = nodes.iter().flatten().flat_map(|it| u32::try_from(number(it)).unwrap().to_be_bytes()).collect();
+    let mut file = [&tree[..], &[0; DATA_SEPARATOR_BYTES], &data, METADATA_MARKER].concat();
+    let metadata = json!({
+        "binary_format_major_version": 2, "binary_format_minor_version": 0, "build_epoch": 1_800_000_000,
+        "database_type": database_type, "description": {}, "ip_version": 6, "languages": [],
+        "node_count": nodes.len(), "record_size": 32,
+    });
+    encode(&metadata, &mut file);
+    file
+}
+
+/// Encodes texts, maps and lists of fewer than 29 items, and numbers of up to 32 bits.
+fn encode(value: &Value, output: &mut Vec<u8>) {
+    let size = |size: usize| u8::try_from(size).ok().filter(|&size| size < 29).unwrap();
+    match value {
+        Value::String(text) => output.extend([2 << 5 | size(text.len())].iter().chain(text.as_bytes())),
+        Value::Number(number) => {
+            output.push(6 << 5 | 4);
+            output.extend(u32::try_from(number.as_u64().unwrap()).unwrap().to_be_bytes());
+        }
+        Value::Object(entries) => {
+            output.push(7 << 5 | size(entries.len()));
+            for (key, value) in entries {
+                encode(&json!(key), output);
+                encode(value, output);
+            }
+        }
+        Value::Array(items) => {
+            output.extend([size(items.len()), 11 - 7]);
+            for item in items {
+                encode(item, output);
+            }
+        }
+        Value::Null | Value::Bool(_) => panic!("{value} is not needed in a test's database"),
+    }
+}
