@@ -6,6 +6,15 @@ use serde_json::{Value, json};
 
 const METADATA_MARKER: &[u8] = b"\xab\xcd\xefMaxMind.com";
 const DATA_SEPARATOR_BYTES: usize = 16;
+const BUILD_EPOCH: u32 = 1_800_000_000;
+
+// A value starts with its type in three bits and its size in five. An extended type follows in a byte of its own.
+const TEXT: u8 = 2 << 5;
+const UINT16: u8 = 5 << 5;
+const UINT32: u8 = 6 << 5;
+const MAP: u8 = 7 << 5;
+const EXTENDED_UINT64: u8 = 2;
+const EXTENDED_LIST: u8 = 4;
 
 #[derive(Clone, Copy)]
 enum Record {
@@ -43,11 +52,22 @@ pub fn mmdb_bytes(database_type: &str, networks: &[(&str, Value)]) -> Vec<u8> {
     let tree: Vec<_> = nodes.iter().flatten().flat_map(|it| u32::try_from(number(it)).unwrap().to_be_bytes()).collect();
     let mut file = [&tree[..], &[0; DATA_SEPARATOR_BYTES], &data, METADATA_MARKER].concat();
     let metadata = json!({
-        "binary_format_major_version": 2, "binary_format_minor_version": 0, "build_epoch": 1_800_000_000,
-        "database_type": database_type, "description": {}, "ip_version": 6, "languages": [],
-        "node_count": nodes.len(), "record_size": 32,
+        "database_type": database_type, "description": {}, "languages": [], "node_count": nodes.len(),
     });
+    let map_start = file.len();
     encode(&metadata, &mut file);
+    // The format fixes the types of these numbers, which JSON cannot express.
+    for (key, number) in [
+        ("binary_format_major_version", &[UINT16 | 1, 2][..]),
+        ("binary_format_minor_version", &[UINT16]),
+        ("ip_version", &[UINT16 | 1, 6]),
+        ("record_size", &[UINT16 | 1, 32]),
+        ("build_epoch", &[&[4, EXTENDED_UINT64][..], &BUILD_EPOCH.to_be_bytes()].concat()),
+    ] {
+        encode(&json!(key), &mut file);
+        file.extend(number);
+        file[map_start] += 1;
+    }
     file
 }
 
@@ -55,20 +75,20 @@ pub fn mmdb_bytes(database_type: &str, networks: &[(&str, Value)]) -> Vec<u8> {
 fn encode(value: &Value, output: &mut Vec<u8>) {
     let size = |size: usize| u8::try_from(size).ok().filter(|&size| size < 29).unwrap();
     match value {
-        Value::String(text) => output.extend([2 << 5 | size(text.len())].iter().chain(text.as_bytes())),
+        Value::String(text) => output.extend([TEXT | size(text.len())].iter().chain(text.as_bytes())),
         Value::Number(number) => {
-            output.push(6 << 5 | 4);
+            output.push(UINT32 | 4);
             output.extend(u32::try_from(number.as_u64().unwrap()).unwrap().to_be_bytes());
         }
         Value::Object(entries) => {
-            output.push(7 << 5 | size(entries.len()));
+            output.push(MAP | size(entries.len()));
             for (key, value) in entries {
                 encode(&json!(key), output);
                 encode(value, output);
             }
         }
         Value::Array(items) => {
-            output.extend([size(items.len()), 11 - 7]);
+            output.extend([size(items.len()), EXTENDED_LIST]);
             for item in items {
                 encode(item, output);
             }

@@ -111,9 +111,9 @@ fn read_attribute_patterns(
 
 /// Returns the key and the value of a pattern such as `{ regex: … }`, or `None` for any other pattern.
 fn read_operator(pattern: &YamlNode, kind: AttributeKind) -> Result<Option<(&'static str, &YamlNode)>, Diagnostic> {
-    let is_address = |(key, _): &(YamlNode, _)| key.text("").is_ok_and(|key| key.contains(['.', ':']));
-    // YAML reads a pasted network with a note after a colon as a map, and that has a message of its own.
-    if !pattern.is_map() || (kind == AttributeKind::Address && pattern.entries("")?.iter().any(is_address)) {
+    let is_operator = |(key, _): &(YamlNode, _)| OPERATORS.iter().any(|name| node::is_key(key, name));
+    // A pasted list of networks may read as maps, and those have a message of their own.
+    if !pattern.is_map() || (kind == AttributeKind::Address && !pattern.entries("")?.iter().any(is_operator)) {
         return Ok(None);
     }
     let fields = pattern.fields("a pattern such as `{ regex: … }`", &OPERATORS)?;
