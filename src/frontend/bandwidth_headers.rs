@@ -42,6 +42,13 @@ pub fn nginx_bandwidth_headers(decision: &Decision<'_>, is_connection: bool) -> 
     nonzero.map(|(name, number)| (HeaderName::from_static(name), number.into())).collect()
 }
 
+pub fn warn_of_forward_auth_bandwidth(decision: &Decision<'_>) {
+    static UNSUPPORTED: UnsupportedBandwidthWarning =
+        UnsupportedBandwidthWarning::new("forward auth applies no bandwidth");
+    let Bandwidth { download_bytes_per_second: download, upload_bytes_per_second: upload, .. } = decision.bandwidth;
+    UNSUPPORTED.warn_if(download.or(upload).is_some(), decision);
+}
+
 /// Warns that a proxy cannot apply a bandwidth setting. The warning is logged only once an hour, since another proxy
 /// may share the policy and apply that setting.
 struct UnsupportedBandwidthWarning(&'static str, LogThrottle);

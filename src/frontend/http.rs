@@ -31,11 +31,13 @@ pub async fn serve_http(frontend: &Frontend, request: HttpRequest) -> Result<Htt
     // any client header that its config does not name.
     let (attempt, nginx_path) =
         path.strip_prefix("/repeat").map_or((NginxCallAttempt::First, path), |path| (NginxCallAttempt::Repeat, path));
-    let domain_after = |route| nginx_path.strip_prefix(route).map(|name| percent_decode_str(name).collect::<Vec<_>>());
-    if let Some(domain) = domain_after("/v1/auth-request/") {
+    let domain_after = |route, path: &str| Some(percent_decode_str(path.strip_prefix(route)?).collect::<Vec<_>>());
+    if let Some(domain) = domain_after("/v1/auth-request/", nginx_path) {
         frontend.handle_nginx_auth_request(&domain, request, attempt).await
-    } else if let Some(domain) = domain_after("/v1/gate/") {
+    } else if let Some(domain) = domain_after("/v1/gate/", nginx_path) {
         frontend.handle_nginx_gate(&domain, request, attempt).await
+    } else if let Some(domain) = domain_after("/v1/forward-auth/", path) {
+        frontend.handle_forward_auth(&domain, request).await
     } else if path == "/v1/check" {
         reject_wrong_method_or_proxied(&request, "POST")?;
         frontend.handle_http_check(request).await

@@ -3,11 +3,16 @@
 use std::ops::Deref;
 
 use http_body_util::BodyExt;
-use hyper::body::{Body, Bytes};
+use hyper::body::{Body, Bytes, Incoming};
+use tidegate_engine::{
+    engine::{Decision, Verdict},
+    request,
+};
 
 use super::{
     HttpError,
     body_memory::{self, BODY_READ_TIMEOUT, MAX_BODY_BYTES, MemoryReservation},
+    response,
 };
 
 /// Holds a complete body, which counts against the memory limit for bodies until it is dropped.
@@ -19,9 +24,34 @@ pub struct BufferedBody {
 
 /// Says why a body was read to its end but not kept.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum BodyDiscardReason {
+enum BodyDiscardReason {
     TooLarge,
     NoMemory,
+}
+
+/// Holds a client's body that a proxy has passed on. A body that is not kept matters only if a rule reads it.
+pub(super) struct ProxiedBody(Result<BufferedBody, BodyDiscardReason>);
+
+impl ProxiedBody {
+    pub async fn read(body: Incoming) -> Result<Self, HttpError> {
+        // Most calls have no body, and so need no timer.
+        if body.is_end_stream() {
+            return Ok(Self(Ok(BufferedBody::default())));
+        }
+        read_to_end(body, request::MAX_BODY_BYTES).await.map(Self)
+    }
+
+    pub fn contents(&self) -> request::Body<'_> {
+        self.0.as_deref().map_or(request::Body::Truncated, request::Body::Complete)
+    }
+
+    /// Replaces the refusal if a rule needed a body that was discarded for lack of memory, which is not the client's
+    /// fault.
+    pub fn refuse_as_overload_if_needed(&self, decision: &mut Decision<'_>) {
+        if matches!(self.0, Err(BodyDiscardReason::NoMemory)) && decision.verdict() == Verdict::Invalid {
+            decision.refusal = Some(response::overload_refusal().into());
+        }
+    }
 }
 
 impl Deref for BufferedBody {
@@ -43,7 +73,7 @@ pub async fn read_body(body: impl Body<Data = Bytes> + Unpin) -> Result<Buffered
 }
 
 /// Reads a body to its end, but keeps it only if it has at most `max_bytes` and there is memory for it.
-pub(super) async fn read_to_end(
+async fn read_to_end(
     mut body: impl Body<Data = Bytes> + Unpin,
     max_bytes: usize,
 ) -> Result<Result<BufferedBody, BodyDiscardReason>, HttpError> {

@@ -10,7 +10,10 @@ use super::{HttpResponse, UnknownDomainError, json_response, outcome_reports::Ou
 /// Says why an HTTP call got no decision.
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
-    #[error("no such route; use /v1/check, /v1/report, /v1/auth-request/DOMAIN, /v1/gate/DOMAIN or /v1/codes/send")]
+    #[error(
+        "no such route; use /v1/check, /v1/report, /v1/auth-request/DOMAIN, /v1/gate/DOMAIN, /v1/forward-auth/DOMAIN \
+         or /v1/codes/send"
+    )]
     NoSuchRoute,
     #[error("this route takes {0}")]
     WrongMethod(&'static str),

@@ -1,4 +1,5 @@
-//! Frontends translate between a protocol (Envoy, NGINX or the check API) and the engine. They decide nothing.
+//! Frontends translate between a protocol (Envoy, NGINX, forward auth or the check API) and the engine. They decide
+//! nothing.
 
 mod accept_header;
 mod bandwidth_headers;
@@ -6,6 +7,7 @@ mod body_memory;
 pub mod check;
 mod codec;
 mod envoy;
+mod forward_auth;
 mod grpc;
 mod grpc_body;
 mod grpc_queue;
@@ -87,7 +89,7 @@ pub fn unknown_domain_counter(frontend: &'static str) -> metrics::Counter {
 
 /// Publishes the error counters at zero, because an alert cannot see the first increase of a new series.
 pub fn register_error_counters() {
-    for frontend in ["rls", "ext_authz", "auth_request", "gate", "check", "codes"] {
+    for frontend in ["rls", "ext_authz", "auth_request", "gate", "forward_auth", "check", "codes"] {
         unknown_domain_counter(frontend).increment(0);
     }
     metrics::counter!("tidegate_discarded_bodies_total").increment(0);

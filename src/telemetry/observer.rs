@@ -199,7 +199,7 @@ impl Observer for TelemetryObserver {
                 domain = policy.domain,
                 attribute = policy.schema[attribute].name,
                 "a rule reads the body, but this frontend carries none, so the attribute counts as missing; \
-                 use ext_authz with `with_request_body`, or NGINX's /v1/gate"
+                 use ext_authz with `with_request_body`, NGINX's /v1/gate, or Traefik's `forwardBody`"
             );
         }
     }

@@ -136,8 +136,8 @@ fn a_call_that_does_not_describe_its_request_fails_with_the_reason() {
         };
         let calls = [
             (http::get(tidegate.http_port, path).header("x-tidegate-peer", "192.0.2.1"), "lacks X-Tidegate-Uri"),
-            (forward_auth(), "lacks X-Tidegate-Uri"),
-            (forward_auth().header("x-tidegate-uri", "/chosen-by-the-client"), "forward auth"),
+            (forward_auth(), "use /v1/forward-auth/DOMAIN"),
+            (forward_auth().header("x-tidegate-uri", "/chosen-by-the-client"), "use /v1/forward-auth/DOMAIN"),
         ];
         for (call, reason) in calls {
             let response = call.send();

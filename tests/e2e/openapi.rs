@@ -30,6 +30,7 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("post", "/v1/check", 429),
     ("get", "/v1/auth-request/{domain}", 200),
     ("post", "/v1/gate/{domain}", 200),
+    ("get", "/v1/forward-auth/{domain}", 400),
     ("post", "/v1/codes/send", 202),
     ("get", "/v1/codes/{id}", 200),
     ("post", "/v1/codes/verify", 400),

@@ -7,15 +7,16 @@ use std::borrow::Cow;
 
 use http::{HeaderName, HeaderValue, StatusCode, request::Parts};
 use tidegate_engine::{
-    engine::{Decision, Domain, Refusal, StoreDown, Verdict},
+    engine::{Decision, Domain, Refusal, StoreDown},
     log_throttle::LogThrottle,
-    request::{Body, MAX_BODY_BYTES, Request, RequestField, query_pairs},
+    request::{Body, Request, RequestField, query_pairs},
 };
 
 use super::{
     Frontend, HttpError, bandwidth_headers,
+    forward_auth::{FORWARDED_METHOD_HEADER, FORWARDED_URI_HEADER},
     http::{HttpRequest, HttpResponse},
-    http_body::{BodyDiscardReason, read_to_end},
+    http_body::ProxiedBody,
     response,
     response_hold::attach_response_hold,
 };
@@ -26,9 +27,6 @@ static ORIGINAL_METHOD_HEADER: HeaderName = HeaderName::from_static("x-tidegate-
 static ORIGINAL_HOST_HEADER: HeaderName = HeaderName::from_static("x-tidegate-host");
 /// NGINX sends this header empty for a TCP connection.
 static ORIGINAL_URI_HEADER: HeaderName = HeaderName::from_static("x-tidegate-uri");
-/// The forward auth of Traefik and Caddy sets both of these headers.
-static FORWARD_AUTH_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-forwarded-uri")];
 const REFUSAL_STATUS_HEADER: HeaderName = HeaderName::from_static("x-tidegate-status");
 const REFUSAL_BODY_HEADER: HeaderName = HeaderName::from_static("x-tidegate-body");
 const REFUSAL_TYPE_HEADER: HeaderName = HeaderName::from_static("x-tidegate-type");
@@ -86,19 +84,16 @@ impl Frontend {
         let (head, body) = call.into_parts();
         // The body is read first, since NGINX treats a response that arrives before it has sent everything as a
         // failure.
-        let body = read_to_end(body, MAX_BODY_BYTES).await?;
+        let body = ProxiedBody::read(body).await?;
         let domain = self.domain(domain, "gate")?;
         validate_proxy_headers(&head)?;
         let supplied = attributes_from_query(&head);
-        let mut request = request_from_nginx(&head, &supplied, body.as_deref().map_or(Body::Truncated, Body::Complete));
+        let mut request = request_from_nginx(&head, &supplied, body.contents());
         let mut decision = self
             .decide_nginx_call(&domain, &mut request, attempt)
             .await
             .map_err(|StoreDown| HttpError::StoreDownAtGate)?;
-        // A rule needed the body that was discarded for lack of memory, which is not the client's fault.
-        if matches!(body, Err(BodyDiscardReason::NoMemory)) && decision.verdict() == Verdict::Invalid {
-            decision.refusal = Some(response::overload_refusal().into());
-        }
+        body.refuse_as_overload_if_needed(&mut decision);
 
         let (headers, refusal_body) = response::client_headers_and_body(&decision, &request);
         let mut response = headers_only_nginx_response(&decision, headers, &head);
@@ -159,11 +154,12 @@ fn refusal_body_headers(
 /// since a proxy may discard the response's body.
 fn validate_proxy_headers(head: &Parts) -> Result<(), HttpError> {
     static LOG: LogThrottle = LogThrottle::every_ten_seconds();
-    let reason = if !head.headers.contains_key(&ORIGINAL_URI_HEADER) {
-        "the call lacks X-Tidegate-Uri, so no rule on a path could apply; this route is for NGINX with the shipped configs"
-    } else if FORWARD_AUTH_HEADERS.iter().all(|name| head.headers.contains_key(name)) {
+    let has = |name| head.headers.contains_key(name);
+    let reason = if has(&FORWARDED_METHOD_HEADER) && has(&FORWARDED_URI_HEADER) {
         "X-Forwarded-Method and X-Forwarded-Uri show that this is a proxy's forward auth, where a client could set the \
-         X-Tidegate headers and the query; this route is for NGINX with the shipped configs"
+         X-Tidegate headers and the query; use /v1/forward-auth/DOMAIN"
+    } else if !has(&ORIGINAL_URI_HEADER) {
+        "the call lacks X-Tidegate-Uri, so no rule on a path could apply; this route is for NGINX with the shipped configs"
     } else {
         return Ok(());
     };

@@ -6,6 +6,7 @@ pub mod captcha;
 pub mod certificates;
 pub mod check_messages;
 pub mod deployment;
+pub mod forward_auth_proxy;
 pub mod grpc;
 pub mod grpc_flood;
 pub mod http;
