@@ -31,14 +31,16 @@ pub fn bench_without_proxy(redis: &RedisServer, schedule: BenchmarkSchedule) {
         let request = Some(attribute_context::Request { http: Some(http), ..Default::default() });
         grpc_frame(&CheckRequest { attributes: Some(AttributeContext { request, ..Default::default() }) })
     });
-    let subrequests = random_client_messages(|client| {
-        let ours = "x-tidegate-method: GET\r\nx-tidegate-host: shop\r\nx-tidegate-uri: /";
-        format!(
-            "GET /v1/auth-request/bench HTTP/1.1\r\nhost: t\r\n{ours}\r\nx-user-id: {}\r\n\r\n",
-            client_user_id(client)
-        )
-        .into()
-    });
+    // Both calls describe the same request, each in its proxy's headers.
+    let http_calls = |route: &str, prefix: &str, peer: &str| {
+        let head = format!(
+            "GET /v1/{route}/bench HTTP/1.1\r\nhost: t\r\n\
+             {prefix}-method: GET\r\n{prefix}-host: shop\r\n{prefix}-uri: /\r\n{prefix}-{peer}: 192.0.2.1"
+        );
+        random_client_messages(|client| format!("{head}\r\nx-user-id: {}\r\n\r\n", client_user_id(client)).into())
+    };
+    let subrequests = http_calls("auth-request", "x-tidegate", "peer");
+    let forward_auth_calls = http_calls("forward-auth", "x-forwarded", "for");
     let policy = Workload::One.policy_yaml();
     for target in [BenchmarkedServer::in_memory(policy), BenchmarkedServer::on_redis(policy, &redis.url())] {
         let (grpc, http) = (target.address, loopback(target.tidegate.as_ref().unwrap().http_port));
@@ -46,6 +48,7 @@ pub fn bench_without_proxy(redis: &RedisServer, schedule: BenchmarkSchedule) {
             ("Rate limit", CallProtocol::ENVOY_RATE_LIMIT, grpc, &Workload::One.message_source()),
             ("ext_authz", CallProtocol::ENVOY_EXT_AUTHZ, grpc, &checks),
             ("auth_request", CallProtocol::Http, http, &subrequests),
+            ("Forward auth", CallProtocol::Http, http, &forward_auth_calls),
         ];
         let cases = frontends.map(|(name, protocol, address, source)| BenchmarkCase {
             name: name.into(),
