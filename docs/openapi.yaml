@@ -144,6 +144,23 @@ paths:
       responses:
         "200": { description: "The request is allowed. X-Accel-Redirect sends NGINX on to the application" }
         default: { $ref: "#/components/responses/Error" }
+  /v1/forward-auth/{domain}:
+    get:
+      tags: [Decisions]
+      summary: Decide a request for the forward auth of Traefik, Caddy or APISIX
+      description: >-
+        The call may have any method, and may carry the client's body. Tidegate reads the four headers below and the client's
+        own headers. It ignores the call's query and every X-Tidegate header.
+      parameters:
+        - { $ref: "#/components/parameters/Domain" }
+        - { name: X-Forwarded-Method, in: header, required: true, schema: { type: string } }
+        - { name: X-Forwarded-Uri, in: header, required: true, schema: { type: string } }
+        - { name: X-Forwarded-Host, in: header, required: true, schema: { type: string } }
+        - { name: X-Forwarded-For, in: header, required: true, schema: { type: string } }
+      responses:
+        "200": { description: "The request is allowed. X-Tidegate-Ticket and X-Tidegate-Tags may be set" }
+        "429": { description: "The request is refused, and this is the response for the client. The policy may choose another status" }
+        default: { $ref: "#/components/responses/Error" }
 
   /v1/explain:
     post:

@@ -1,4 +1,4 @@
-//! Runs the real binary with real Redis, Envoy and NGINX, all on loopback.
+//! Runs the real binary with real Redis, Envoy, NGINX, Traefik and Caddy, all on loopback.
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a test fails")]
 
@@ -26,6 +26,7 @@ mod explain_command;
 mod ext_authz;
 mod first_time_setup;
 mod fleet;
+mod forward_auth;
 mod grpcurl;
 mod incident_alerts;
 mod limit_actions;
