@@ -1,4 +1,8 @@
-// Asks Tidegate whether a TCP connection may go on, before NGINX connects upstream.
+// Asks Tidegate whether a TCP connection or a UDP session may go on, before NGINX connects upstream.
+
+// A refused UDP session stays open this long, and NGINX drops its datagrams. Otherwise each would start a new session,
+// and cost a check.
+const UDP_REFUSAL_MS = 1000;
 
 /**
  * Keeps the ticket and the rates in their variables. Throws if there is no decision.
@@ -30,6 +34,8 @@ function handler(allowedOnError) {
         });
         if (allowed) {
             session.allow();
+        } else if (session.variables.protocol === 'UDP') {
+            setTimeout(() => session.deny(), UDP_REFUSAL_MS);
         } else {
             session.deny();
         }

@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{BufReader, Read, Write},
     net::{TcpStream, UdpSocket},
+    path::Path,
     process::Command,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
@@ -267,11 +268,10 @@ fn every_shipped_config_frees_its_slots_with_the_default_syslog_port() {
     tidegate.syslog_port = SYSLOG_PORT;
     let (app, mut settled) = (MockServer::start(), 0);
     let files = ["nginx", "envoy"].into_iter().flat_map(|kind| fs::read_dir(repository_root().join(kind)).unwrap());
-    // The plans configs answer 401 until they are given an issuer or an API key, so they have a test of their own.
-    for file in files
-        .map(|file| file.unwrap().path())
-        .filter(|file| file.is_file() && !file.with_extension("").ends_with("plans"))
-    {
+    // The plans configs answer 401 until they are given an issuer or an API key, and the UDP config carries no HTTP. So
+    // they have tests of their own.
+    let has_own_test = |file: &Path| ["plans", "udp"].iter().any(|name| file.with_extension("").ends_with(name));
+    for file in files.map(|file| file.unwrap().path()).filter(|file| file.is_file() && !has_own_test(file)) {
         let config = file.strip_prefix(repository_root()).unwrap().to_str().unwrap();
         let proxy = ProxyProcess::start(config, &tidegate, &app);
         settled += usize::from(config.contains("tcp"));
