@@ -67,3 +67,4 @@ mod stored_data;
 mod tcp_connection_limits;
 mod test_isolation_guards;
 mod trace_export;
+mod udp_session_limits;
