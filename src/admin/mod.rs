@@ -40,7 +40,7 @@ pub use self::{
     labels::RecordLabels,
     otp::{OtpAdmin, WrongGuessCount},
     overrides::OperatorOverrideSync,
-    routes::admin_router,
+    routes::{Json, admin_router, get_only, post_only, with_access_control},
 };
 use tidegate_engine::{
     engine::{Domain, Engine, StoreDown},
@@ -65,6 +65,8 @@ pub struct AdminService {
     pub fleet: Arc<Fleet>,
     pub budget_key_search: BudgetKeySearch,
     pub access_control: AdminAccessControl,
+    /// Says whether a domain is a descriptor tree's.
+    pub is_descriptor_tree: Box<dyn Fn(&str) -> bool + Send + Sync>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -110,6 +112,12 @@ impl From<Diagnostic> for AdminError {
 impl AdminService {
     fn find_domain(&self, name: &str) -> Result<Arc<Domain>, AdminError> {
         self.engine.domains.get(name.as_bytes()).ok_or_else(|| {
+            if (self.is_descriptor_tree)(name) {
+                return AdminError::NotFound(format!(
+                    "`{name}` is a descriptor tree, not a policy; a tree has only `tidegate explain` and \
+                     `tidegate inspect`, which call /v1/trees/explain and /v1/trees/inspect"
+                ));
+            }
             let all = self.engine.domains.all();
             let help = policy::unknown_word_help(name, all.iter().map(|domain| domain.policy.domain.as_str()));
             AdminError::NotFound(format!("no policy has the domain `{name}`; {help}"))

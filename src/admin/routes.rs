@@ -15,7 +15,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tidegate_engine::request::query_pairs;
 
 use super::{
-    AdminError, AdminService,
+    AdminAccessControl, AdminError, AdminService,
     access_control::Access,
     api::{HistoryRequest, UsageRequest},
     console,
@@ -27,8 +27,15 @@ type AdminState = State<Arc<AdminService>>;
 pub fn admin_router(admin: Arc<AdminService>) -> Router {
     let console = console::console_router().route_layer(from_fn_with_state(admin.clone(), authorize_console));
     let api = reading_routes().merge(changing_routes().route_layer(from_fn(run_change)));
-    let api = api.route_layer(from_fn_with_state(admin.clone(), authorize_api));
-    api.with_state(admin).merge(console).fallback(no_such_route)
+    with_access_control(api, admin.access_control).with_state(admin).merge(console).fallback(no_such_route)
+}
+
+/// Admits to `routes` only the callers who may use the admin API, including those who may only read.
+pub fn with_access_control<S: Clone + Send + Sync + 'static>(
+    routes: Router<S>,
+    access_control: AdminAccessControl,
+) -> Router<S> {
+    routes.route_layer(from_fn_with_state(access_control, authorize_api))
 }
 
 /// The token that only reads may call these routes, so none of them may change anything.
@@ -121,12 +128,12 @@ fn changing_routes() -> Router<Arc<AdminService>> {
 }
 
 /// Routes GET to `handler`, and answers every other method with the API's own 405. axum's `get` would also serve HEAD.
-fn get_only<T: 'static>(handler: impl Handler<T, Arc<AdminService>>) -> MethodRouter<Arc<AdminService>> {
+pub fn get_only<T: 'static, S: Clone + Send + Sync + 'static>(handler: impl Handler<T, S>) -> MethodRouter<S> {
     let wrong_method = async || AdminError::WrongMethod("GET");
     any(wrong_method).head(wrong_method).get(handler)
 }
 
-fn post_only<T: 'static>(handler: impl Handler<T, Arc<AdminService>>) -> MethodRouter<Arc<AdminService>> {
+pub fn post_only<T: 'static, S: Clone + Send + Sync + 'static>(handler: impl Handler<T, S>) -> MethodRouter<S> {
     any(async || AdminError::WrongMethod("POST")).post(handler)
 }
 
@@ -143,8 +150,12 @@ async fn no_such_route() -> AdminError {
     AdminError::NoSuchRoute
 }
 
-async fn authorize_api(admin: AdminState, mut request: Request, next: Next) -> Result<Response, AdminError> {
-    let access = admin.access_control.check_api_request(&request)?;
+async fn authorize_api(
+    access_control: State<AdminAccessControl>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, AdminError> {
+    let access = access_control.check_api_request(&request)?;
     request.extensions_mut().insert(access);
     Ok(next.run(request).await)
 }
@@ -170,7 +181,7 @@ fn query_parameter(uri: &Uri, name: &str) -> Option<String> {
 
 /// Wraps a JSON request or response body. Unlike axum's `Json`, this extractor accepts any `Content-Type`, and obeys
 /// the process's limits on a body's size, memory and read time.
-struct Json<T>(T);
+pub struct Json<T>(pub T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
     type Rejection = AdminError;

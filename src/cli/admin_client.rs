@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reqwest::{Client, RequestBuilder};
+use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -28,12 +28,18 @@ pub struct AdminClient {
 
 impl AdminClient {
     pub async fn get(&self, route: &str, query: &[(&str, Option<&str>)]) -> Result<Value, CliError> {
-        self.send(route, |client, url| client.get(url).query(query)).await
+        self.send(route, |client, url| client.get(url).query(query)).await?.1
+    }
+
+    /// Returns `None` if the instance has no such route, as an older version may not.
+    pub async fn get_if_served(&self, route: &str) -> Result<Option<Value>, CliError> {
+        let (status, response) = self.send(route, |client, url| client.get(url)).await?;
+        (status != StatusCode::NOT_FOUND).then_some(response).transpose()
     }
 
     pub async fn post(&self, route: &str, body: &impl Serialize) -> Result<Value, CliError> {
         let body = serde_json::to_vec(body).map_err(CliError::from_message)?;
-        self.send(route, |client, url| client.post(url).header("content-type", "application/json").body(body)).await
+        self.send(route, |client, url| client.post(url).header("content-type", "application/json").body(body)).await?.1
     }
 
     /// Prints a response. `--json` prints the JSON unchanged; otherwise the JSON is parsed and passed to `format_text`.
@@ -46,11 +52,12 @@ impl AdminClient {
         Ok(())
     }
 
+    /// Returns the status, with the body or the error that it describes. Fails if no response arrives.
     async fn send(
         &self,
         route: &str,
         build_request: impl FnOnce(Client, String) -> RequestBuilder,
-    ) -> Result<Value, CliError> {
+    ) -> Result<(StatusCode, Result<Value, CliError>), CliError> {
         let address =
             self.admin.clone().or_else(|| std::env::var("TIDEGATE_ADMIN").ok()).unwrap_or(DEFAULT_ADMIN_ADDRESS.into());
         // On a server's own machine, `TIDEGATE_ADMIN` may be a wildcard listen address, which is reached through
@@ -81,12 +88,13 @@ impl AdminClient {
         let body: Value =
             serde_json::from_slice(&response.bytes().await.map_err(connection_error)?).unwrap_or_default();
         if status.is_success() && body.is_object() {
-            return Ok(body);
+            return Ok((status, Ok(body)));
         }
-        Err(match parse_response(&body) {
+        let error = match parse_response(&body) {
             Ok(ErrorResponse { message }) => CliError::from_message(message),
             Err(_) => CliError::from_message(format_args!("{address} answered {status}; is it an admin port?")),
-        })
+        };
+        Ok((status, Err(error)))
     }
 }
 

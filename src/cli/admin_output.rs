@@ -33,13 +33,20 @@ pub fn format_search(SearchResult { clients, refusals, found }: &SearchResult) -
     }
     let exempt = clients.iter().filter(|client| client.is_exempt);
     sections.extend(exempt.map(|client| format!("The client is on the `allow` list of {}.", client.domain)));
+    let format_refusals = |in_shadow, heading| {
+        let rows = refusals.iter().filter(|row| row.is_shadow == in_shadow);
+        let mut rows = rows
+            .map(|RefusedClientRow { domain, rule, label, last_5m, .. }| {
+                [domain.clone(), format_or_dash(rule.as_ref()), label.clone(), last_5m.to_string()]
+            })
+            .peekable();
+        rows.peek().is_some().then(|| format_table(["DOMAIN", "RULE", "CLIENT", heading], rows))
+    };
     // Where a record refuses the client, the past adds nothing.
-    if found.records.iter().all(|record| record.effect.is_none()) && !refusals.is_empty() {
-        let rows = refusals.iter().map(|RefusedClientRow { domain, rule, label, last_5m, .. }| {
-            [domain.clone(), format_or_dash(rule.as_ref()), label.clone(), last_5m.to_string()]
-        });
-        sections.push(format_table(["DOMAIN", "RULE", "CLIENT", "REFUSED IN 5 MINUTES"], rows));
+    if found.records.iter().all(|record| record.effect.is_none()) {
+        sections.extend(format_refusals(false, "REFUSED IN 5 MINUTES"));
     }
+    sections.extend(format_refusals(true, "WOULD REFUSE IN 5 MINUTES (SHADOW)"));
     sections.join("\n")
 }
 

@@ -37,6 +37,9 @@ pub enum LimitEnforcement {
 
 #[derive(Clone, Copy)]
 pub struct DescriptorUsage {
+    /// The counter held this much before the call.
+    pub stored: u64,
+    /// This includes the cost of the call's earlier descriptors that have the same counter.
     pub used_before_request: u64,
     pub is_over_limit: bool,
     pub remaining: u32,
@@ -60,19 +63,21 @@ struct ChargePositionInPlans {
 }
 
 /// Applies the descriptors' charges. Unless `all_or_nothing` is set, every one is counted even if the call is refused.
+/// In [`ChargePlanMode::DryRun`], the result is the same and nothing is counted.
 pub async fn charge_descriptors(
     engine: &Engine,
     descriptor_charges: &[DescriptorCharge],
     all_or_nothing: bool,
+    mut mode: ChargePlanMode,
     deadline: Option<Instant>,
 ) -> Result<DescriptorUsages, StoreDown> {
     let (charge_plans, locations) = build_charge_plans(descriptor_charges, all_or_nothing);
-    let (started, mut mode) = (Instant::now(), ChargePlanMode::Decide);
+    let (started, is_dry_run) = (Instant::now(), mode == ChargePlanMode::DryRun);
     let mut applied: Vec<(Arc<ChargePlan>, CounterReadings)> = Vec::with_capacity(charge_plans.len());
     for charges in charge_plans {
         let charge_plan = ChargePlan::from_charges(charges, mode);
         let readings = engine.apply(&charge_plan, started, deadline).await?;
-        mode = if charge_plan.allows_request_given(&readings) { mode } else { ChargePlanMode::Refused };
+        mode = if is_dry_run || charge_plan.allows_request_given(&readings) { mode } else { ChargePlanMode::Refused };
         applied.push((charge_plan, readings));
     }
 
@@ -101,7 +106,7 @@ pub async fn charge_descriptors(
     if all_or_nothing && counted.is_request_refused {
         // The call is refused, so any batch of charges that the store has already accepted must be undone.
         for (charge_plan, readings) in
-            applied.iter().filter(|(charge_plan, readings)| charge_plan.allows_request_given(readings))
+            applied.iter().filter(|(charge_plan, readings)| !is_dry_run && charge_plan.allows_request_given(readings))
         {
             engine.undo_charges(charge_plan, readings).await;
         }
@@ -193,6 +198,7 @@ fn usage_from_counter_reading(
     let is_over = used_after > limit && !descriptor_charge.cost.is_refund;
     let remaining = if is_over { 0 } else { limit.saturating_sub(if is_charged { used_after } else { stored }) };
     DescriptorUsage {
+        stored,
         used_before_request: used_before,
         is_over_limit: is_over,
         remaining: remaining.try_into().unwrap_or(u32::MAX),

@@ -10,10 +10,10 @@ pub struct DescriptorMatch<'a> {
     matched_entries: SmallVec<[MatchedDescriptorEntry<'a>; 4]>,
 }
 
-struct MatchedDescriptorEntry<'a> {
+pub struct MatchedDescriptorEntry<'a> {
     request_entry: &'a Entry,
-    config_node: &'a DescriptorNode,
-    is_wildcard_match: bool,
+    pub config_node: &'a DescriptorNode,
+    pub is_wildcard_match: bool,
 }
 
 /// Holds a descriptor entry's key and its value, which may be empty.
@@ -33,7 +33,7 @@ impl DescriptorLevel {
     }
 
     /// Matches one entry. An exact value takes precedence over a wildcard, and a wildcard over a key with no value.
-    fn match_entry<'a>(&'a self, entry: &'a Entry) -> Option<MatchedDescriptorEntry<'a>> {
+    pub fn match_entry<'a>(&'a self, entry: &'a Entry) -> Option<MatchedDescriptorEntry<'a>> {
         let by_value = |value: &[u8]| {
             Some(MatchedDescriptorEntry {
                 request_entry: entry,
@@ -43,18 +43,23 @@ impl DescriptorLevel {
         };
         let by_wildcard = || {
             let joined = (!self.wildcard_nodes.is_empty()).then(|| [&entry.key[..], b"_", &entry.value].concat())?;
-            let node = self.wildcard_nodes.iter().find(|node| {
-                (node.key == entry.key || node.key.contains('*'))
-                    && node.wildcard_pattern.as_ref().is_some_and(|pattern| pattern.matches(&joined))
-            })?;
+            let node = self.wildcard_nodes.iter().find(|node| node.matches_as_wildcard(&entry.key, &joined))?;
             Some(MatchedDescriptorEntry { request_entry: entry, config_node: node, is_wildcard_match: true })
         };
         by_value(&entry.value).filter(|_| !entry.value.is_empty()).or_else(by_wildcard).or_else(|| by_value(b""))
     }
 }
 
+impl DescriptorNode {
+    /// `joined` is the entry's key and value, with an underscore between them.
+    pub fn matches_as_wildcard(&self, key: &[u8], joined: &[u8]) -> bool {
+        (self.key.as_bytes() == key || self.key.contains('*'))
+            && self.wildcard_pattern.as_ref().is_some_and(|pattern| pattern.matches(joined))
+    }
+}
+
 impl<'a> MatchedDescriptorEntry<'a> {
-    fn shares_counter(&self) -> bool {
+    pub fn shares_counter(&self) -> bool {
         self.is_wildcard_match && self.config_node.wildcard_matches_share_counter
     }
 

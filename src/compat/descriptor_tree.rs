@@ -69,6 +69,13 @@ pub struct DescriptorLevel {
     pub wildcard_nodes: Vec<Arc<DescriptorNode>>,
 }
 
+impl DescriptorRule {
+    /// Returns the rule's path below its domain.
+    pub fn path_in(&self, domain: &str) -> &str {
+        self.metric_path.get(domain.len() + 1..).unwrap_or(&self.metric_path)
+    }
+}
+
 impl DescriptorLevel {
     pub fn add(&mut self, node: Arc<DescriptorNode>) -> Result<(), Diagnostic> {
         self.check_not_duplicate(&node)?;
@@ -89,7 +96,12 @@ impl DescriptorLevel {
         Ok(())
     }
 
-    fn visit_rules(&self, visit: &mut impl FnMut(&DescriptorRule)) {
+    /// Returns the descriptors in file order.
+    pub(super) fn nodes(&self) -> impl Iterator<Item = &DescriptorNode> {
+        self.by_name.values().map(|node| &**node)
+    }
+
+    pub(super) fn visit_rules(&self, visit: &mut impl FnMut(&DescriptorRule)) {
         for node in self.by_name.values() {
             node.rule.iter().for_each(&mut *visit);
             node.children.visit_rules(visit);

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use http::StatusCode;
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
+use serde::{Deserializer, de::Error};
 
 use super::DescriptorService;
 use crate::frontend::{
@@ -24,12 +25,16 @@ pub fn protobuf_to_json(type_name: &str, encoded: &[u8], options: &SerializeOpti
     String::from_utf8(json.into_inner()).ok()
 }
 
+/// Reads a rate-limit call in protobuf's JSON form.
+pub fn deserialize_request<'de, D: Deserializer<'de>>(json: D) -> Result<RateLimitRequest, D::Error> {
+    let request = PROTOBUF_TYPES.get_message_by_name("envoy.service.ratelimit.v3.RateLimitRequest");
+    let request = request.ok_or_else(|| D::Error::custom("the call's type is unknown"))?;
+    DynamicMessage::deserialize(request, json)?.transcode_to().map_err(D::Error::custom)
+}
+
 fn parse_request(json: &[u8]) -> Option<RateLimitRequest> {
     let mut json = serde_json::Deserializer::from_slice(json);
-    let request = PROTOBUF_TYPES.get_message_by_name("envoy.service.ratelimit.v3.RateLimitRequest")?;
-    let request = DynamicMessage::deserialize(request, &mut json).ok()?;
-    json.end().ok()?;
-    request.transcode_to().ok()
+    deserialize_request(&mut json).ok().filter(|_| json.end().is_ok())
 }
 
 impl DescriptorService {

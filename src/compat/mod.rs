@@ -9,6 +9,7 @@ mod descriptor_counting;
 mod descriptor_matching;
 mod descriptor_tree;
 mod dynamic_metadata;
+pub mod explain;
 mod json_endpoint;
 mod quota;
 mod response;

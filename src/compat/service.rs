@@ -8,27 +8,31 @@ use tidegate_engine::{
     limit::MAX_LIMIT_COUNT,
     log_throttle::LogThrottle,
     request::Cost,
-    store::CounterPlacement,
+    store::{ChargePlanMode, CounterPlacement},
 };
 use tonic::{Request, Response, Status};
 
 use super::{
     DescriptorServiceState,
-    descriptor_counting::{self, DescriptorCharge, LimitEnforcement},
-    descriptor_matching::{self, DescriptorMatch},
+    descriptor_counting::{self, DescriptorCharge, DescriptorUsages, LimitEnforcement},
+    descriptor_matching::{self, DescriptorMatch, KeyValuePair},
     descriptor_tree::{DescriptorLevel, DescriptorRule},
     quota::{DescriptorQuota, Unit},
     response,
     stats::RuleHitCounters,
 };
-use crate::frontend::{
-    self, DescriptorTreeCallHandler, RateLimitFuture,
-    proto::envoy::{
-        extensions::common::ratelimit::v3::RateLimitDescriptor,
-        service::ratelimit::v3::{
-            RateLimitRequest, RateLimitResponse, rate_limit_response::Code, rate_limit_service_server::RateLimitService,
+use crate::{
+    frontend::{
+        self, DescriptorTreeCallHandler, RateLimitFuture,
+        proto::envoy::{
+            extensions::common::ratelimit::v3::RateLimitDescriptor,
+            service::ratelimit::v3::{
+                RateLimitRequest, RateLimitResponse, rate_limit_response::Code,
+                rate_limit_service_server::RateLimitService,
+            },
         },
     },
+    telemetry::ActivityRecorder,
 };
 
 /// Serves rate-limit calls from descriptor trees. Each worker has its own instance.
@@ -37,6 +41,8 @@ pub struct DescriptorService {
     pub state: Arc<DescriptorServiceState>,
     /// Says where the counters of per-second limits are stored, which may be a separate Redis.
     pub per_second_counter_placement: CounterPlacement,
+    /// This is `None` if there is no list of the most refused clients to keep.
+    pub activity: Option<Arc<ActivityRecorder>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,6 +66,13 @@ pub(super) enum MatchedLimit<'a> {
     Override(DescriptorQuota),
 }
 
+pub(super) struct DescriptorRefusal<'c> {
+    pub descriptor_index: usize,
+    pub charge: &'c DescriptorCharge,
+    /// Shadow mode lets the call pass in spite of this descriptor.
+    pub is_shadow: bool,
+}
+
 impl<'a> MatchedLimit<'a> {
     pub fn rule(&self) -> Option<&'a DescriptorRule> {
         if let Self::Rule(descriptor_match, _) = self { Some(descriptor_match.rule) } else { None }
@@ -70,6 +83,11 @@ impl<'a> MatchedLimit<'a> {
             Self::Rule(_, quota) | Self::Override(quota) => Some(quota),
             Self::Nothing | Self::Unlimited => None,
         }
+    }
+
+    /// Returns the name by which operators see the limit.
+    pub fn name_in(&self, domain: &str) -> &'a str {
+        self.rule().map_or("override", |rule| rule.path_in(domain))
     }
 
     pub fn is_shadow_mode(&self) -> bool {
@@ -112,7 +130,8 @@ impl DescriptorService {
         }
         let matched_limits = match_descriptor_limits(root, &request.descriptors);
 
-        let (descriptor_charges, hits) = self.build_charges(request, &matched_limits);
+        let descriptor_charges = self.build_charges(request, &matched_limits);
+        let hits = self.hit_counters(request, &matched_limits);
         for (descriptor_charge, hits) in descriptor_charges.iter().zip(&hits) {
             hits.add_total_hits(descriptor_charge.cost);
         }
@@ -120,6 +139,7 @@ impl DescriptorService {
             &self.engine,
             &descriptor_charges,
             options.charges_all_or_nothing,
+            ChargePlanMode::Decide,
             deadline,
         )
         .await?;
@@ -137,16 +157,68 @@ impl DescriptorService {
         if counted.is_request_refused && options.shadow_mode {
             stats.count_shadow_mode_call();
         }
+        if let Some(activity) = &self.activity {
+            for refusal in self.refusals(&matched_limits, &descriptor_charges, &counted) {
+                let domain = String::from_utf8_lossy(&request.domain);
+                let rule = matched_limits[refusal.descriptor_index].name_in(&domain);
+                activity.record_tree_refusal(&domain, rule, &refusal.charge.key, refusal.is_shadow);
+            }
+        }
         Ok(response::build_rate_limit_response(request, &matched_limits, &counted, options))
     }
 
-    /// Returns the counter update for each descriptor that has a limit, and the hit statistics for each update.
-    fn build_charges<'a>(
+    /// Returns the descriptors that refuse the call, and those that would if they were not in shadow mode.
+    pub(super) fn refusals<'c>(
+        &self,
+        matched_limits: &[MatchedLimit<'_>],
+        charges: &'c [DescriptorCharge],
+        counted: &DescriptorUsages,
+    ) -> Vec<DescriptorRefusal<'c>> {
+        let options = &self.state.options;
+        let limited = matched_limits.iter().enumerate().filter(|(_, matched)| matched.quota().is_some());
+        let over = limited.zip(charges).zip(&counted.per_descriptor).filter(|(_, usage)| usage.is_over_limit);
+        let over: Vec<_> = over.map(|(limit_and_charge, _)| limit_and_charge).collect();
+        let in_quota_mode = |matched: &MatchedLimit<'_>| matched.is_in_quota_mode(options.quota_mode);
+        let are_all_quotas_over = over.iter().filter(|((_, matched), _)| in_quota_mode(matched)).count()
+            == matched_limits.iter().filter(|matched| in_quota_mode(matched)).count();
+        let refusing = over.into_iter().filter(|((_, matched), charge)| {
+            (are_all_quotas_over || !in_quota_mode(matched))
+                && (matched.is_shadow_mode() || charge.enforcement != LimitEnforcement::None)
+        });
+        let refusals = refusing.map(|((descriptor_index, matched), charge)| DescriptorRefusal {
+            descriptor_index,
+            charge,
+            is_shadow: options.shadow_mode || matched.is_shadow_mode(),
+        });
+        refusals.collect()
+    }
+
+    /// Returns the hit statistics of each descriptor that has a limit.
+    fn hit_counters(
+        &self,
+        request: &RateLimitRequest,
+        matched_limits: &[MatchedLimit<'_>],
+    ) -> Vec<Arc<RuleHitCounters>> {
+        let (stats, domain) = (&self.state.stats, &*request.domain);
+        let counters =
+            request.descriptors.iter().zip(matched_limits).filter_map(|(descriptor, matched)| match matched {
+                MatchedLimit::Rule(descriptor_match, _) => Some(stats.counters_for_rule(descriptor_match, domain)),
+                MatchedLimit::Override(_) => {
+                    let path = descriptor_matching::metric_path(domain, sent_pairs(descriptor), false);
+                    Some(stats.counters_for_limit_override(&path, domain))
+                }
+                MatchedLimit::Nothing | MatchedLimit::Unlimited => None,
+            });
+        counters.collect()
+    }
+
+    /// Returns the counter update for each descriptor that has a limit.
+    pub(super) fn build_charges<'a>(
         &self,
         request: &'a RateLimitRequest,
         matched_limits: &[MatchedLimit<'a>],
-    ) -> (Vec<DescriptorCharge>, Vec<Arc<RuleHitCounters>>) {
-        let DescriptorServiceState { options, stats, key_format, .. } = &*self.state;
+    ) -> Vec<DescriptorCharge> {
+        let DescriptorServiceState { options, key_format, .. } = &*self.state;
         let (domain, descriptors) = (&*request.domain, request.descriptors.iter().zip(matched_limits));
         let can_refuse = |(descriptor, matched): (&RateLimitDescriptor, &MatchedLimit<'_>)| {
             matched.quota().is_some() && !matched.is_shadow_mode() && !descriptor.is_negative_hits
@@ -160,19 +232,11 @@ impl DescriptorService {
 
         let build_charge = |(descriptor, matched): (&'a RateLimitDescriptor, &MatchedLimit<'a>)| {
             let quota = matched.quota()?;
-            let sent_pairs = || descriptor.entries.iter().map(|entry| (&*entry.key, &*entry.value));
-            let (key, hits) = match matched {
-                MatchedLimit::Rule(descriptor_match, _) => (
-                    key_format.build_key(domain, descriptor_match.counter_key_pairs(), quota),
-                    stats.counters_for_rule(descriptor_match, domain),
-                ),
-                _ => (
-                    key_format.build_key(domain, sent_pairs(), quota),
-                    stats.counters_for_limit_override(
-                        &descriptor_matching::metric_path(domain, sent_pairs(), false),
-                        domain,
-                    ),
-                ),
+            let key = match matched {
+                MatchedLimit::Rule(descriptor_match, _) => {
+                    key_format.build_key(domain, descriptor_match.counter_key_pairs(), quota)
+                }
+                _ => key_format.build_key(domain, sent_pairs(descriptor), quota),
             };
             let amount = descriptor.hits_addend.map_or(request.hits_addend.max(1).into(), |hits| hits.value);
             let cost = Cost { amount: amount.min(MAX_LIMIT_COUNT), is_refund: descriptor.is_negative_hits };
@@ -183,9 +247,9 @@ impl DescriptorService {
             };
             let placement =
                 if quota.unit == Unit::Second { self.per_second_counter_placement } else { CounterPlacement::Home };
-            Some((DescriptorCharge { key, quota, cost, enforcement, store_placement: placement }, hits))
+            Some(DescriptorCharge { key, quota, cost, enforcement, store_placement: placement })
         };
-        descriptors.filter_map(build_charge).unzip()
+        descriptors.filter_map(build_charge).collect()
     }
 
     async fn handle_grpc(&self, call: &Request<RateLimitRequest>) -> Result<RateLimitResponse, Status> {
@@ -196,7 +260,11 @@ impl DescriptorService {
     }
 }
 
-fn match_descriptor_limits<'a>(
+pub(super) fn sent_pairs(descriptor: &RateLimitDescriptor) -> impl Iterator<Item = KeyValuePair<'_>> {
+    descriptor.entries.iter().map(|entry| (&*entry.key, &*entry.value))
+}
+
+pub(super) fn match_descriptor_limits<'a>(
     root: Option<&'a DescriptorLevel>,
     descriptors: &'a [RateLimitDescriptor],
 ) -> Vec<MatchedLimit<'a>> {

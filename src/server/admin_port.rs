@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::{Router, routing::any};
 use http::StatusCode;
 use metrics_exporter_prometheus::PrometheusHandle;
-use tidegate_engine::store::{ScanCursor, StoreFuture};
+use tidegate_engine::store::{CounterPlacement, ScanCursor, StoreFuture};
 
-use super::{health::ReadinessReporter, management_server::metrics_response};
+use super::{health::ReadinessReporter, management_server::metrics_response, tree_routes::tree_router};
 use crate::{
     admin::{self, AdminService, OtpAdmin, WrongGuessCount, api::OtpDeadLetterRow},
-    compat::{DescriptorServiceState, PrometheusRenderer},
+    compat::{DescriptorService, DescriptorServiceState, PrometheusRenderer},
     otp::{SmsQueueConsumers, WrongGuesses},
 };
 
@@ -20,10 +20,18 @@ pub fn admin_port_router(
     descriptors: Arc<DescriptorServiceState>,
     health: Arc<ReadinessReporter>,
 ) -> Router {
-    let domains = admin.engine.domains.clone();
+    let trees = DescriptorService {
+        engine: admin.engine.clone(),
+        state: descriptors.clone(),
+        per_second_counter_placement: CounterPlacement::Home,
+        activity: None,
+    };
+    let trees = tree_router(trees, admin.access_control);
+    let (domains, activity) = (admin.engine.domains.clone(), admin.fleet.local_activity());
     let render_metrics = move || {
         let has_descriptor_trees = descriptors.config().is_some_and(|config| config.domain_count() > 0);
         domains.flush_observers();
+        activity.flush_to_metrics();
         let mut text = metrics.render();
         text.extend(has_descriptor_trees.then(|| PrometheusRenderer::default().render(&descriptors.stats)));
         text
@@ -33,6 +41,7 @@ pub fn admin_port_router(
         if health.is_ready() { (StatusCode::OK, "ok\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "stopping\n") }
     };
     admin::admin_router(Arc::new(admin))
+        .merge(trees)
         .route("/metrics", any(move || metrics_response(render_metrics)))
         .route("/healthz", any("ok\n"))
         .route("/readyz", any(readiness))

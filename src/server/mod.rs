@@ -27,6 +27,7 @@ mod store_settings;
 mod stores;
 mod syslog;
 mod tls;
+mod tree_routes;
 mod worker;
 
 use std::io;

@@ -32,6 +32,11 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
 
     describe_counter!("tidegate_requests_total", "Requests by domain and final verdict.");
     describe_counter!("tidegate_decisions_total", "What each rule that applied said of a request.");
+    describe_counter!("tidegate_shadow_refusals_total", "Requests that a rule's shadow limits would have refused.");
+    describe_gauge!(
+        "tidegate_shadow_clients",
+        "Clients that a rule's shadow limits would have refused in five minutes."
+    );
     describe_histogram!("tidegate_decision_duration_seconds", "Time to decide, the store included.");
     describe_counter!("tidegate_unknown_domain_total", "Requests for a domain that is not loaded, by door.");
     describe_histogram!("tidegate_store_duration_seconds", "Time for one call to Redis.");

@@ -14,6 +14,7 @@ pub struct FleetResponse {
     /// This many more instances use the store but send no report, as version 0.1.0 does.
     pub unreported_instances: usize,
     pub rates: Rates,
+    /// The real refusals come first, and then those in shadow mode.
     pub most_refused: Vec<RefusedClientRow>,
 }
 
@@ -64,6 +65,12 @@ pub struct Rates {
 pub struct RefusedClientRow {
     pub domain: String,
     pub rule: Option<String>,
+    /// A shadow limit would have refused the client, and did not.
+    #[serde(rename = "shadow", default)]
+    pub is_shadow: bool,
+    /// The rule is a descriptor tree's limit, so a search does not find the key.
+    #[serde(rename = "tree", default)]
+    pub is_in_tree: bool,
     pub label: String,
     pub key: String,
     pub last_10s: u64,

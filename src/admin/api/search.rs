@@ -18,7 +18,7 @@ pub enum SearchRequest {
 pub struct SearchResult {
     /// Lists each way in which a domain could read the query.
     pub clients: Vec<FoundClient>,
-    /// Lists what the running instances have refused these clients in the last five minutes.
+    /// Lists what the running instances have refused these clients in the last five minutes, really or in shadow mode.
     pub refusals: Vec<RefusedClientRow>,
     #[serde(flatten)]
     pub found: ClientRecords,

@@ -25,6 +25,8 @@ pub struct PolicyDomainStatus {
     pub rule_count: usize,
     pub rules: Vec<RuleSummary>,
     pub most_refused: Vec<RefusalCount>,
+    /// Lists the clients of shadow limits. They are apart, because scripts take each of `most_refused` as refused.
+    pub would_refuse: Vec<RefusalCount>,
 }
 
 #[derive(Serialize)]

@@ -71,6 +71,10 @@ impl Fleet {
         Ok(Arc::new(Self { id: hex::encode(id), report_delay, local, redis, last_read: Mutex::default() }))
     }
 
+    pub fn local_activity(&self) -> Arc<ActivityRecorder> {
+        self.local.activity.clone()
+    }
+
     /// Publishes the first report, which also sets the clock, and returns the task that publishes the later ones.
     pub async fn start_reporting(self: Arc<Self>) -> JoinHandle<()> {
         tokio::time::timeout(STORE_TIMEOUT, self.report()).await.ok();

@@ -39,22 +39,36 @@ impl FleetView {
 
         let histories: Vec<_> = self.details().map(|details| &details.activity.rates).collect();
         let RateHistory { first_second, end_second, series } = RateHistory::merge(&histories);
+        let in_shadow = self.shadow_refusals().take(ClientRefusals::MAX_REPORTED_IN_SHADOW);
         FleetResponse {
             store,
             store_error: self.store_error.as_ref().map(StoreError::to_string),
             instances,
             unreported_instances: (self.others.heartbeats as usize).saturating_sub(reporting),
             rates: Rates { age: now.saturating_sub(end_second), seconds: end_second - first_second, series },
-            most_refused: self.refusals().take(MAX_LISTED_REFUSED_CLIENTS).collect(),
+            most_refused: self.refusals().take(MAX_LISTED_REFUSED_CLIENTS).chain(in_shadow).collect(),
         }
     }
 
     /// Returns the refused clients, in the order of [`ClientRefusals::merge`].
     pub fn refusals(&self) -> impl Iterator<Item = RefusedClientRow> {
+        self.merge_clients(false)
+    }
+
+    /// Returns the clients that shadow limits would have refused, in the same order.
+    pub fn shadow_refusals(&self) -> impl Iterator<Item = RefusedClientRow> {
+        self.merge_clients(true)
+    }
+
+    fn merge_clients(&self, is_shadow: bool) -> impl Iterator<Item = RefusedClientRow> {
         let now = self.own.reported_at.unix_seconds();
-        let refusals = ClientRefusals::merge(self.details().flat_map(|details| &details.activity.refusals).cloned());
-        refusals.into_iter().map(move |ClientRefusals { domain, rule, label, key, last_10s, last_5m, last_second }| {
-            RefusedClientRow { domain, rule, label, key, last_10s, last_5m, age: now.saturating_sub(last_second) }
+        let lists = self
+            .details()
+            .map(|Details { activity, .. }| if is_shadow { &activity.shadow_refusals } else { &activity.refusals });
+        ClientRefusals::merge(lists.flatten().cloned()).into_iter().map(move |client| {
+            let ClientRefusals { domain, rule, is_in_tree, label, key, last_10s, last_5m, last_second } = client;
+            let age = now.saturating_sub(last_second);
+            RefusedClientRow { domain, rule, is_shadow, is_in_tree, label, key, last_10s, last_5m, age }
         })
     }
 
@@ -178,6 +192,17 @@ mod tests {
         let fleet = respond(report("a", 99, 100), vec![report("a", 10, 98), report("a", 20, 100)], 3);
         let ids: Vec<_> = fleet.instances.iter().map(|instance| instance.id.as_str()).collect();
         assert_eq!((ids, fleet.unreported_instances), (vec!["a20", "a99"], 0));
+    }
+
+    #[test]
+    fn the_details_of_a_version_without_shadow_refusals_are_read() {
+        let client =
+            r#"{"domain":"shop","rule":"r","label":"a=1","key":"a=1","last_10s":1,"last_5m":2,"last_second":99}"#;
+        let rates = r#"{"first_second":0,"end_second":100,"series":[]}"#;
+        let details = format!(r#"{{"activity":{{"rates":{rates},"refusals":[{client}],"spenders":[]}},"leases":[]}}"#);
+        let older = InstanceReport { details: Ok(serde_json::from_str(&details).unwrap()), ..report("b", 0, 100) };
+        let rows = respond(report("a", 0, 100), vec![older], 2).most_refused;
+        assert_eq!(rows.iter().map(|row| (row.last_5m, row.is_shadow)).collect::<Vec<_>>(), [(2, false)]);
     }
 
     #[test]

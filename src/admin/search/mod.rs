@@ -52,7 +52,8 @@ impl AdminService {
             })
         };
         let fleet = self.fleet.complete_view().await;
-        let refusals = fleet.refusals().filter(is_about_client).take(MAX_LISTED_REFUSALS).collect();
+        let in_shadow = fleet.shadow_refusals().filter(is_about_client).take(MAX_LISTED_REFUSALS);
+        let refusals = fleet.refusals().filter(is_about_client).take(MAX_LISTED_REFUSALS).chain(in_shadow).collect();
         let clients = findings.iter().map(|finding| finding.describe_client(self.record.is_some())).collect();
         for finding in findings {
             found.extend(finding.found.records, finding.found.is_complete);

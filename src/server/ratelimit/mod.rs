@@ -23,9 +23,11 @@ use super::{
     signals::StopSignals,
     sockets::Listener,
     tls::{ReloadingTlsAcceptor, TlsSettings},
+    tree_routes::tree_router,
     worker::{PortProtocol, WorkerPool, WorkerServices},
 };
 use crate::{
+    admin::AdminAccessControl,
     compat::{
         self, ConfigSource, CounterKeyFormat, DescriptorService, DescriptorServiceState, GrpcTlsSettings,
         ListenEndpoint, RatelimitSettings,
@@ -40,6 +42,7 @@ use crate::{
 const MAX_CONNECTIONS: usize = 30_000;
 
 pub async fn run_ratelimit_compat_server(settings: RatelimitSettings) -> Result<(), ServeError> {
+    let access_control = AdminAccessControl::from_environment()?;
     let (mut stop_signals, sighup) = StopSignals::install()?;
     let metrics = install_metrics()?;
     frontend::unknown_domain_counter("rls").increment(0);
@@ -52,16 +55,15 @@ pub async fn run_ratelimit_compat_server(settings: RatelimitSettings) -> Result<
     let tls = ReloadingTlsAcceptor::start(&settings.grpc_tls.map(tls_settings).unwrap_or_default())?;
 
     let health = ReadinessReporter::new(&["ratelimit", SERVICE_NAME], false).await;
+    let build_service = || DescriptorService {
+        engine: redis_pools.build_worker_engine(),
+        state: descriptors.clone(),
+        per_second_counter_placement: redis_pools.per_second_placement(),
+        activity: None,
+    };
     let workers = WorkerPool::start(settings.worker_threads, || {
-        let (engine, per_second) = (redis_pools.build_worker_engine(), redis_pools.per_second_placement());
-        let (holds, service) = (
-            engine.hold_limiter.clone(),
-            Arc::new(DescriptorService {
-                engine,
-                state: descriptors.clone(),
-                per_second_counter_placement: per_second,
-            }),
-        );
+        let service = Arc::new(build_service());
+        let holds = service.engine.hold_limiter.clone();
         let handler = grpc_handler(
             health.add_health_and_reflection(Routes::new(RateLimitServiceServer::from_arc(service.clone())))?,
         );
@@ -97,7 +99,7 @@ pub async fn run_ratelimit_compat_server(settings: RatelimitSettings) -> Result<
     management_server::spawn_management_server(
         bind_configured_address("DEBUG_PORT", settings.debug_address, Listener::dual_stack)?,
         None,
-        routes::debug_router(descriptors.clone()),
+        routes::debug_router(descriptors.clone()).merge(tree_router(build_service(), access_control)),
     );
     let http = bind_configured_address("PORT", settings.http_address, Listener::dual_stack)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), grpc = %grpc.address()?, http = %http.address()?, "listening");

@@ -39,8 +39,8 @@ impl WorkerRefusals {
         });
         clients.collect::<Vec<_>>().into_iter().map(|(names, [last_10s, last_5m], last_second)| {
             let (rule, ClientName { label, key }) = (&names.0, names.1.clone());
-            let (domain, rule) = (rule.domain.clone(), rule.rule.clone());
-            ClientRefusals { domain, rule, label, key, last_10s, last_5m, last_second }
+            let (domain, is_in_tree, rule) = (rule.domain.clone(), rule.is_in_tree, rule.rule.clone());
+            ClientRefusals { domain, rule, is_in_tree, label, key, last_10s, last_5m, last_second }
         })
     }
 }
@@ -54,6 +54,9 @@ fn seconds_up_to(last: u64, length: u64) -> RangeInclusive<u64> {
 pub struct ClientRefusals {
     pub domain: String,
     pub rule: Option<String>,
+    /// The rule is a descriptor tree's limit.
+    #[serde(default)]
+    pub is_in_tree: bool,
     pub label: String,
     pub key: String,
     pub last_10s: u64,
@@ -65,6 +68,8 @@ pub struct ClientRefusals {
 impl ClientRefusals {
     /// An instance reports more clients than the console shows, so that one who is spread over many instances counts.
     pub(super) const MAX_REPORTED: usize = 100;
+    /// Before a rollout, the clients that would be refused only once matter as much as the others.
+    pub const MAX_REPORTED_IN_SHADOW: usize = 500;
 
     /// Adds up the entries of each client and rule. Those with the most refusals in the last ten seconds come first, so
     /// a burst that is going on ranks above a larger one that has ended.

@@ -1,6 +1,6 @@
 //! Tests the answers to "what is happening now?" across instances.
 
-use std::{fmt::Write, thread, time::Duration};
+use std::{collections::BTreeSet, fmt::Write, thread, time::Duration};
 
 use serde_json::json;
 use tidegate_testkit::{
@@ -140,4 +140,30 @@ fn the_console_works_on_a_cluster_through_admin_tls() {
     page.await_text("#ban-count", "(8)");
     page.click("nav [href='#policy']");
     page.await_text("#loaded-policy tr", "{ budget: 5/10y }");
+}
+
+#[test]
+#[ignore = "needs Chromium; scripts/test --all installs it"]
+fn the_clients_of_a_shadow_limit_are_all_listed_and_never_as_refused() {
+    let instance = TidegateProcess::on_memory(&API_POLICY.replace("[user], limits", "[user], shadow: true, limits"));
+    for number in 10..50 {
+        assert_eq!(instance.count_allowed(&format!("u{number}"), 2), 2);
+    }
+    instance.verdict(&json!({ "path": "/closed", "ip": "192.0.2.1" }));
+    let page = open_console(&instance, "now");
+    page.await_text("#would-refuse h3", "Would refuse 40 listed");
+    assert_eq!(page.texts("#refused tbody td:first-child"), ["ip=192.0.2.1"]);
+    page.assert_readable("would-refuse");
+    let mut clients = BTreeSet::new();
+    for last in [10, 20, 30, 40] {
+        page.await_text("#would-refuse .pager", &format!("{last} of 40"));
+        clients.extend(page.texts("#would-refuse tbody td:first-child"));
+        page.click("#would-refuse .pager button:last-child");
+    }
+    assert_eq!(clients.len(), 40);
+
+    search(&page, "user=u49");
+    page.await_text("#customer-verdict", "Nothing refuses this customer now. In shadow mode, quickstart / user would");
+    page.await_text("#customer-notes", "In shadow mode, quickstart / user would have refused 1 time");
+    page.assert_readable("would-refuse-customer");
 }

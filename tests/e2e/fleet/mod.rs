@@ -3,6 +3,7 @@
 mod activity;
 mod budgets;
 mod instances;
+mod shadow_refusals;
 
 use serde_json::Value;
 use tidegate_testkit::{

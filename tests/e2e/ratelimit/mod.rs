@@ -4,6 +4,7 @@ mod compatible_metric_names;
 mod descriptor_config_loading;
 mod descriptor_responses;
 mod docker_entrypoint;
+mod explain_and_inspect;
 mod redis_keys;
 mod xds;
 

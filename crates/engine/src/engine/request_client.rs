@@ -62,16 +62,52 @@ impl Decision<'_> {
                 && limit_status.verdict() == refusal.verdict
         };
         let counter = self.counters().find(|(limit_status, _)| has_refused(limit_status));
-        Some(counter.or_else(|| self.client_counter()).map_or_else(
+        Some(
+            self.client_of(counter, request, hasher, |attributes| refused_attributes(self.policy, refusal, attributes)),
+        )
+    }
+
+    /// Returns the index of each rule that has a shadow limit which would refuse the request, and the client, who is
+    /// known as in [`Self::refused_client`]. It makes no difference whether another limit did refuse the request.
+    pub fn shadow_refused_clients(
+        &self,
+        request: &Request<'_>,
+        hasher: &KeyedHasher,
+    ) -> SmallVec<[(usize, RequestClient<'_>); 1]> {
+        let mut clients = SmallVec::<[(usize, RequestClient<'_>); 1]>::new();
+        for (status, key) in self.counters() {
+            if status.limit.is_shadow_mode
+                && status.verdict() != Verdict::Allow
+                && clients.last().is_none_or(|&(rule_index, _)| rule_index != status.rule_index)
+            {
+                let counter = (!status.rule.key.is_empty()).then_some((status, key));
+                clients.push((
+                    status.rule_index,
+                    self.client_of(counter, request, hasher, |_| smallvec![AttributeId::IP]),
+                ));
+            }
+        }
+        clients
+    }
+
+    /// Returns the client that `counter` counts, or that another rule counts, or else that `fallback` identifies.
+    fn client_of<'d>(
+        &'d self,
+        counter: Option<(&'d LimitStatus<'d>, &'d Key)>,
+        request: &Request<'_>,
+        hasher: &KeyedHasher,
+        fallback: impl FnOnce(&RequestAttributes<'_>) -> AttributeIds,
+    ) -> RequestClient<'d> {
+        counter.or_else(|| self.client_counter()).map_or_else(
             || {
                 let attributes = RequestAttributes::new(&self.policy.schema, request);
-                let ids = refused_attributes(self.policy, refusal, &attributes);
+                let ids = fallback(&attributes);
                 let key =
                     StoreKeyNamer { schema: &self.policy.schema, hasher }.key("", &first_values(&ids, &attributes));
                 RequestClient { hash: key.stable_hash(), source: ClientSource::Attributes(ids) }
             },
             RequestClient::from_counter,
-        ))
+        )
     }
 
     /// Returns who spends the budget that has this status and counter: the counter's key, or the value that sets the

@@ -18,7 +18,7 @@ export interface Fleet {
   /** This many more instances use the store but send no report, as version 0.1.0 does. */
   unreported_instances: number;
   rates: Rates;
-  /** Clients that are being refused now come first. */
+  /** The real refusals come before those in shadow mode. Among each, clients that are being refused now come first. */
   most_refused: RefusedClient[];
 }
 
@@ -62,6 +62,10 @@ export interface RateSeries {
 export interface RefusedClient {
   domain: string;
   rule: string | null;
+  /** A shadow limit would have refused the client, and did not. */
+  shadow: boolean;
+  /** The rule is a descriptor tree's limit, so a search does not find the key. */
+  tree: boolean;
   label: string;
   key: string;
   last_10s: number;
@@ -128,7 +132,7 @@ export type SearchRequest = { query: string } | { key: string };
 export interface SearchResult {
   /** Lists each way in which a domain could read the query. */
   clients: Client[];
-  /** Lists what running instances have refused these clients in the last five minutes. */
+  /** Lists what running instances have refused these clients in the last five minutes, really or in shadow mode. */
   refusals: RefusedClient[];
   /** Whatever refuses the client now comes first. */
   records: ClientRecord[];

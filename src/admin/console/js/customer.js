@@ -182,7 +182,12 @@ function verdictOf({ clients, customers, refusals, records, complete }, age) {
     return verdict("caution", `Nothing is stored about this customer, so the balance of ${formatRule(empty)} is empty. Check the spelling.`);
   }
   if (empty) return verdict("caution", `The balance of ${formatRule(empty)} is empty. No other limit refuses the customer now.`);
-  if (refusals.length > 0) return verdict("caution", "This customer was refused lately, but nothing that is stored refuses them now.");
+  if (refusals.some(({ shadow }) => !shadow)) {
+    return verdict("caution", "This customer was refused lately, but nothing that is stored refuses them now.");
+  }
+  if (refusals.length > 0) {
+    return verdict("caution", `Nothing refuses this customer now. In shadow mode, ${formatRule(refusals[0])} would have refused them lately.`);
+  }
   if (records.length === 0 && clients.some(({ messages }) => messages)) return verdict("good", "Nothing refuses this number now.");
   if (customers.some(({ stored }) => stored)) return verdict("good", "None of these refuses the customer now.");
   if (records.length === 0) return verdict("", "Nothing is stored about this customer. Check the spelling, or search by address.");
@@ -214,7 +219,8 @@ function notesOn({ clients, customers, refusals }, age) {
     .map(({ domain, omitted }) => `${formatCount(omitted, "other limit")} of ${domain} left out. \`tidegate inspect\` lists all.`);
   const recent = refusals.map((refusal) => {
     const count = `${formatCount(refusal.last_5m, "time")} in five minutes`;
-    const text = `Refused by ${formatRule(refusal)} ${count}, last ${formatAge(refusal.age + age)}, as `;
+    const event = refusal.shadow ? `In shadow mode, ${formatRule(refusal)} would have refused` : `Refused by ${formatRule(refusal)}`;
+    const text = `${event} ${count}, last ${formatAge(refusal.age + age)}, as `;
     return element("li", {}, text, clientLabel(refusal.label));
   });
   return [...[...exemptions, ...omissions].map((text) => element("li", {}, text)), ...recent];

@@ -14,15 +14,17 @@ export class Pager {
   #next = element("button", { type: "button" }, "Next");
   #bar = element("div", { className: "pager" }, this.#previous, this.#position, this.#next);
   #onChange;
+  #pageSize;
 
   /**
    * @param {Element} parent
    * @param {() => void} onChange
    */
-  constructor(parent, onChange) {
+  constructor(parent, onChange, pageSize = PAGE_SIZE) {
+    this.#pageSize = pageSize;
     this.#onChange = onChange;
-    this.#previous.onclick = () => this.#previous.ariaDisabled === "true" || this.goTo(this.offset - PAGE_SIZE);
-    this.#next.onclick = () => this.#next.ariaDisabled === "true" || this.goTo(this.offset + PAGE_SIZE);
+    this.#previous.onclick = () => this.#previous.ariaDisabled === "true" || this.goTo(this.offset - this.#pageSize);
+    this.#next.onclick = () => this.#next.ariaDisabled === "true" || this.goTo(this.offset + this.#pageSize);
     parent.append(this.#bar);
   }
 
@@ -37,10 +39,10 @@ export class Pager {
    * @param {number} total
    */
   show(total) {
-    this.offset = Math.min(this.offset, Math.floor(Math.max(0, total - 1) / PAGE_SIZE) * PAGE_SIZE);
-    const end = Math.min(total, this.offset + PAGE_SIZE);
+    this.offset = Math.min(this.offset, Math.floor(Math.max(0, total - 1) / this.#pageSize) * this.#pageSize);
+    const end = Math.min(total, this.offset + this.#pageSize);
     // The bar keeps its space, so that the rows below do not move when a list shrinks to one page.
-    this.#bar.style.visibility = total <= PAGE_SIZE ? "hidden" : "";
+    this.#bar.style.visibility = total <= this.#pageSize ? "hidden" : "";
     this.#previous.ariaDisabled = String(this.offset === 0);
     this.#next.ariaDisabled = String(end === total);
     setChildren(this.#position, `${formatNumber(this.offset + 1)}–${formatNumber(end)} of ${formatNumber(total)}`);
