@@ -261,7 +261,7 @@ paths:
                         has_records: { type: boolean }
                         messages: { type: [object, "null"], additionalProperties: { type: string }, description: "What /v1/messages takes, or null unless the instance has a record and codes go to the client" }
                         exempt: { type: boolean, description: "True if the client is on the policy's `allow` list" }
-                  refusals: { description: What running instances have refused these clients in the last five minutes, type: array, items: { $ref: "#/components/schemas/RefusedClient" } }
+                  refusals: { description: What running instances have refused these clients in the last five minutes. Rows with `shadow` are not real refusals, type: array, items: { $ref: "#/components/schemas/RefusedClient" } }
                   records: &records { description: "Whatever refuses the client comes first. A counter at zero, or one that all clients share, is listed only if it refuses the client", type: array, items: { $ref: "#/components/schemas/Record" } }
                   complete: &complete { type: boolean, description: False if the search stopped at its limit of time or records }
         default: { $ref: "#/components/responses/Error" }
@@ -904,12 +904,100 @@ paths:
                             type: object
                             additionalProperties: false
                             properties: { name: { type: string }, key: { type: string }, limits: *texts }
-                        most_refused:
+                        most_refused: &refusal_counts
                           type: array
                           items:
                             type: object
                             additionalProperties: false
                             properties: { rule: { type: string }, key: { type: string }, count: { type: integer } }
+                        would_refuse: *refusal_counts
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/trees:
+    get:
+      tags: [Admin]
+      summary: List the domains that descriptor trees have
+      description: "`tidegate ratelimit` serves the routes under /v1/trees too, on its debug port"
+      security: *token
+      responses:
+        "200":
+          description: The domains
+          content:
+            application/json:
+              schema: { type: object, additionalProperties: false, properties: { domains: *texts, has_policies: { type: boolean } } }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/trees/explain:
+    post:
+      tags: [Admin]
+      summary: Show how a descriptor tree would decide a call, without charging it
+      security: *token
+      requestBody: &tree_call
+        required: true
+        content:
+          application/json:
+            example: { domain: edge, descriptors: [{ entries: [{ key: user, value: ada }] }] }
+            schema:
+              description: Envoy's RateLimitRequest as JSON, which envoyproxy/ratelimit's /json takes too
+              type: object
+              required: [domain]
+              properties: { domain: { type: string }, descriptors: { type: array, items: { type: object } }, hitsAddend: { type: integer } }
+      responses:
+        "200":
+          description: The explanation
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties:
+                  decision: { enum: [allow, reject, error], description: "It is `error` while the store is down" }
+                  descriptors:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      properties:
+                        entries:
+                          type: array
+                          items:
+                            type: object
+                            additionalProperties: false
+                            properties:
+                              entry: { type: string }
+                              matches: { type: [string, "null"], description: "The tree's entry, as KEY=VALUE, or as KEY if it takes any value" }
+                              passed_over: *texts
+                        counter: &tree_counter
+                          type: [object, "null"]
+                          additionalProperties: false
+                          properties:
+                            rule: { type: string }
+                            limit: { type: string }
+                            shadow: { type: boolean }
+                            key: { type: string }
+                            count:
+                              description: The counter before the call. `fits` says whether it has room for the call
+                              type: [object, "null"]
+                              additionalProperties: false
+                              properties: { used: { type: integer }, remaining: { type: integer }, reset: { type: integer }, fits: { type: boolean } }
+                        effect: { enum: [reject, shadow, null] }
+                        notes: *texts
+        default: { $ref: "#/components/responses/Error" }
+  /v1/trees/inspect:
+    post:
+      tags: [Admin]
+      summary: Show the counters of descriptors, and those nested under them that need no further value
+      description: With no descriptor, this shows the counters that all clients share
+      security: *token
+      requestBody: *tree_call
+      responses:
+        "200":
+          description: The counters
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties: { domain: { type: string }, counters: { type: array, items: *tree_counter }, notes: *texts }
         default: { $ref: "#/components/responses/Error" }
 
   /v1/fleet:
@@ -965,7 +1053,7 @@ paths:
                             verdict: { type: string }
                             counts: { type: array, items: { type: integer }, description: "One count for each second, oldest first" }
                   most_refused:
-                    description: At most 20 clients, ordered by `last_10s` and then by `last_5m`
+                    description: At most 20 refused clients, and then at most 500 with `shadow`. Each part is ordered by `last_10s` and then by `last_5m`
                     type: array
                     items: { $ref: "#/components/schemas/RefusedClient" }
         default: { $ref: "#/components/responses/Error" }
@@ -1139,6 +1227,8 @@ components:
       properties:
         domain: { type: string }
         rule: { type: [string, "null"] }
+        shadow: { type: boolean, description: "A shadow limit would have refused the client, and did not" }
+        tree: { type: boolean, description: "The rule is a descriptor tree's limit, so a search does not find the key" }
         label: { type: string, description: "The client, with private values masked" }
         key: { type: string, description: "The client, as a search takes it" }
         last_10s: { type: integer }

@@ -8,6 +8,7 @@ mod budgets;
 mod container_entrypoint;
 mod credit;
 mod csv_output;
+mod descriptor_trees;
 mod doctor;
 mod explain;
 mod history;

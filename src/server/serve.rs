@@ -212,6 +212,7 @@ impl<'s> WorkerSharedState<'s> {
             engine: engine.clone(),
             state: self.descriptors.clone(),
             per_second_counter_placement: CounterPlacement::Home,
+            activity: Some(self.activity.clone()),
         });
         let (default_domain, shutdown) = (self.settings.default_domain.clone(), watch::Sender::new(false));
         let frontend = Arc::new(Frontend { engine, default_domain, descriptor_handler, shutdown: shutdown.clone() });
@@ -298,6 +299,7 @@ async fn build_admin_api(
     overrides.start_polling(Duration::from_secs(1)).await;
     let (secret, previous_secret) = (ServeSettings::secret(), ServeSettings::previous_secret());
     let history = History::start(shared.stores.counter_store_stack().home_redis(), &secret, previous_secret.as_deref());
+    let trees = shared.descriptors.clone();
     Ok(AdminService {
         history: history.map_err(std::io::Error::other)?,
         labels: RecordLabels::start(&engine.domains.new_labels, stores.clone(), &secret, previous_secret.as_deref()),
@@ -310,5 +312,6 @@ async fn build_admin_api(
         fleet,
         budget_key_search: BudgetKeySearch::default(),
         access_control,
+        is_descriptor_tree: Box::new(move |name| trees.config().is_some_and(|trees| trees.has_domain(name.as_bytes()))),
     })
 }

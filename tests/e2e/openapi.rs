@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tidegate_testkit::{
     database::TestDatabase,
     e2e::{http, json_schema::JsonSchemaDocument, tidegate::TidegateProcess},
-    process::repository_root,
+    process::{eventually, repository_root},
 };
 
 /// This policy defines the domain, rules and purpose that the examples in `openapi.yaml` refer to.
@@ -46,6 +46,9 @@ const API_CALLS_AND_STATUSES: &[(&str, &str, u16)] = &[
     ("get", "/v1/status", 200),
     ("get", "/v1/policy", 200),
     ("get", "/v1/fleet", 200),
+    ("get", "/v1/trees", 200),
+    ("post", "/v1/trees/explain", 200),
+    ("post", "/v1/trees/inspect", 200),
     ("post", "/v1/block", 200),
     ("get", "/v1/bans", 200),
     ("post", "/v1/unblock", 200),
@@ -79,6 +82,9 @@ fn each_example_gets_a_response_that_matches_its_schema() {
     let (description, database) = (openapi_document(), TestDatabase::sqlite());
     let instance = TidegateProcess::start_with_cli_flags(TEST_POLICY_YAML, &["--record", &database.url]);
     instance.await_metric("tidegate_record_up", 1);
+    let tree = "{ domain: edge, descriptors: [{ key: user, rate_limit: { unit: year, requests_per_unit: 1 } }] }";
+    fs::write(instance.folder().join("tree.yaml"), tree).unwrap();
+    eventually("the tree is loaded", || instance.run_admin(&["inspect", "edge", "user=ada"]).0 == 0);
     let schemas = JsonSchemaDocument::new(description.clone());
     // Tickets and IDs from earlier responses replace the `…` placeholders in later examples.
     let mut placeholders = json!({});
