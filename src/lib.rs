@@ -19,6 +19,8 @@ mod compat;
 mod otp;
 mod replay;
 
+mod cases;
+
 mod server;
 
 mod cli;

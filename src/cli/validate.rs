@@ -12,6 +12,7 @@ use tidegate_engine::{
 
 use super::{print_error, print_line};
 use crate::{
+    cases,
     compat::DescriptorOptions,
     server::{ConfigDocument, ConfigDocumentSet},
 };
@@ -27,8 +28,12 @@ pub fn validate_policy_files(paths: &[PathBuf], against: &[PathBuf]) -> bool {
     // An invalid envoyproxy/ratelimit environment variable is ignored here, and reported for each file in that format.
     let mut documents =
         ConfigDocumentSet::new(DescriptorOptions::from_environment().unwrap_or_default().merges_domains);
-    let failures = files.iter().filter(|file| !validate_file(file, &mut documents, old.as_ref())).count();
-    failures == 0
+    let results: Vec<_> = files.iter().filter_map(|file| validate_file(file, &mut documents, old.as_ref())).collect();
+    if let Some(file) = files.first().filter(|_| results.is_empty()) {
+        print_error(cases::no_policy_error(file));
+        return false;
+    }
+    !results.contains(&false)
 }
 
 /// Returns the counter names of the policies at `paths`, keyed by domain.
@@ -64,15 +69,17 @@ fn describe_counter_changes(policy: &Policy, old: &HashMap<String, DeclaredToSto
     if lines.is_empty() { "\n  every limit keeps its count".into() } else { lines }
 }
 
+/// Returns whether the file is valid, or `None` for a cases file, which `serve` skips.
 fn validate_file(
     file: &Path,
     documents: &mut ConfigDocumentSet,
     old: Option<&HashMap<String, DeclaredToStoredCounterNames>>,
-) -> bool {
+) -> Option<bool> {
     let (document, diagnostics) = ConfigDocument::load(file);
     diagnostics.into_iter().for_each(print_error);
     let summary = match document {
-        None => return false,
+        None => return Some(false),
+        Some(ConfigDocument::Cases) => return None,
         Some(ConfigDocument::Policy(loaded)) => {
             let LoadedPolicy { policy, domain_position: domain_at } = *loaded;
             let limits: usize = policy.rules.iter().map(|rule| rule.limits.len()).sum();
@@ -88,12 +95,10 @@ fn validate_file(
             documents.add_descriptor_tree(&tree).map(|()| format!("{}, a descriptor tree with {limits}", tree.domain))
         }
     };
-    summary
-        .map(|summary| print_line(format_args!("{}: ok: domain {summary}", file.display())))
-        .map_err(print_error)
-        .is_ok()
+    let printed = summary.map(|summary| print_line(format_args!("{}: ok: domain {summary}", file.display())));
+    Some(printed.map_err(print_error).is_ok())
 }
 
-fn format_count_with_noun(count: usize, noun: &str) -> String {
+pub fn format_count_with_noun(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

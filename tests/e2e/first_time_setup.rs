@@ -91,7 +91,8 @@ fn policy_schema() -> Value {
 #[test]
 fn the_schema_accepts_the_examples_and_rejects_typos() {
     let schemas = JsonSchemaDocument::new(policy_schema());
-    for example in fs::read_dir(repository_root().join("examples")).unwrap().flatten() {
+    let files = fs::read_dir(repository_root().join("examples")).unwrap().flatten();
+    for example in files.filter(|file| !file.file_name().to_string_lossy().ends_with(".cases.yaml")) {
         let policy = serde_saphyr::from_str(&fs::read_to_string(example.path()).unwrap()).unwrap();
         assert_eq!(schemas.validate_against("", &policy), Ok(()), "{example:?}");
     }

@@ -2,7 +2,8 @@
 //!
 //! The language of a code block decides how it is checked:
 //!
-//! - `yaml` must be a valid policy. If its first line is `# NAME.yaml`, the manual's commands can use it.
+//! - `yaml` must be a valid policy. If its first line is `# NAME.yaml`, the manual's commands can use it. A block
+//!   that is named `NAME.cases.yaml` holds cases, which must pass.
 //! - `sh` must succeed, line by line. In the walk-through it must also print the `text` block that follows it.
 //! - `console` is not run. It is for transcripts that show an error or depend on an earlier answer.
 
@@ -63,7 +64,7 @@ fn shell_path_variable() -> String {
 fn the_examples_and_the_manuals_policies_are_valid_without_warnings() {
     let folder = TempDir::new().unwrap();
     let mut files = vec![repository_root().join("examples")];
-    for policy in reference_code_blocks("yaml") {
+    for policy in reference_code_blocks("yaml").into_iter().filter(|block| !block.contains("\ncases:\n")) {
         files.push(folder.path().join(format!("{}.yaml", files.len())));
         fs::write(files.last().unwrap(), policy).unwrap();
     }
@@ -72,6 +73,19 @@ fn the_examples_and_the_manuals_policies_are_valid_without_warnings() {
         let (code, output) = run_tidegate_cli(folder.path(), &["validate", file.to_str().unwrap()]);
         let is_expected = |line: &str| line.contains(": ok: ") || line.contains("only for local trials");
         assert!(code == 0 && output.lines().all(is_expected), "{output}");
+    }
+}
+
+#[test]
+fn the_guide_to_testing_prints_what_its_page_shows() {
+    let (folder, blocks) = (TempDir::new().unwrap(), code_blocks(&repository_root().join("docs/testing.md")));
+    let [policy, cases, _, passed, failed] = &blocks.into_iter().map(|(_, text)| text).collect::<Vec<_>>()[..] else {
+        panic!("the page has other blocks than this test knows");
+    };
+    fs::write(folder.path().join("guard.cases.yaml"), cases).unwrap();
+    for (limit, code, output) in [("5/15m", 0, passed), ("4/15m", 1, failed)] {
+        fs::write(folder.path().join("guard.yaml"), policy.replace("5/15m", limit)).unwrap();
+        assert_eq!(run_tidegate_cli(folder.path(), &["test", "guard.cases.yaml"]), (code, output.clone()));
     }
 }
 

@@ -1,9 +1,11 @@
-//! Generates the login starter's policy and proxy configs for one framework, login path and account field.
+//! Generates the login starter's policy, cases and proxy configs for one framework, login path and account field.
 
 use super::framework_login_profiles::{self, FrameworkLoginProfile, WebFramework};
 
 const LOGIN_POLICY_TEMPLATE: &str = include_str!("login.yaml.in");
 const BAN_RULE_TEMPLATE: &str = include_str!("login-ban.yaml.in");
+const CASES_TEMPLATE: &str = include_str!("login.cases.yaml.in");
+const BAN_CASE_TEMPLATE: &str = include_str!("login-ban.cases.yaml.in");
 
 #[derive(Default, PartialEq, Eq, clap::Args)]
 pub struct LoginPolicyOptions {
@@ -65,9 +67,7 @@ impl LoginPolicyGenerator {
 
     pub fn render_policy(&self) -> String {
         let Self { framework, login_path: path, account_field: field } = self;
-        // A low attempt limit and a ban are safe only if the response status shows which logins were correct.
-        let (attempts, ban_rule) =
-            if framework.success_statuses.is_empty() { ("10", "") } else { ("5", BAN_RULE_TEMPLATE) };
+        let (attempts, ban_rule) = self.attempts_and_ban(BAN_RULE_TEMPLATE);
         let mut attributes =
             if ban_rule.is_empty() { String::new() } else { "\n  fetch_site: { header: sec-fetch-site }".into() };
         let mut ban_condition = "*logins".into();
@@ -98,9 +98,29 @@ impl LoginPolicyGenerator {
             ("$QUERY", &query),
             ("$OUTCOME", if ban_rule.is_empty() { "To count only failures" } else { "To overrule the status" }),
         ];
-        values
-            .iter()
-            .fold(LOGIN_POLICY_TEMPLATE.into(), |policy, (placeholder, value)| policy.replace(placeholder, value))
+        fill_in(LOGIN_POLICY_TEMPLATE, &values)
+    }
+
+    pub fn render_cases(&self) -> String {
+        let (attempts, ban_case) = self.attempts_and_ban(BAN_CASE_TEMPLATE);
+        let success =
+            self.framework.success_statuses.first().map_or("success".into(), |status| status.replace('x', "0"));
+        let cookie = self.framework.csrf_cookie.map(|name| format!(", headers: {{ cookie: {name}=abc }}"));
+        let values: [(&str, &str); 6] = [
+            ("$BAN_CASE\n", ban_case),
+            ("$ATTEMPTS", attempts),
+            ("$SUCCESS", &success),
+            ("$COOKIE", &cookie.unwrap_or_default()),
+            ("$PATH", &self.login_path.replace('*', "any")),
+            ("$FIELD", &self.account_field),
+        ];
+        fill_in(CASES_TEMPLATE, &values)
+    }
+
+    /// Returns the number of attempts, and `ban_template` if the policy bans. A low number and a ban are safe only if
+    /// the response status shows which logins were correct.
+    fn attempts_and_ban(&self, ban_template: &'static str) -> (&'static str, &'static str) {
+        if self.framework.success_statuses.is_empty() { ("10", "") } else { ("5", ban_template) }
     }
 
     /// Substitutes the login paths into one of the shipped proxy configs.
@@ -123,6 +143,10 @@ impl LoginPolicyGenerator {
     }
 }
 
+fn fill_in(template: &str, values: &[(&str, &str)]) -> String {
+    values.iter().fold(template.into(), |text, (placeholder, value)| text.replace(placeholder, value))
+}
+
 /// Removes a trailing slash, unless the path is just `/`.
 fn trim_trailing_slash(path: &str) -> &str {
     path.strip_suffix('/').filter(|trimmed| !trimmed.is_empty()).unwrap_or(path)
@@ -134,10 +158,9 @@ mod tests {
 
     #[test]
     fn the_example_is_the_starter_for_no_framework() {
-        assert_eq!(
-            LoginPolicyGenerator::new(&LoginPolicyOptions::default()).render_policy(),
-            include_str!("../../../examples/login.yaml")
-        );
+        let starter = LoginPolicyGenerator::new(&LoginPolicyOptions::default());
+        assert_eq!(starter.render_policy(), include_str!("../../../examples/login.yaml"));
+        assert_eq!(starter.render_cases(), include_str!("../../../examples/login.cases.yaml"));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Runs `tidegate init`, which writes a starter policy and the proxy configs that go with it.
+//! Runs `tidegate init`, which writes a starter policy, and the cases and proxy configs that go with it.
 
 mod framework_login_profiles;
 mod login_starter;
@@ -36,6 +36,7 @@ const NGINX_INCLUDES: &[(&str, &str)] = &embed_files![
     "nginx/tidegate/unavailable.conf",
 ];
 
+const CASES_FILE: &str = "policy.cases.yaml";
 const CAPTCHA_SECRET_ENV_VAR: &str = "TURNSTILE_SECRET";
 
 #[derive(clap::Args)]
@@ -68,16 +69,25 @@ struct StarterTemplateFiles {
     /// The embedded files refer to the policy by this repository path, which is replaced with `policy.yaml` on writing.
     example_policy_path: &'static str,
     policy_yaml: String,
+    cases_yaml: String,
     /// Each proxy config is a pair of its path and its contents.
     proxy_configs: Vec<(&'static str, String)>,
 }
 
 impl StarterTemplateFiles {
-    /// Treats the first file as the policy, and the remaining files as proxy configs.
+    /// Treats the first file as the policy, the second as its cases, and the remaining files as proxy configs.
     fn from_embedded<const N: usize>(files: [(&'static str, &str); N]) -> Self {
         let mut files = files.into_iter().map(|(path, text)| (path, text.to_owned()));
         let (example_path, policy) = files.next().unwrap_or_default();
-        Self { example_policy_path: example_path, policy_yaml: policy, proxy_configs: files.collect() }
+        let (_, cases_yaml) = files.next().unwrap_or_default();
+        Self { example_policy_path: example_path, policy_yaml: policy, cases_yaml, proxy_configs: files.collect() }
+    }
+
+    /// Returns the cases with the names that they and their policy get when they are written.
+    fn cases_for_written_policy(&self) -> String {
+        let name = self.example_policy_path.trim_start_matches("examples/").trim_end_matches(".yaml");
+        let cases = self.cases_yaml.replace(&format!("examples/{name}.cases.yaml"), CASES_FILE);
+        cases.replace(&format!("\npolicy: {name}.yaml"), "\npolicy: policy.yaml")
     }
 
     fn for_login(login: &LoginPolicyGenerator) -> Self {
@@ -85,6 +95,7 @@ impl StarterTemplateFiles {
         Self {
             example_policy_path: "examples/login.yaml",
             policy_yaml: login.render_policy(),
+            cases_yaml: login.render_cases(),
             proxy_configs: proxy_configs.map(|(path, text)| (path, login.render_proxy_config(text))).into(),
         }
     }
@@ -101,20 +112,25 @@ impl InitArgs {
         let files = match self.starter {
             StarterTemplate::Api => StarterTemplateFiles::from_embedded(embed_files![
                 "examples/api.yaml",
+                "examples/api.cases.yaml",
                 "envoy/api.yaml",
                 "nginx/api.conf"
             ]),
             StarterTemplate::Plans => StarterTemplateFiles::from_embedded(embed_files![
                 "examples/plans.yaml",
+                "examples/plans.cases.yaml",
                 "envoy/plans.yaml",
                 "nginx/plans.conf"
             ]),
             StarterTemplate::Sms => StarterTemplateFiles::from_embedded(embed_files![
                 "examples/sms.yaml",
+                "examples/sms.cases.yaml",
                 "envoy/sms.yaml",
                 "nginx/sms.conf"
             ]),
-            StarterTemplate::Codes => StarterTemplateFiles::from_embedded(embed_files!["examples/codes.yaml"]),
+            StarterTemplate::Codes => {
+                StarterTemplateFiles::from_embedded(embed_files!["examples/codes.yaml", "examples/codes.cases.yaml"])
+            }
             StarterTemplate::Login => StarterTemplateFiles::for_login(&login),
         };
         self.write_starter_files(&files)?;
@@ -125,12 +141,13 @@ impl InitArgs {
         Ok(())
     }
 
-    fn write_starter_files(
-        &self,
-        StarterTemplateFiles { example_policy_path: example_path, policy_yaml: policy, proxy_configs }: &StarterTemplateFiles,
-    ) -> Result<(), CliError> {
+    fn write_starter_files(&self, starter: &StarterTemplateFiles) -> Result<(), CliError> {
+        let StarterTemplateFiles { example_policy_path: example_path, policy_yaml: policy, proxy_configs, .. } =
+            starter;
+        let cases = starter.cases_for_written_policy();
         let policy = format!("# yaml-language-server: $schema=policy.schema.json\n{policy}");
-        let mut files = vec![("policy.yaml", policy.as_str()), ("policy.schema.json", POLICY_JSON_SCHEMA)];
+        let mut files =
+            vec![("policy.yaml", policy.as_str()), (CASES_FILE, &cases), ("policy.schema.json", POLICY_JSON_SCHEMA)];
         files.extend(proxy_configs.iter().map(|(path, text)| (*path, text.as_str())));
         if !proxy_configs.is_empty() {
             files.extend(NGINX_INCLUDES);
@@ -163,6 +180,7 @@ impl InitArgs {
                 "Wrote policy.yaml in `{folder}`. Your application calls Tidegate, so it needs no proxy."
             )),
         }
+        print_line(format_args!("Wrote the policy's tests too. Run them there with `tidegate test {CASES_FILE}`."));
         print_line(format_args!(
             "{} {}/secret, which Git ignores. Give the same one to all instances that share a Redis.",
             if is_new { "Made a secret in" } else { "Kept the secret in" },
