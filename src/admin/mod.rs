@@ -34,7 +34,7 @@ use std::sync::Arc;
 pub use self::{
     access_control::{AdminAccessControl, EqualAdminTokens, PeerAddress},
     budgets::key_search::BudgetKeySearch,
-    explain::explain_request,
+    explain::{explain_request, whole_request::explain_whole_request},
     fleet::{Fleet, LocalInstance, RedisReports, ServerHealth},
     history::History,
     labels::RecordLabels,

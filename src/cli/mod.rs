@@ -20,6 +20,7 @@ mod messages;
 mod overrides;
 mod replay;
 mod table;
+mod test;
 mod usage;
 mod validate;
 
@@ -59,7 +60,7 @@ enum Command {
     /// default
     #[command(hide = true)]
     Auto(Box<ServeArgs>),
-    /// Write a starter policy with its proxy configs
+    /// Write a starter policy with its cases and proxy configs
     Init(init::InitArgs),
     /// Check policy files, and say how to fix their errors
     Validate {
@@ -71,6 +72,8 @@ enum Command {
         #[arg(long, value_name = "OLD")]
         against: Vec<PathBuf>,
     },
+    /// Run cases written in YAML against their policies. No server, Redis or secret is needed
+    Test(test::TestArgs),
     /// Try what Tidegate needs of a store, and say how to fix what is wrong. It is safe on a Redis in production
     Doctor(Box<doctor::DoctorArgs>),
     /// Run a policy over access logs, to see which clients it would refuse
@@ -160,6 +163,7 @@ fn execute(command: Command) -> Result<(), CliError> {
         Command::Validate { paths, against } => {
             validate::validate_policy_files(&paths, &against).then_some(()).ok_or(CliError::AlreadyPrinted)?;
         }
+        Command::Test(test) => runtime.block_on(test.run())?,
         Command::Doctor(doctor) => runtime.block_on(doctor.run())?,
         Command::Replay(replay) => runtime.block_on(replay.run())?,
         Command::Explain(explain) => runtime.block_on(explain.run())?,
@@ -194,7 +198,7 @@ fn load_policy(paths: &[PathBuf], domain: Option<&str>) -> Result<Policy, CliErr
     let names = policies.iter().map(|policy| policy.domain.as_str()).collect::<Vec<_>>().join(", ");
     policies.retain(|policy| domain.is_none_or(|domain| domain == policy.domain));
     policies.pop().filter(|_| policies.is_empty()).ok_or_else(|| match &*names {
-        "" => CliError::from_message("there are only descriptor trees, and this command needs a policy"),
+        "" => CliError::from_message("there are only descriptor trees or cases, and this command needs a policy"),
         _ => CliError::from_message(format_args!("name one of the policies' domains: {names}")),
     })
 }

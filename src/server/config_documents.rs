@@ -10,6 +10,8 @@ use crate::compat::{self, DescriptorConfig, DescriptorTree};
 pub enum ConfigDocument {
     Policy(Box<LoadedPolicy>),
     DescriptorTree(DescriptorTree),
+    /// The file is for `tidegate test`, and is not read further.
+    Cases,
 }
 
 impl ConfigDocument {
@@ -23,6 +25,7 @@ impl ConfigDocument {
     pub fn load_with_files(file: &Path, data_files: &DataFiles) -> (Option<Self>, Vec<FileDiagnostic>) {
         let (document, diagnostics) = match policy::read_policy_file(file) {
             Err(diagnostic) => (None, vec![diagnostic]),
+            Ok(text) if crate::cases::holds_only_cases(file, &text) => (Some(Self::Cases), Vec::new()),
             Ok(text) => compat::parse_if_descriptor_tree(file, &text).map_or_else(
                 || {
                     let (loaded, diagnostics) = policy::parse_with_files(&text, crate::otp::PROVIDER_TYPES, data_files);

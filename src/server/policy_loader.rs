@@ -141,10 +141,14 @@ impl PolicyLoader {
             listed_files: files.clone(),
             reload_notifier: reloaded,
         };
+        let first_file = files.iter().flatten().next().map(|(file, _)| file.clone());
         let loading = spawn_blocking(move || (loader.activate_files(&files, |_| true), loader));
         let (errors, loader) = loading.await.map_err(std::io::Error::other)?;
         if !errors.is_empty() {
             return Err(ServeError::Policy(errors));
+        }
+        if let Some(file) = first_file.filter(|_| loader.active_files.is_empty()) {
+            return Err(ServeError::Policy(vec![crate::cases::no_policy_error(&file)]));
         }
         for result in ["success", "failure"] {
             metrics::counter!("tidegate_reloads_total", "result" => result).absolute(0);
@@ -313,6 +317,7 @@ impl PolicyLoader {
             }
         }
         let content = match document? {
+            ConfigDocument::Cases => return None,
             ConfigDocument::DescriptorTree(tree) => ConfigFileContent::DescriptorTree(tree.into()),
             ConfigDocument::Policy(loaded) => self
                 .activate_policy(*loaded, is_reachable)

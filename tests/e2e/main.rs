@@ -47,6 +47,7 @@ mod otp;
 mod outcome_reporting;
 mod overload;
 mod plans;
+mod policy_cases;
 mod policy_reload;
 mod rate_limit_service;
 mod ratelimit;

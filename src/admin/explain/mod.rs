@@ -3,6 +3,7 @@
 
 mod client;
 mod rule_mismatch_reasons;
+pub mod whole_request;
 
 use std::{collections::BTreeSet, sync::Arc};
 
