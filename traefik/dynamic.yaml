@@ -9,9 +9,9 @@ http:
       service: app
 
     # This router is for the paths whose rules read the body. It must match every spelling that the application
-    # accepts, so it looks for these words anywhere in the path. Remove it if no rule reads the body.
+    # accepts, so it looks for these segments anywhere in the path. Remove it if no rule reads the body.
     app-with-body:
-      rule: PathRegexp(`(?i)sms|login`)
+      rule: PathRegexp(`(?i)([/\\]|%2f|%5c)(sms|login)([^a-z0-9_-]|$)`)
       priority: 100
       middlewares: [tidegate-with-body]
       service: app

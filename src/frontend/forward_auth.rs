@@ -9,7 +9,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use tidegate_engine::{
     engine::Decision,
     log_throttle::LogThrottle,
-    request::{Body, Request, RequestField},
+    policy::Policy,
+    request::{AttributeSource, Body, Request, RequestField},
 };
 
 use super::{
@@ -51,6 +52,7 @@ impl Frontend {
         let domain = self.domain(domain, "forward_auth")?;
         let mut request = forwarded_request(&head.headers, body.contents()).inspect_err(log_bad_call)?;
         request.deadline = Some(deadline);
+        hide_preflight_with_query(&mut request, &domain.policy);
         let mut decision = self.engine.decide(&domain, &request).await?;
         body.refuse_as_overload_if_needed(&mut decision);
         warn_of_unreported_outcome(&decision);
@@ -95,6 +97,18 @@ fn forwarded_request<'a>(headers: &'a HeaderMap, body: Body<'a>) -> Result<Reque
         can_hold_response: true,
         ..base_request_from_headers(headers)
     })
+}
+
+/// Makes a CORS preflight look like any other request if the policy reads from its query. Policies exempt preflights
+/// because NGINX and Envoy remove their query, but here it would reach the application.
+fn hide_preflight_with_query(request: &mut Request<'_>, policy: &Policy) {
+    let mut sources = policy.schema.iter().flat_map(|(_, attribute)| &attribute.sources);
+    if request.method.eq_ignore_ascii_case(b"OPTIONS")
+        && request.path_and_query.contains(&b'?')
+        && sources.any(|source| matches!(source, AttributeSource::Query(_)))
+    {
+        request.headers.retain(|field| field.name != header::ACCESS_CONTROL_REQUEST_METHOD.as_str().as_bytes());
+    }
 }
 
 fn single_header<'a>(headers: &'a HeaderMap, name: &'static HeaderName) -> Result<&'a [u8], ForwardedHeaderError> {

@@ -11,6 +11,7 @@ use tidegate_testkit::{
         mock_server::MockServer,
         per_user_policy,
         proxy::ProxyProcess,
+        starter_project::StarterProject,
         tidegate::TidegateProcess,
     },
     process::{eventually, free_port},
@@ -283,5 +284,20 @@ fn a_decision_has_the_requests_id_and_trace() {
         eventually("the span arrives", || {
             collector.received().iter().any(|spans| spans.body_text().contains(TRACE_ID))
         });
+    }
+}
+
+#[test]
+#[ignore = "needs Traefik and Caddy; scripts/test --all installs them"]
+fn a_preflight_cannot_carry_a_number_past_the_sms_starter() {
+    let policy = StarterProject::run_tidegate_init("sms").edited_policy(&[("domain: sms", "domain: quickstart")]);
+    for kind in ForwardAuthProxy::ALL {
+        let site = Site::start(kind, &policy);
+        let preflight = |path| {
+            let request = RequestBuilder::new(site.proxy.port, "OPTIONS", path);
+            request.header("access-control-request-method", "POST").send().status()
+        };
+        assert_eq!([(); 2].map(|()| preflight("/sms/send")), [200, 200]);
+        assert_eq!([(); 2].map(|()| preflight("/sms/send?phone=13800138000")), [200, 429]);
     }
 }
