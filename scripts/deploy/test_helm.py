@@ -157,6 +157,11 @@ class Manifests(unittest.TestCase):
         self.assertEqual(config_map_files(resources, "tidegate-policies"), {"policy.yaml": policy, **files})
         self.assertEqual(environment(resources, "tidegate")["TIDEGATE_DEFAULT_DOMAIN"], "shop")
 
+    def test_a_list_comes_from_files_and_a_tag_may_be_a_number(self) -> None:
+        policy = "domain: shop\nlists: { tor: { file: ./tor.txt } }"
+        resources = render({**OWN_SERVICES, "policy": policy, "files": {"tor.txt": "#"}, "image": {"tag": 20261231}})
+        self.assertEqual([image.split(":")[-1] for image in find(resources, "image")], ["20261231"])
+
     def test_an_empty_list_of_peers_admits_nobody(self) -> None:
         resources = render({**OWN_SERVICES, "networkPolicy": {"clients": [], "admins": []}})
         (policy,) = of_kind(resources, "NetworkPolicy")
@@ -168,6 +173,8 @@ class Manifests(unittest.TestCase):
             ({"policy": {"domain": "shop"}}, "policy"),
             ({"files": {"policy.yaml": ""}}, "policy.yaml"),
             ({"files": {"a/b.txt": ""}}, "a/b.txt"),
+            ({"files": {"big.txt": "a" * 2**20}}, "1 MiB"),
+            ({"policy": "domain: shop\nlists: { tor: { file: tor.txt } }"}, "the list `tor` needs the file tor.txt"),
             ({"store": {"url": "memory"}}, "url"),
             ({"store": {"url": "redis://:password@cache"}}, "set store.passwordSecret"),
             ({"store": {"passwordSecret": {"name": "cache", "key": "password"}}}, "set store.url too"),

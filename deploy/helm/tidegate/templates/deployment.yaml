@@ -36,7 +36,7 @@ spec:
       {{- include "tidegate.optionalFields" $fields | indent 6 }}
       containers:
         - name: tidegate
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"") | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
