@@ -6,7 +6,7 @@ use tidegate_testkit::e2e::{mmdb::mmdb_bytes, tidegate::TidegateProcess};
 use super::{replace_file, start_with, validate};
 
 const RULES: &str = "
-block: { ip.asn: [AS64500, as64501] }
+block: { ip.asn: [AS64500, as64501, 396982] }
 rules: [{ name: abroad, unless: { ip.country: [de, AQ] }, key: [ip.country|ip], limits: [{ sliding: 1/day }] }]
 ";
 
@@ -25,6 +25,7 @@ fn countries(of_first_network: &str) -> Vec<u8> {
 fn systems() -> Vec<u8> {
     let networks = [
         ("203.0.113.0/25", json!({ "autonomous_system_number": 64500 })),
+        ("2001:dba::/32", json!({ "autonomous_system_number": 396_982 })),
         ("2001:db9::/32", json!({ "asn": "AS64501" })),
     ];
     mmdb_bytes("Test-ASN", &networks)
@@ -45,7 +46,10 @@ fn rules_test_and_count_by_country_and_network_operator() {
         );
         assert_eq!(verdicts(&instance, ["198.51.100.1", "2001:db8::1"]), ["allow", "reject"], "both are in France");
         assert_eq!(verdicts(&instance, ["10.0.0.1", "10.0.0.2", "10.0.0.1"]), ["allow", "allow", "reject"]);
-        assert_eq!(verdicts(&instance, ["203.0.113.1", "2001:db9::1", "203.0.113.200"]), ["block", "block", "allow"]);
+        assert_eq!(
+            verdicts(&instance, ["203.0.113.1", "2001:db9::1", "2001:dba::1", "203.0.113.200"]),
+            ["block", "block", "block", "allow"]
+        );
         let explained = instance.run_admin(&["explain", "quickstart", "ip=198.51.100.9"]).1;
         assert!(explained.contains("ip.country=FR"), "{explained}");
     }
@@ -75,6 +79,6 @@ fn validate_names_a_wrong_or_missing_database() {
         ("geoip: [a.mmdb, gone.mmdb]", "gone.mmdb cannot be read"),
     ] {
         let (code, output) = validate(&format!("{geoip}{RULES}"), &[("a.mmdb", &systems())]);
-        assert!(code == 1 && output.contains(expected) && output.lines().count() == 1, "{geoip}: {output}");
+        assert!(code == 1 && output.lines().all(|line| line.contains(expected)), "{geoip}: {output}");
     }
 }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use smallvec::SmallVec;
 
 use super::TimeOfDayRange;
@@ -26,6 +27,8 @@ pub enum ValuePatterns {
     TimesOfDay(Vec<TimeOfDayRange>),
     /// The patterns come from a list's file, and are shared with other conditions and with reloads of the policy.
     List(Arc<Self>),
+    /// An email address matches if all that follows its last `@` is one of these.
+    MailDomains(HashSet<Box<[u8]>>),
     Present,
     Absent,
     AnyOf(Vec<Self>),
@@ -177,6 +180,9 @@ impl ValuePatterns {
                 minute_of(time).is_some_and(|minute| ranges.iter().any(|range| range.contains(minute)))
             }
             (Self::List(patterns), _) => patterns.matches(normalized),
+            (Self::MailDomains(domains), NormalizedValue::Text(text)) => {
+                memchr::memrchr(b'@', text).is_some_and(|at| domains.contains(&text[at + 1..]))
+            }
             (Self::Present, _) => true,
             (Self::AnyOf(all), _) => all.iter().any(|patterns| patterns.matches(normalized)),
             _ => false,

@@ -103,25 +103,21 @@ impl DataFiles {
             let is_current = file.version == version && (file.is_used || matches!(result, Some(Ok(_))));
             (file.last_good_content, result.filter(|_| is_current))
         });
-        let read = known_result.unwrap_or_else(|| read_data_file(&path, at, earlier.as_ref()).and_then(parse));
+        let read = known_result.unwrap_or_else(|| read_data_file(&path, at).and_then(parse));
         let (error, content) = (read.as_ref().err().cloned(), read.or_else(|error| earlier.ok_or(error)));
         files.push(DataFile { path, format, version, last_good_content: content.clone().ok(), error, is_used: true });
         content
     }
 }
 
-fn read_data_file(path: &Path, at: SourcePosition, earlier: Option<&DataFileContent>) -> Result<Vec<u8>, Diagnostic> {
+fn read_data_file(path: &Path, at: SourcePosition) -> Result<Vec<u8>, Diagnostic> {
     let error = |problem: &str, help| Diagnostic::error(at, format!("{} {problem}", path.display()), help);
     let unreadable =
         |cause| error(&format!("cannot be read: {cause}"), "a relative path starts at the policy's folder");
     let metadata = fs::metadata(path).map_err(unreadable)?;
-    match (metadata.len(), earlier) {
+    match metadata.len() {
         _ if !metadata.is_file() => Err(error("is not a file", "name the file itself")),
-        (size, _) if size > MAX_DATA_FILE_BYTES => Err(error("is larger than 512 MiB", "use a smaller one")),
-        // A failed download leaves an empty file.
-        (0, Some(DataFileContent::List { entries: 1.., .. })) => {
-            Err(error("has become empty", "to empty a list on purpose, leave a comment in it"))
-        }
-        _ => fs::read(path).map_err(unreadable),
+        ..=MAX_DATA_FILE_BYTES => fs::read(path).map_err(unreadable),
+        _ => Err(error("is larger than 512 MiB", "use a smaller one")),
     }
 }

@@ -162,6 +162,7 @@ fn index_keys(patterns: &ValuePatterns) -> Option<Vec<RuleIndexKey<'_>>> {
         ValuePatterns::Addresses(set) => Some(set.networks().map(RuleIndexKey::Network).collect()),
         ValuePatterns::TimesOfDay(_)
         | ValuePatterns::List(_)
+        | ValuePatterns::MailDomains(_)
         | ValuePatterns::Present
         | ValuePatterns::Absent
         | ValuePatterns::AnyOf(_) => None,

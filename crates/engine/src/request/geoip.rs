@@ -3,6 +3,7 @@
 use std::{borrow::Cow, fmt, net::IpAddr};
 
 use maxminddb::{LookupResult, MaxMindDbError, PathElement::Key, Reader, WithinOptions};
+use serde_json::Value;
 
 /// A database provides a field if one of this many first networks has it.
 const NETWORKS_SAMPLED: usize = 10_000;
@@ -34,15 +35,18 @@ impl GeoipDatabase {
     }
 }
 
-/// Tries the layout of MaxMind and DB-IP, and then the flat one of IPinfo.
+/// Tries the layout of MaxMind and DB-IP, and then the flat ones of IPinfo.
 fn read_field<'d>(record: &LookupResult<'d, Vec<u8>>, field: GeoipField) -> Option<Cow<'d, [u8]>> {
     let text = |path: &[_]| Some(record.decode_path::<&str>(path).ok()??.as_bytes().into());
     match field {
         GeoipField::Country => text(&[Key("country"), Key("iso_code")])
             .or_else(|| text(&[Key("registered_country"), Key("iso_code")]))
-            .or_else(|| text(&[Key("country_code")])),
+            .or_else(|| text(&[Key("country_code")]))
+            .or_else(|| text(&[Key("country")]).filter(|code: &Cow<'_, [u8]>| code.len() == 2)),
         GeoipField::Asn => {
-            let number = record.decode_path::<u32>(&[Key("autonomous_system_number")]).ok().flatten();
+            // Writers differ in the width of the integer, and a `Value` takes any.
+            let number = record.decode_path::<Value>(&[Key("autonomous_system_number")]).ok().flatten();
+            let number = number.as_ref().and_then(Value::as_u64);
             number.map(|number| number.to_string().into_bytes().into()).or_else(|| text(&[Key("asn")]))
         }
     }

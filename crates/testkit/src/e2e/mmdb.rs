@@ -71,15 +71,16 @@ pub fn mmdb_bytes(database_type: &str, networks: &[(&str, Value)]) -> Vec<u8> {
     file
 }
 
-/// Encodes texts, maps and lists of fewer than 29 items, and numbers of up to 32 bits.
+/// Encodes texts, maps and lists of fewer than 29 items, and numbers of up to 32 bits. A number from 2^15 to 2^16
+/// gets the narrower type, as some writers give it.
 fn encode(value: &Value, output: &mut Vec<u8>) {
     let size = |size: usize| u8::try_from(size).ok().filter(|&size| size < 29).unwrap();
     match value {
         Value::String(text) => output.extend([TEXT | size(text.len())].iter().chain(text.as_bytes())),
-        Value::Number(number) => {
-            output.push(UINT32 | 4);
-            output.extend(u32::try_from(number.as_u64().unwrap()).unwrap().to_be_bytes());
-        }
+        Value::Number(number) => match u32::try_from(number.as_u64().unwrap()).unwrap().to_be_bytes() {
+            [0, 0, high, low] if high > 0x7f => output.extend([UINT16 | 2, high, low]),
+            bytes => output.extend([UINT32 | 4].iter().chain(&bytes)),
+        },
         Value::Object(entries) => {
             output.push(MAP | size(entries.len()));
             for (key, value) in entries {

@@ -142,3 +142,15 @@ fn the_shown_policy_hides_an_expression_on_a_private_value() {
     let written = format!("{:?}", parse_policy(text).0.unwrap().policy.written);
     assert!(!written.contains("hunter2") && ["shown", "present", "10.0.0.1"].iter().all(|it| written.contains(it)));
 }
+
+#[test]
+fn a_route_or_an_expression_that_can_match_nothing_gets_a_warning() {
+    for (text, expected) in [
+        ("routes: { user: '/users/{id}', me: /users/Me }\nblock: { route: me }", "put `me` before it"),
+        ("block: { path: { regex: '^/api/' } }", "no path ends in `/`"),
+        (r"block: { path: { regex: '/a\?x=.*' } }", "a path has no query"),
+    ] {
+        let (loaded, warnings) = parse_policy(&format!("domain: d\n{text}"));
+        assert!(loaded.is_some() && matches!(&warnings[..], [one] if one.to_string().contains(expected)), "{text}");
+    }
+}

@@ -13,7 +13,7 @@ use crate::{
     policy::{DataFiles, Diagnostic},
     request::{
         AttributeDefinition, AttributeId, AttributeKind, AttributeSchema, AttributeSource, ClientIpResolver,
-        NamedRoutePatterns, PhoneRegion,
+        NamedRoutePatterns, PathTemplate, PhoneRegion,
     },
 };
 
@@ -179,7 +179,7 @@ pub fn read_phone_region(node: &YamlNode) -> Result<&'static PhoneRegion, Diagno
     PhoneRegion::all().find(|region| region.iso_country_code().eq_ignore_ascii_case(code)).ok_or_else(|| {
         let help =
             if code.eq_ignore_ascii_case("uk") { "did you mean `GB`?" } else { "use an ISO code such as `CN` or `US`" };
-        node.error(format!("`{code}` is no country with phone numbers"), help)
+        node.error(format!("`{code}` is not the code of a known country"), help)
     })
 }
 
@@ -220,7 +220,31 @@ fn read_routes(node: &YamlNode, diagnostics: &mut Diagnostics) -> Result<NamedRo
         conditions::check_pattern_syntax(paths, AttributeKind::Path, diagnostics);
         Ok((name.into(), conditions::read_text_patterns(paths, AttributeKind::Path)?))
     };
-    node.entries("a map of routes")?.iter().map(route).collect()
+    let entries = node.entries("a map of routes")?;
+    let routes: NamedRoutePatterns = entries.iter().map(route).collect::<Result<_, _>>()?;
+    warn_about_paths_behind_templates(entries, &routes, diagnostics);
+    Ok(routes)
+}
+
+/// Warns about a path such as `/users/me` that comes after `/users/{id}`, and so never gives its own route.
+fn warn_about_paths_behind_templates(
+    entries: &[(YamlNode, YamlNode)],
+    routes: &NamedRoutePatterns,
+    diagnostics: &mut Diagnostics,
+) {
+    let mut earlier_templates = Vec::<(&String, &PathTemplate)>::new();
+    for ((_, paths), (name, patterns)) in entries.iter().zip(routes) {
+        for node in paths.items().iter().filter(|_| !earlier_templates.is_empty()) {
+            let path =
+                conditions::normalize_pattern(node, AttributeKind::Path).ok().filter(|path| !path.contains(&b'*'));
+            let covering = path.and_then(|path| earlier_templates.iter().find(|(_, template)| template.matches(&path)));
+            if let Some((earlier, _)) = covering {
+                let message = format!("this path gives the route `{earlier}`, which comes first");
+                diagnostics.add(node.error(message, format!("put `{name}` before it")).into_warning());
+            }
+        }
+        earlier_templates.extend(patterns.templates.iter().map(|template| (name, template)));
+    }
 }
 
 fn read_client_ip_resolver(node: &YamlNode, diagnostics: &mut Diagnostics) -> Result<ClientIpResolver, Diagnostic> {

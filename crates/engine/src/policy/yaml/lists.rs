@@ -2,6 +2,8 @@
 
 use std::{cell::Cell, sync::Arc};
 
+use foldhash::HashSet;
+
 use super::{
     Diagnostics, conditions, networks,
     node::{YamlFields, YamlNode, unknown_word_help},
@@ -13,6 +15,8 @@ use crate::{
 
 /// Entries with a wildcard are tried one by one, so their number bounds the cost of a decision.
 const MAX_WILDCARD_ENTRIES: usize = 10_000;
+const NETWORK_LINE_HELP: &str =
+    "write it like `192.0.2.10`, `10.0.0.0/8` or `192.0.2.1-192.0.2.9`, and remove any other columns";
 
 pub struct NamedLists<'n> {
     files: &'n DataFiles,
@@ -92,9 +96,15 @@ type LineDiagnostic = (usize, Diagnostic);
 
 /// Returns the list, and the first warning about it.
 fn parse_list(text: &str, kind: AttributeKind) -> Result<(DataFileContent, Option<LineDiagnostic>), LineDiagnostic> {
-    let (mut addresses, mut texts) = (Vec::new(), TextPatterns::default());
+    let text = text.trim_start_matches('\u{feff}');
+    // A failed download leaves a blank file.
+    if text.trim().is_empty() {
+        let help = "download it again; for a list with no entries, put a comment in the file, such as `# none`";
+        return Err((1, YamlNode::empty().error("the file is blank", help)));
+    }
+    let (mut addresses, mut texts, mut mail_domains) = (Vec::new(), TextPatterns::default(), HashSet::default());
     let (mut entries, mut wildcard_entries, mut warning) = (0, 0, None);
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    let lines = text.lines().flat_map(|line| line.split('\r'));
     for (number, line) in (1..).zip(lines) {
         let (entry, is_cut_inside_word) = without_comment(line.trim(), kind);
         if entry.is_empty() {
@@ -107,9 +117,18 @@ fn parse_list(text: &str, kind: AttributeKind) -> Result<(DataFileContent, Optio
         } else if entries == 0 && ["<!doctype", "<html"].iter().any(|tag| entry.to_lowercase().starts_with(tag)) {
             return Err(error("this is a web page", "download the list again"));
         } else if kind == AttributeKind::Address {
-            addresses.extend(networks::read_networks_in_line(&node, entry).map_err(|error| (number, error))?);
+            let with_help = |error| (number, Diagnostic { help: NETWORK_LINE_HELP.into(), ..error });
+            addresses.extend(networks::read_networks_in_line(&node, entry).map_err(with_help)?);
             entries = addresses.len();
             continue;
+        }
+        if let Some(domain) = mail_domain_in(entry, kind) {
+            let pattern = conditions::normalize_pattern(&YamlNode::from_text(&format!("*@{domain}")), kind);
+            mail_domains.extend(pattern.map_err(|error| (number, error))?.strip_prefix(b"*@").map(Box::from));
+            if entry.contains('@') {
+                entries += 1;
+                continue;
+            }
         }
         conditions::add_text_pattern(&mut texts, &node, kind).map_err(|error| (number, error))?;
         (entries, wildcard_entries) = (entries + 1, wildcard_entries + usize::from(entry.contains(['*', '{'])));
@@ -123,9 +142,17 @@ fn parse_list(text: &str, kind: AttributeKind) -> Result<(DataFileContent, Optio
     }
     let patterns = match kind {
         AttributeKind::Address => ValuePatterns::Addresses(addresses.into_iter().collect()),
-        _ => ValuePatterns::Text(texts),
+        _ if mail_domains.is_empty() => ValuePatterns::Text(texts),
+        _ => ValuePatterns::AnyOf(vec![ValuePatterns::Text(texts), ValuePatterns::MailDomains(mail_domains)]),
     };
     Ok((DataFileContent::List { patterns: Arc::new(patterns), entries }, warning))
+}
+
+/// Returns the domain in `example.com`, `@example.com` or `*@example.com`. The first form may also be a user name.
+fn mail_domain_in(entry: &str, kind: AttributeKind) -> Option<&str> {
+    let domain = entry.strip_prefix("*@").or_else(|| entry.strip_prefix('@')).unwrap_or(entry);
+    let is_mail = matches!(kind, AttributeKind::Email | AttributeKind::Mailbox);
+    (is_mail && domain.contains('.') && !domain.contains(['@', '*'])).then_some(domain)
 }
 
 /// Returns a line's entry without its quotes, and whether a comment follows it with no space between.

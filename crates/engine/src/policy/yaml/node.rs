@@ -55,7 +55,7 @@ impl YamlNode {
             YamlValue::List(_) => Err(self.error(format!("expected {what}, found a list"), "write a single value")),
             YamlValue::Map(_) => Err(self.error(
                 format!("expected {what}, found a map"),
-                "check the indentation, and quote text that starts with `{` or holds `: `",
+                "check the indentation, and quote text that holds `{` or `: `",
             )),
             _ => Err(self.error(format!("expected {what}, found nothing"), "add the value, or remove its key")),
         }

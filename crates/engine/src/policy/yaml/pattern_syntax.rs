@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::node::YamlNode;
+use super::node::{YamlNode, find_value};
 use crate::{policy::Diagnostic, request::AttributeKind};
 
 const ROUTE_PARAMETER_UNSUPPORTED_MESSAGE: &str = "patterns take a parameter only as a whole segment, as in `/{id}`";
@@ -25,6 +25,9 @@ static REGEX_REPETITION: LazyLock<Option<Regex>> = LazyLock::new(|| {
 
 /// Returns an error for a pattern that is certainly a mistake, and a warning for a pattern that probably is.
 pub fn diagnose_pattern_syntax(node: &YamlNode, kind: AttributeKind) -> Result<Option<Diagnostic>, Diagnostic> {
+    if let Some(sources) = find_value(node, "regex").filter(|_| kind == AttributeKind::Path) {
+        return Ok(sources.items().iter().find_map(diagnose_path_regex));
+    }
     let text = node.trimmed_text("a pattern")?;
     let diagnostic = |message: &str, help: &str| node.error(format!("`{text}`: {message}"), help);
     let looks_like_regex = || text.starts_with('^') || text.starts_with(".*") || text.contains(r"\.");
@@ -49,6 +52,19 @@ pub fn diagnose_pattern_syntax(node: &YamlNode, kind: AttributeKind) -> Result<O
         }
         _ => Ok(None),
     }
+}
+
+/// Warns about an expression that asks for what no normalized path has.
+fn diagnose_path_regex(node: &YamlNode) -> Option<Diagnostic> {
+    let source = node.text("a regular expression").ok()?.trim_end_matches('$');
+    let (message, help) = if source.ends_with('/') && source.trim_start_matches('^') != "/" {
+        ("an expression must match the whole path, and no path ends in `/`", "add `.*`, or remove the slash")
+    } else if source.contains(r"\?") {
+        ("a path has no query", "declare an attribute with a `query` source")
+    } else {
+        return None;
+    };
+    Some(node.error(message, help).into_warning())
 }
 
 /// Returns a message and a suggested fix if a path pattern uses route parameters or regex syntax.

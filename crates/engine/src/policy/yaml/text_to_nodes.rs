@@ -108,7 +108,7 @@ fn describe_yaml_error(error: &Error, text: &str) -> Diagnostic {
             let message = serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, error);
             (
                 format!("not valid YAML: {message}"),
-                "indent with spaces, close every bracket, and quote text that starts with `*` or `{` or holds `: `",
+                "indent with spaces, close every bracket, and quote text that starts with `*`, or holds `{` or `: `",
             )
         }
     };
