@@ -174,7 +174,7 @@ impl DocsCommandShell {
         gzip.write_all(log_line).and_then(|()| gzip.finish()).unwrap();
 
         let mut policy_paths = vec![in_folder("examples")];
-        let file_name_comment = Regex::new(r"^# ([\w-]+\.yaml)\n").unwrap();
+        let file_name_comment = Regex::new(r"^# ([\w.-]+\.yaml)\n").unwrap();
         for policy in reference_code_blocks("yaml") {
             if let Some(comment) = file_name_comment.captures(&policy) {
                 fs::write(in_folder(&comment[1]), &policy).unwrap();

@@ -1,8 +1,14 @@
 //! Parses and classifies IP addresses, and holds sets of networks.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::Range,
+};
 
 use ipnet::{IpNet, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
+
+/// With this many ranges, a set's index takes no more memory than the ranges do.
+const MIN_INDEXED_RANGES: usize = 1 << 16;
 
 /// Parses an IP address with or without quotes, brackets, zone and port. An IPv4-mapped address becomes its IPv4
 /// address, and the peer of a Unix socket becomes 127.0.0.1.
@@ -89,6 +95,8 @@ pub struct IpAddressSet {
     /// The families are kept apart, so that an IPv4 range takes eight bytes and a search touches little memory.
     v4: SortedRanges<u32>,
     v6: SortedRanges<u128>,
+    /// In a large set, entry `n` counts the IPv4 ranges that end before the `n`th /16, which spares most of the search.
+    v4_ranges_before_block: Box<[usize]>,
 }
 
 impl IpAddressSet {
@@ -104,8 +112,15 @@ impl IpAddressSet {
 
     pub fn contains(&self, address: IpAddr) -> bool {
         match address {
-            IpAddr::V4(address) => self.v4.contains(address.into()),
-            IpAddr::V6(address) => self.v6.contains(address.into()),
+            IpAddr::V4(address) => {
+                let block = (address.to_bits() >> 16) as usize;
+                let candidates = match self.v4_ranges_before_block.get(block..block + 2) {
+                    Some(&[first, last]) => first..last,
+                    _ => 0..self.v4.0.len(),
+                };
+                self.v4.contains(address.into(), candidates)
+            }
+            IpAddr::V6(address) => self.v6.contains(address.into(), 0..self.v6.0.len()),
         }
     }
 }
@@ -119,7 +134,10 @@ impl FromIterator<IpNet> for IpAddressSet {
                 IpNet::V6(network) => v6.push((network.network().into(), network.broadcast().into())),
             }
         }
-        Self { v4: SortedRanges::new(v4), v6: SortedRanges::new(v6) }
+        let v4 = SortedRanges::<u32>::new(v4);
+        let blocks = if v4.0.len() < MIN_INDEXED_RANGES { 0 } else { (1 << 16) + 1 };
+        let index = (0..blocks).map(|block: u32| v4.0.partition_point(|&(_, last)| last >> 16 < block)).collect();
+        Self { v4, v6: SortedRanges::new(v6), v4_ranges_before_block: index }
     }
 }
 
@@ -140,8 +158,9 @@ impl<T: Copy + Ord> SortedRanges<T> {
         Self(ranges.into())
     }
 
-    fn contains(&self, address: T) -> bool {
-        let candidate = self.0.partition_point(|&(_, last)| last < address);
+    /// The first range that ends at or after the address must be in `candidates`, or just after them.
+    fn contains(&self, address: T, candidates: Range<usize>) -> bool {
+        let candidate = candidates.start + self.0[candidates].partition_point(|&(_, last)| last < address);
         self.0.get(candidate).is_some_and(|&(first, _)| first <= address)
     }
 }
@@ -199,6 +218,25 @@ mod tests {
         }
         for outside in ["9.255.255.255", "11.0.0.0", "192.0.3.0", "::1", "2001:db9::"] {
             assert!(!set.contains(outside.parse().unwrap()), "{outside}");
+        }
+    }
+
+    #[test]
+    fn the_index_of_a_large_set_changes_no_answer() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let lengths = std::iter::repeat_n(28, 2 * MIN_INDEXED_RANGES).chain([8, 12, 15, 16, 17]);
+        let mut networks: Vec<_> =
+            lengths.map(|length| Ipv4Net::new(random.u32(..).into(), length).unwrap().trunc()).collect();
+        networks.extend(["0.0.0.0/32", "255.255.255.255/32"].map(|text| text.parse::<Ipv4Net>().unwrap()));
+        let indexed: IpAddressSet = networks.iter().copied().map(IpNet::from).collect();
+        assert!(!indexed.v4_ranges_before_block.is_empty());
+        for (first, last) in networks.iter().map(|network| (network.network().to_bits(), network.broadcast().to_bits()))
+        {
+            let contains = |bits: u32| indexed.contains(Ipv4Addr::from(bits).into());
+            assert!(contains(first) && contains(first.midpoint(last)) && contains(last));
+            for outside in [first.wrapping_sub(1), last.wrapping_add(1)] {
+                assert_eq!(contains(outside), indexed.v4.contains(outside, 0..indexed.v4.0.len()));
+            }
         }
     }
 }
