@@ -144,6 +144,14 @@ fn the_shown_policy_hides_an_expression_on_a_private_value() {
 }
 
 #[test]
+fn the_shown_policy_leaves_out_an_anchor_beside_an_expression() {
+    let text = "domain: d\nattributes: { key: { type: secret } }\n\
+        block: { key: { x-pattern: &pattern 'hunter2.*', regex: *pattern } }";
+    let written = format!("{:?}", parse_policy(text).0.unwrap().policy.written);
+    assert!(written.contains("regex") && !written.contains("hunter2"), "{written}");
+}
+
+#[test]
 fn a_route_or_an_expression_that_can_match_nothing_gets_a_warning() {
     for (text, expected) in [
         ("routes: { user: '/users/{id}', me: /users/Me }\nblock: { route: me }", "put `me` before it"),

@@ -141,7 +141,7 @@ fn scalar(text: &str, is_quoted: bool) -> WrittenValue {
 fn used_entries(map: &YamlNode, role: Role) -> impl Iterator<Item = &(YamlNode, YamlNode)> {
     let is_extension = |key: &YamlNode| key.trimmed_text("a key").is_ok_and(|key| key.starts_with("x-"));
     let entries = map.entries("a map").unwrap_or_default().iter();
-    entries.filter(move |(key, _)| !(matches!(role, Role::Setting) && is_extension(key)))
+    entries.filter(move |(key, _)| !(matches!(role, Role::Setting | Role::Patterns(_)) && is_extension(key)))
 }
 
 #[cfg(test)]
