@@ -1,9 +1,8 @@
-//! Holds the clock that a case moves, and reads the times that it is set to.
+//! Reads and prints the times that a case sets its clock to.
 
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
-use parking_lot::Mutex;
 use tidegate_engine::{
-    limit::{Clock, Time},
+    limit::Time,
     policy::{Diagnostic, YamlNode},
 };
 
@@ -13,25 +12,6 @@ pub const DEFAULT_START: &str = "2029-01-01 12:00";
 /// The clock stays between the years 2000 and 2200, so that no window reaches beyond the times that counters hold.
 const EARLIEST: Time = Time(946_684_800_000_000);
 const LATEST: Time = Time(7_258_118_400_000_000);
-
-#[derive(Debug)]
-pub struct CaseClock(Mutex<Time>);
-
-impl CaseClock {
-    pub fn new(start: Time) -> Self {
-        Self(Mutex::new(start))
-    }
-
-    pub fn set(&self, now: Time) {
-        *self.0.lock() = now;
-    }
-}
-
-impl Clock for CaseClock {
-    fn now(&self) -> Time {
-        *self.0.lock()
-    }
-}
 
 /// Reads a date and time, which is in `zone` unless it has an offset.
 pub fn read_time(node: &YamlNode, zone: &TimeZone) -> Result<Time, Diagnostic> {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashMap;
 use tidegate_engine::{
     engine::{Decision, Domain, Engine, RecipientReportError, ReportedUsage, StoreDown},
-    limit::Clock,
+    limit::{Clock, ManualClock},
     policy::{Outcome, SettlementConfig, SourcePosition},
     request::RequestAttributes,
     store::{StoreBuilder, StoreStack, TimeSource},
@@ -14,7 +14,7 @@ use tidegate_engine::{
 use super::{
     Case,
     case::{Action, Ending, RequestStep, Step},
-    clock::{self, CaseClock},
+    clock,
     outcome::CaseOutcome,
     request::{CodeCall, RequestTemplate},
 };
@@ -71,7 +71,7 @@ struct OpenRequest {
 
 struct Simulation<'c> {
     domain: &'c Arc<Domain>,
-    clock: Arc<CaseClock>,
+    clock: Arc<ManualClock>,
     stores: StoreStack,
     engine: Engine,
     /// Counts what has been played, to give each captcha token and each credit a name of its own.
@@ -83,7 +83,7 @@ struct Simulation<'c> {
 
 impl<'c> Simulation<'c> {
     fn new(domain: &'c Arc<Domain>, case: &Case) -> Self {
-        let clock = Arc::new(CaseClock::new(case.start));
+        let clock = Arc::new(ManualClock::starting_at(case.start));
         let stores = StoreBuilder::new(TimeSource::simulated(clock.clone())).build();
         let engine =
             Engine { clock: clock.clone(), ..Engine::with_store(stores.connect_worker().store, STORE_TIMEOUT) };

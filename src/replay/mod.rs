@@ -21,18 +21,14 @@ mod stats;
 mod timeline;
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-        mpsc,
-    },
+    sync::{Arc, mpsc},
     thread,
     time::Duration,
 };
 
 use tidegate_engine::{
     engine::{Domain, Engine},
-    limit::{Clock, Time},
+    limit::{Clock, ManualClock},
     policy::{Outcome, Policy},
     store::{StoreBuilder, TimeSource},
 };
@@ -46,16 +42,6 @@ const MAX_SAMPLED_LOG_LINES: usize = 10_000;
 const MAX_SAMPLED_LOG_BYTES: usize = 32 << 20;
 const MAX_LINES_PER_BATCH: usize = 1024;
 const MAX_BYTES_PER_BATCH: usize = 1 << 20;
-
-/// Holds the latest timestamp that has been read from the logs.
-#[derive(Debug, Default)]
-struct ReplayClock(AtomicU64);
-
-impl Clock for ReplayClock {
-    fn now(&self) -> Time {
-        Time(self.0.load(Ordering::Relaxed))
-    }
-}
 
 /// Decides every request in `logs` under `policy`, in time order. A second thread reads and parses the logs.
 pub async fn replay(mut policy: Policy, logs: Vec<LogReader>, parser: AccessLogParser) -> ReplayReport {
@@ -71,7 +57,7 @@ pub async fn replay(mut policy: Policy, logs: Vec<LogReader>, parser: AccessLogP
     });
 
     let rules_lacking_data = missing_log_data::disable_rules_missing_data(&mut policy, &sample, &vocabulary);
-    let (domain, clock) = (Arc::new(Domain::unobserved(policy)), Arc::new(ReplayClock::default()));
+    let (domain, clock) = (Arc::new(Domain::unobserved(policy)), Arc::new(ManualClock::default()));
     let stack = StoreBuilder::new(TimeSource::simulated(clock.clone())).build();
     let engine =
         Engine { clock: clock.clone(), ..Engine::with_store(stack.connect_worker().store, Duration::from_mins(1)) };
@@ -80,7 +66,8 @@ pub async fn replay(mut policy: Policy, logs: Vec<LogReader>, parser: AccessLogP
     for batch in std::iter::once(sample).chain(batch_receiver) {
         for entry in &batch {
             // The clock never goes back, so a line that arrives out of order counts at the latest time seen so far.
-            let now = Time(clock.0.fetch_max(entry.time.0, Ordering::Relaxed)).max(entry.time);
+            let now = clock.now().max(entry.time);
+            clock.set(now);
             let request = entry.to_engine_request(&vocabulary);
             if entry.verifies_code {
                 engine.settle_by_recipient(&domain, &request, Outcome::CODE_VERIFIED).await.ok();

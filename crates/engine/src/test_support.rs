@@ -1,15 +1,10 @@
 //! Provides the clock and the Redis backend that the engine's unit tests share.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
+pub use crate::limit::ManualClock;
 use crate::{
-    limit::{Clock, Time},
+    limit::Time,
     store::{RedisDeployment, RedisStore, RedisStoreUser, RedisUrl},
 };
 
@@ -18,24 +13,10 @@ pub fn parse_time(text: &str) -> Time {
     Time(text.parse::<jiff::Timestamp>().unwrap().as_microsecond().cast_unsigned())
 }
 
-/// Keeps the same time until a test sets another.
-#[derive(Debug)]
-pub struct ManualClock(AtomicU64);
-
 impl ManualClock {
     /// Creates a clock at midnight UTC on a Monday in 2080, so that a real Redis expires no key during the test.
     pub fn new() -> Arc<Self> {
-        Arc::new(Self(AtomicU64::new(parse_time("2080-01-01T00:00Z").0)))
-    }
-
-    pub fn set(&self, now: Time) {
-        self.0.store(now.0, Ordering::Relaxed);
-    }
-}
-
-impl Clock for ManualClock {
-    fn now(&self) -> Time {
-        Time(self.0.load(Ordering::Relaxed))
+        Arc::new(Self::starting_at(parse_time("2080-01-01T00:00Z")))
     }
 }
 

@@ -27,7 +27,7 @@ pub use kinds::*;
 pub use money::Money;
 pub use period::Period;
 pub use reader::{LimitParameter, LimitReader, LimitWarning};
-pub use time::{Clock, SystemClock, Time, ceil_seconds, whole_micros};
+pub use time::{Clock, ManualClock, SystemClock, Time, ceil_seconds, whole_micros};
 use window_usage::RecordedLimit;
 pub use window_usage::{PlanId, WindowUsage};
 

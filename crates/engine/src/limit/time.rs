@@ -3,6 +3,7 @@
 use std::{
     fmt::Debug,
     ops::Add,
+    sync::atomic::{AtomicU64, Ordering},
     time::{Duration, SystemTime},
 };
 
@@ -59,5 +60,25 @@ pub struct SystemClock;
 impl Clock for SystemClock {
     fn now(&self) -> Time {
         Time(SystemTime::UNIX_EPOCH.elapsed().map_or(0, whole_micros))
+    }
+}
+
+/// Keeps the same time until it is set to another.
+#[derive(Debug, Default)]
+pub struct ManualClock(AtomicU64);
+
+impl ManualClock {
+    pub fn starting_at(start: Time) -> Self {
+        Self(AtomicU64::new(start.0))
+    }
+
+    pub fn set(&self, now: Time) {
+        self.0.store(now.0, Ordering::Relaxed);
+    }
+}
+
+impl Clock for ManualClock {
+    fn now(&self) -> Time {
+        Time(self.0.load(Ordering::Relaxed))
     }
 }
