@@ -1,6 +1,6 @@
 //! Serves HTTP/1 or gRPC on one connection, and delays the responses that a rate limit asks to slow down.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{Router, body::to_bytes};
 use futures_util::{FutureExt, future::BoxFuture};
@@ -11,7 +11,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{io::AsyncWriteExt, sync::watch};
 use tonic::service::Routes;
 use tower::ServiceExt;
 
@@ -26,6 +26,8 @@ use crate::frontend::{
     EnvoyOverloadRefusal, GrpcCallMemory, GrpcCallQueue, GrpcRequest, GrpcResponse, GrpcTimeout, HttpRequest,
     HttpResponse, MemoryLimitedGrpcBody, take_response_hold,
 };
+
+const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Handles the requests that arrive on an HTTP port.
 pub type HttpHandler = Arc<dyn Fn(HttpRequest) -> BoxFuture<'static, HttpResponse> + Send + Sync>;
@@ -68,7 +70,7 @@ pub async fn serve_grpc_connection(
     service: Arc<GrpcService>,
     mut shutdown: watch::Receiver<bool>,
 ) {
-    let Some(stream) = connection.tls_handshake(stream, HttpVersion::Http2).await else {
+    let Some(mut stream) = connection.tls_handshake(stream, HttpVersion::Http2).await else {
         return;
     };
     let service = service_fn(|call| answer_grpc_call(service.clone(), &connection, call));
@@ -77,13 +79,20 @@ pub async fn serve_grpc_connection(
             .await
             .ok();
     };
-    connection
-        .serve(
-            sockets::http2_builder().serve_connection(TokioIo::new(stream), service),
-            http2::Connection::graceful_shutdown,
-            stop_signal,
-        )
-        .await;
+    let http2 = sockets::http2_builder().serve_connection(TokioIo::new(&mut *stream), service);
+    if let Some(Err(_)) = connection.serve(http2, http2::Connection::graceful_shutdown, stop_signal).await {
+        close_lingering(&mut *stream).await;
+    }
+}
+
+/// Closing a socket with unread bytes resets it, and a caller that speaks the wrong protocol would take the reset for an
+/// outage. So the caller's remaining bytes are read first.
+async fn close_lingering(stream: &mut dyn AsyncIoStream) {
+    let drain = async {
+        stream.shutdown().await?;
+        tokio::io::copy(stream, &mut tokio::io::sink()).await
+    };
+    tokio::time::timeout(LINGER_TIMEOUT, drain).await.ok();
 }
 
 /// Notes a call's arrival, and returns the future that answers it. Each waiting call has such a future, so it is kept

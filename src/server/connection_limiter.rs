@@ -120,25 +120,25 @@ impl AdmittedConnection {
     }
 
     /// Drives `connection` until `stop_signal` completes or the connection is evicted as idle, and then lets the
-    /// requests in flight finish.
+    /// requests in flight finish. Returns the connection's result, unless it was evicted before it ended.
     pub async fn serve<C: Future>(
         &self,
         connection: C,
         graceful_shutdown: fn(Pin<&mut C>),
         stop_signal: impl Future<Output = ()>,
-    ) {
+    ) -> Option<C::Output> {
         let mut connection = pin!(connection);
         tokio::select! {
             biased;
-            _ = &mut connection => return,
+            result = &mut connection => return Some(result),
             () = stop_signal => {}
             () = self.wait_until_evicted() => {}
         }
         graceful_shutdown(connection.as_mut());
         tokio::select! {
             biased;
-            _ = connection => {}
-            () = self.wait_until_evicted() => {}
+            result = connection => Some(result),
+            () = self.wait_until_evicted() => None,
         }
     }
 

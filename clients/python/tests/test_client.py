@@ -154,10 +154,10 @@ def test_a_wrong_domain_or_port_raises(tidegate: Tidegate) -> None:
     for url in (f"{tidegate.url}/v1/check", f"http://127.0.0.1:{tidegate.admin_port}"):
         with pytest.raises(ConfigurationError, match=url):
             Client(url, timeout=LONG_TIMEOUT).check("site")
-    # The gRPC port may reset a connection before its first bytes are read, which looks like an outage.
     grpc = Client(f"http://127.0.0.1:{tidegate.grpc_port}", timeout=LONG_TIMEOUT)
-    with pytest.raises(ConfigurationError, match="does not speak HTTP"):
-        eventually(lambda: not grpc.check("site").error)
+    for _ in range(20):
+        with pytest.raises(ConfigurationError, match="does not speak HTTP"):
+            grpc.check("site")
 
 
 def test_a_silent_url_and_an_unknown_attribute_are_logged(tidegate: Tidegate, caplog: pytest.LogCaptureFixture) -> None:
