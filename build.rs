@@ -13,6 +13,7 @@ const PROTO_FILES: &[&str] = &[
     "envoy/service/accesslog/v3/als.proto",
     "envoy/service/auth/v3/external_auth.proto",
     "envoy/service/discovery/v3/discovery.proto",
+    "envoy/service/ext_proc/v3/external_processor.proto",
     "envoy/service/ratelimit/v3/rls.proto",
     "ratelimit/config/ratelimit/v3/rls_conf.proto",
     "tidegate/v1/tidegate.proto",

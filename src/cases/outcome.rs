@@ -3,6 +3,7 @@
 use tidegate_engine::{
     engine::ReportedUsage,
     limit::Money,
+    llm::TokenKind,
     policy::{self, CostSource, Diagnostic, Limit, Outcome, Policy, YamlFields, YamlNode},
     request::Decimal,
 };
@@ -43,10 +44,13 @@ fn limits(policy: &Policy) -> impl Iterator<Item = &Limit> + Clone {
 }
 
 fn read_usage(node: &YamlNode, policy: &Policy) -> Result<ReportedUsage, Diagnostic> {
+    // A usage is written in the unit of its limit, but tokens are counts whatever their limits count.
     let reported = limits(policy).filter_map(|limit| match &limit.cost {
-        CostSource::Reported { name, .. } => Some((&**name, limit)),
+        CostSource::Reported { name, .. } => Some((&**name, Some(limit))),
         _ => None,
     });
+    let counts_tokens = limits(policy).any(Limit::counts_tokens);
+    let reported = reported.chain(TokenKind::ALL.map(|kind| (kind.name(), None)).into_iter().filter(|_| counts_tokens));
     let mut usage = ReportedUsage::default();
     for (key, value) in node.entries("a map of usage")? {
         let written = key.trimmed_text("a usage's name")?;
@@ -66,10 +70,11 @@ fn read_usage(node: &YamlNode, policy: &Policy) -> Result<ReportedUsage, Diagnos
 }
 
 /// Applications report plain numbers, and a case may also write an amount as the limit does, such as `10G`.
-fn to_plain_number(text: &str, limit: &Limit) -> Result<String, Diagnostic> {
+fn to_plain_number(text: &str, limit: Option<&Limit>) -> Result<String, Diagnostic> {
     if Decimal::parse(text.as_bytes()).is_some() {
         return Ok(text.into());
     }
+    let Some(limit) = limit else { return policy::parse_count(text).map(|tokens| tokens.to_string()) };
     let amount = limit.parse_amount(text)?;
     Ok(if limit.counts_money() { Money(amount).to_string() } else { amount.to_string() })
 }

@@ -1,15 +1,17 @@
 //! Bounds the memory that request bodies take, across all ports and workers.
 //!
-//! Small and large bodies have separate pools, so that uploads cannot crowd out ordinary requests. A body that arrives
-//! complete in one read uses neither pool.
+//! Bodies of different sizes have separate pools, so that uploads cannot crowd out ordinary requests. A body that
+//! arrives complete in one read uses no pool.
 
-use std::time::Duration;
+use std::{ops::Deref, time::Duration};
 
-use tidegate_engine::log_throttle::LogThrottle;
+use tidegate_engine::{log_throttle::LogThrottle, request::MAX_PROMPT_BYTES};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// An API call's body may be at most this large. The value is also tonic's limit for a gRPC message.
 pub(super) const MAX_BODY_BYTES: usize = 4 << 20;
+/// The external processor's messages may be this large, which leaves room for the metadata beside a prompt.
+pub(super) const MAX_PROMPT_MESSAGE_BYTES: usize = MAX_PROMPT_BYTES + (1 << 20);
 /// A body must arrive within this time, which bounds how long a stalled caller keeps its memory.
 pub(super) const BODY_READ_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -22,9 +24,39 @@ const BODY_MEMORY_WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 static SMALL_BODY_MEMORY: Semaphore = Semaphore::const_new(32 << 20);
 static LARGE_BODY_MEMORY: Semaphore = Semaphore::const_new(64 << 20);
+/// Only prompts can be larger than [`MAX_BODY_BYTES`].
+static LARGE_PROMPT_MEMORY: Semaphore = Semaphore::const_new(4 * MAX_PROMPT_MESSAGE_BYTES);
 
 /// A reservation holds one semaphore permit for each byte.
 pub(super) type MemoryReservation = SemaphorePermit<'static>;
+
+/// Holds a complete body, which counts against the memory limit for bodies until it is dropped.
+#[derive(Default)]
+pub struct BufferedBody {
+    pub(super) bytes: Vec<u8>,
+    pub(super) reservation: Option<MemoryReservation>,
+}
+
+/// Says why a body was read to its end but not kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum BodyDiscardReason {
+    TooLarge,
+    NoMemory,
+}
+
+impl Deref for BufferedBody {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl AsRef<[u8]> for BufferedBody {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
 
 pub(super) fn try_reserve_memory(bytes: usize) -> Option<MemoryReservation> {
     let reservation = memory_pool_for_size(bytes).try_acquire_many(bytes.try_into().ok()?);
@@ -43,11 +75,15 @@ pub(super) async fn reserve_memory(bytes: usize) -> Option<MemoryReservation> {
 
 /// Returns how much memory to reserve for a body of unknown length, of which `received` bytes have arrived.
 pub(super) fn estimate_bytes_to_reserve(received: usize) -> usize {
-    if received <= MAX_SMALL_BODY_BYTES { MAX_SMALL_BODY_BYTES } else { MAX_BODY_BYTES }
+    [MAX_SMALL_BODY_BYTES, MAX_BODY_BYTES].into_iter().find(|&size| received <= size).unwrap_or(MAX_PROMPT_BYTES)
 }
 
 fn memory_pool_for_size(bytes: usize) -> &'static Semaphore {
-    if bytes <= MAX_SMALL_BODY_BYTES { &SMALL_BODY_MEMORY } else { &LARGE_BODY_MEMORY }
+    match bytes {
+        _ if bytes <= MAX_SMALL_BODY_BYTES => &SMALL_BODY_MEMORY,
+        _ if bytes <= MAX_BODY_BYTES => &LARGE_BODY_MEMORY,
+        _ => &LARGE_PROMPT_MEMORY,
+    }
 }
 
 fn record_discarded_body() {

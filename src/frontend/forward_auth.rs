@@ -48,11 +48,13 @@ impl Frontend {
     ) -> Result<HttpResponse, HttpError> {
         let deadline = Instant::now() + ANSWER_WITHIN;
         let (head, body) = call.into_parts();
-        let body = ProxiedBody::read(body).await?;
-        let domain = self.domain(domain, "forward_auth")?;
+        let domain = self.domain(domain, "forward_auth");
+        let body = ProxiedBody::read(body, domain.as_deref().ok()).await?;
+        let domain = domain?;
         let mut request = forwarded_request(&head.headers, body.contents()).inspect_err(log_bad_call)?;
         request.deadline = Some(deadline);
         hide_preflight_with_query(&mut request, &domain.policy);
+        body.read_large_prompt(&domain.policy, &request).await;
         let mut decision = self.engine.decide(&domain, &request).await?;
         body.refuse_as_overload_if_needed(&mut decision);
         warn_of_unreported_outcome(&decision);

@@ -12,7 +12,7 @@ use tonic::{Status, service::Routes};
 
 use super::{
     Frontend, MemoryLimitedGrpcBody, UnknownDomainError, decision_deadline,
-    envoy::{ext_authz, rate_limit},
+    envoy::{ext_authz, ext_proc, rate_limit},
     grpc_unary::{encode_response, serve_unary_call},
     outcome_reports::OutcomeReportError,
     proto::{
@@ -21,6 +21,7 @@ use super::{
             service::{
                 accesslog::v3::access_log_service_server::{self, AccessLogServiceServer},
                 auth::v3::authorization_server,
+                ext_proc::v3::external_processor_server,
                 ratelimit::v3::rate_limit_service_server,
             },
         },
@@ -37,6 +38,7 @@ pub const GRPC_REFLECTION_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("O
 pub const GRPC_SERVICE_NAMES: &[&str] = &[
     rate_limit_service_server::SERVICE_NAME,
     authorization_server::SERVICE_NAME,
+    external_processor_server::SERVICE_NAME,
     access_log_service_server::SERVICE_NAME,
     tidegate_server::SERVICE_NAME,
     codes_server::SERVICE_NAME,
@@ -44,6 +46,7 @@ pub const GRPC_SERVICE_NAMES: &[&str] = &[
 
 pub(super) const RATE_LIMIT_GRPC_PATH: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 pub(super) const EXT_AUTHZ_PATH: &str = "/envoy.service.auth.v3.Authorization/Check";
+pub const EXT_PROC_PATH: &str = "/envoy.service.ext_proc.v3.ExternalProcessor/Process";
 
 pub type GrpcRequest = http::Request<MemoryLimitedGrpcBody>;
 pub type GrpcResponse = http::Response<tonic::body::Body>;
@@ -54,8 +57,8 @@ pub fn grpc_routes(frontend: &Arc<Frontend>) -> Routes {
         .add_service(TidegateServer::from_arc(frontend.clone()))
 }
 
-/// Serves Envoy's rate-limit and `ext_authz` calls directly, and passes any other call to `fallback`. These two calls
-/// precede every proxied request, and tonic's router and generated servers would add an eighth to their cost.
+/// Serves Envoy's rate-limit, `ext_authz` and `ext_proc` calls directly, and passes any other call to `fallback`. These
+/// calls precede every proxied request, and tonic's router and generated servers would add an eighth to their cost.
 pub fn serve_envoy_call(
     frontend: &Arc<Frontend>,
     call: GrpcRequest,
@@ -67,6 +70,7 @@ pub fn serve_envoy_call(
             Box::pin(async move { serve_unary_call(call, |call| frontend.should_rate_limit(call)).await })
         }
         EXT_AUTHZ_PATH => Box::pin(async move { serve_unary_call(call, |call| frontend.authorize(call)).await }),
+        EXT_PROC_PATH => Box::pin(std::future::ready(ext_proc::serve_ext_proc(frontend, call))),
         _ => fallback(call),
     }
 }

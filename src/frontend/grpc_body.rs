@@ -74,6 +74,11 @@ impl MemoryLimitedGrpcBody {
         }
     }
 
+    /// Returns the unread body, for a handler that bounds its memory by itself.
+    pub(super) fn into_frames(self) -> Incoming {
+        self.frames
+    }
+
     /// Reads a small body to its end without consuming it, and returns its message. Returns `None` if the body is
     /// large, or is anything other than one uncompressed message.
     pub(super) async fn peek_only_message(&mut self) -> Result<Option<Bytes>, Status> {

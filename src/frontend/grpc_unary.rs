@@ -35,14 +35,19 @@ where
     handle(call).await.map_or_else(Status::into_http, encode_response)
 }
 
-pub fn encode_response(response: tonic::Response<impl Message>) -> GrpcResponse {
-    let (metadata, message, extensions) = response.into_parts();
+/// Encodes a message with its gRPC prefix.
+pub fn encode_message(message: &impl Message) -> Vec<u8> {
     let length = message.encoded_len();
     let mut frame = Vec::with_capacity(GRPC_MESSAGE_PREFIX_BYTES + length);
     frame.put_u8(0);
     frame.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
     message.encode(&mut frame).ok();
+    frame
+}
 
+pub fn encode_response(response: tonic::Response<impl Message>) -> GrpcResponse {
+    let (metadata, message, extensions) = response.into_parts();
+    let frame = encode_message(&message);
     let mut trailers = HeaderMap::with_capacity(1);
     trailers.insert(Status::GRPC_STATUS, HeaderValue::from_static("0"));
     let mut response =

@@ -1,44 +1,38 @@
 //! Reads an HTTP request's body within the bounds on memory and time.
 
-use std::ops::Deref;
-
 use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes, Incoming};
 use tidegate_engine::{
-    engine::{Decision, Verdict},
-    request,
+    engine::{Decision, Domain, Refusal, Verdict},
+    policy::Policy,
+    request::{self, Request},
 };
 
 use super::{
     HttpError,
-    body_memory::{self, BODY_READ_TIMEOUT, MAX_BODY_BYTES, MemoryReservation},
+    body_memory::{self, BODY_READ_TIMEOUT, BodyDiscardReason, BufferedBody, MAX_BODY_BYTES, MemoryReservation},
+    large_prompt::read_large_prompt,
     response,
 };
 
-/// Holds a complete body, which counts against the memory limit for bodies until it is dropped.
-#[derive(Default)]
-pub struct BufferedBody {
-    bytes: Vec<u8>,
-    reservation: Option<MemoryReservation>,
-}
-
-/// Says why a body was read to its end but not kept.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum BodyDiscardReason {
-    TooLarge,
-    NoMemory,
-}
-
 /// Holds a client's body that a proxy has passed on. A body that is not kept matters only if a rule reads it.
-pub(super) struct ProxiedBody(Result<BufferedBody, BodyDiscardReason>);
+pub(super) struct ProxiedBody(Result<Bytes, BodyDiscardReason>);
 
 impl ProxiedBody {
-    pub async fn read(body: Incoming) -> Result<Self, HttpError> {
+    /// Reads the body to its end even if the domain is unknown, since a proxy takes an early response for a failure.
+    pub async fn read(body: Incoming, domain: Option<&Domain>) -> Result<Self, HttpError> {
         // Most calls have no body, and so need no timer.
         if body.is_end_stream() {
-            return Ok(Self(Ok(BufferedBody::default())));
+            return Ok(Self(Ok(Bytes::new())));
         }
-        read_to_end(body, request::MAX_BODY_BYTES).await.map(Self)
+        let max_bytes = domain.map_or(0, |domain| domain.policy.schema.max_body_bytes());
+        Ok(Self(read_to_end(body, max_bytes).await?.map(Bytes::from_owner)))
+    }
+
+    pub async fn read_large_prompt(&self, policy: &Policy, request: &Request<'_>) {
+        if let Ok(body) = &self.0 {
+            read_large_prompt(policy, request, body).await;
+        }
     }
 
     pub fn contents(&self) -> request::Body<'_> {
@@ -49,16 +43,9 @@ impl ProxiedBody {
     /// fault.
     pub fn refuse_as_overload_if_needed(&self, decision: &mut Decision<'_>) {
         if matches!(self.0, Err(BodyDiscardReason::NoMemory)) && decision.verdict() == Verdict::Invalid {
-            decision.refusal = Some(response::overload_refusal().into());
+            let error_format = decision.refusal.as_ref().and_then(|refusal| refusal.error_format);
+            decision.refusal = Some(Refusal { error_format, ..response::overload_refusal() }.into());
         }
-    }
-}
-
-impl Deref for BufferedBody {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.bytes
     }
 }
 

@@ -11,11 +11,13 @@ mod forward_auth;
 mod grpc;
 mod grpc_body;
 mod grpc_queue;
+mod grpc_stream;
 mod grpc_timeout;
 mod grpc_unary;
 mod http;
 mod http_body;
 mod http_error;
+mod large_prompt;
 pub mod nginx;
 mod outcome_reports;
 pub mod proto;
@@ -35,8 +37,8 @@ use tokio::sync::watch;
 pub use self::{
     envoy::rate_limit::{DescriptorTreeCallHandler, RateLimitFuture},
     grpc::{
-        EnvoyOverloadRefusal, GRPC_REFLECTION_DESCRIPTOR_SET, GRPC_SERVICE_NAMES, GrpcRequest, GrpcResponse,
-        grpc_routes, serve_envoy_call, store_unavailable,
+        EXT_PROC_PATH, EnvoyOverloadRefusal, GRPC_REFLECTION_DESCRIPTOR_SET, GRPC_SERVICE_NAMES, GrpcRequest,
+        GrpcResponse, grpc_routes, serve_envoy_call, store_unavailable,
     },
     grpc_body::{GrpcCallMemory, MemoryLimitedGrpcBody},
     grpc_queue::GrpcCallQueue,
@@ -52,7 +54,7 @@ pub use self::{
 /// Holds the state that one worker's frontends share.
 pub struct Frontend {
     pub engine: Engine,
-    /// This domain is used for `ext_authz` calls that name no domain.
+    /// This domain is used for `ext_authz` and `ext_proc` calls that name no domain.
     pub default_domain: Option<String>,
     pub descriptor_handler: Box<dyn DescriptorTreeCallHandler>,
     /// The value becomes true at shutdown. Each open connection or stream holds a receiver until it has finished.
@@ -89,7 +91,7 @@ pub fn unknown_domain_counter(frontend: &'static str) -> metrics::Counter {
 
 /// Publishes the error counters at zero, because an alert cannot see the first increase of a new series.
 pub fn register_error_counters() {
-    for frontend in ["rls", "ext_authz", "auth_request", "gate", "forward_auth", "check", "codes"] {
+    for frontend in ["rls", "ext_authz", "ext_proc", "auth_request", "gate", "forward_auth", "check", "codes"] {
         unknown_domain_counter(frontend).increment(0);
     }
     metrics::counter!("tidegate_discarded_bodies_total").increment(0);

@@ -21,6 +21,11 @@ pub const TICKET_HEADER: &str = "x-tidegate-ticket";
 const ESCAPED_IN_TAGS: &AsciiSet = &CONTROLS.add(b' ').add(b',').add(b'%');
 const JSON_CONTENT_TYPE: (HeaderName, HeaderValue) =
     (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+/// Anthropic's client would sleep until a daily budget renews, so no client is asked to wait longer than this.
+const MAX_AUTOMATIC_RETRY_SECS: u64 = 120;
+/// The clients of the language-model APIs retry a 429 unless it has this header.
+const SHOULD_NOT_RETRY: (HeaderName, HeaderValue) =
+    (HeaderName::from_static("x-should-retry"), HeaderValue::from_static("false"));
 const HTML_CONTENT_TYPE: &str = "text/html; charset=utf-8";
 
 /// Returns the headers for the client's response, whether that is the application's response or a refusal.
@@ -36,7 +41,10 @@ pub fn refusal_headers(refusal: &Refusal<'_>) -> impl Iterator<Item = (HeaderNam
     let retry_after = refusal.retry_after_secs.map(|seconds| (header::RETRY_AFTER, seconds.into()));
     let location =
         refusal.redirect_location().and_then(|page| Some((header::LOCATION, HeaderValue::try_from(page).ok()?)));
-    [JSON_CONTENT_TYPE, CACHE_CONTROL_NO_STORE].into_iter().chain(retry_after).chain(location)
+    let is_final =
+        refusal.error_format.is_some() && refusal.retry_after_secs.is_none_or(|wait| wait > MAX_AUTOMATIC_RETRY_SECS);
+    let no_retry = is_final.then_some(SHOULD_NOT_RETRY);
+    [JSON_CONTENT_TYPE, CACHE_CONTROL_NO_STORE].into_iter().chain(retry_after).chain(location).chain(no_retry)
 }
 
 /// Returns the refusal for a request whose body did not fit in memory. An error could make the proxy fail open.
@@ -51,7 +59,7 @@ pub fn upstream_request_headers(decision: &Decision<'_>) -> impl Iterator<Item =
     tags_header(decision).into_iter().chain(ticket.map(|ticket| (HeaderName::from_static(TICKET_HEADER), ticket)))
 }
 
-fn tags_header(decision: &Decision<'_>) -> Option<(HeaderName, HeaderValue)> {
+pub fn tags_header(decision: &Decision<'_>) -> Option<(HeaderName, HeaderValue)> {
     let tags: Vec<_> = decision
         .tagging_rule_names()
         .into_iter()
@@ -76,11 +84,14 @@ pub fn refusal_html_page(decision: &Decision<'_>, request: &Request<'_>) -> Opti
         .then(|| page.render(refusal.status, &refusal.message, refusal.retry_after_secs))
 }
 
-/// Returns the content type and the text of a refusal's body, if the policy has a `refusal_body` for it.
+/// Returns the content type and the text of a refusal's body, if the policy has a `refusal_body` for it or the request
+/// is for the API of a language model.
 pub fn templated_refusal_body<'p>(decision: &Decision<'p>) -> Option<(&'p str, String)> {
     let refusal = decision.refusal.as_ref()?;
-    let template = refusal.body_template(decision.policy)?;
-    Some((&template.content_type, refusal.render_body(template)))
+    match refusal.body_template(decision.policy) {
+        Some(template) => Some((&template.content_type, refusal.render_body(template))),
+        None => refusal.error_format.map(|_| ("application/json", refusal_json_body(refusal))),
+    }
 }
 
 /// Returns the headers for the client's response, and a refusal's body in the format that the client prefers.
@@ -103,6 +114,9 @@ pub fn refusal_json_body(refusal: &Refusal<'_>) -> String {
         message: &'a str,
         #[serde(skip_serializing_if = "Option::is_none")]
         retry_after: Option<u64>,
+    }
+    if let Some(format) = refusal.error_format {
+        return format.body(refusal.status, &refusal.message);
     }
     let body = Body { error: refusal.verdict.name(), message: &refusal.message, retry_after: refusal.retry_after_secs };
     serde_json::to_string(&body).unwrap_or_default()

@@ -1,10 +1,16 @@
 //! Maps the field names that a log may use to the headers, parameters and attributes that a policy reads.
 
 use foldhash::HashMap;
-use tidegate_engine::request::{AttributeSchema, AttributeSource, IpAddressSet};
+use tidegate_engine::{
+    llm::TokenKind,
+    request::{AttributeSchema, AttributeSource, IpAddressSet},
+};
 
 /// Envoy, NGINX, Traefik, Caddy and similar programs put one of these prefixes before a header's name in their logs.
 const HEADER_FIELD_PREFIXES: &[&str] = &["", "http_", "request_", "request.headers.", "headers."];
+
+/// A log names a model call's tokens as Tidegate does, or by the response header that reported them.
+const TOKEN_FIELD_PREFIXES: &[&str] = &["", "x_usage_", "upstream_http_x_usage_"];
 
 /// Says which part of a request a logged field supplies.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,6 +23,8 @@ pub enum LogFieldRole {
     Header(usize),
     Parameter(usize),
     Attribute(usize),
+    /// The field is the number of tokens of this kind that a model call used.
+    Tokens(TokenKind),
 }
 
 #[derive(Default)]
@@ -34,6 +42,9 @@ impl LogFieldRoles {
         let trusted_proxies = schema.client_ip.trusted_proxies.networks().collect();
         let mut fields = Self { trusted_proxies, ..Self::default() };
         fields.add_with_prefixes(&schema.client_ip.forwarding_header, HEADER_FIELD_PREFIXES, LogFieldRole::Header);
+        for kind in TokenKind::ALL.into_iter().filter(|_| schema.llm.is_some()) {
+            fields.add_with_prefixes(kind.name(), TOKEN_FIELD_PREFIXES, |_| LogFieldRole::Tokens(kind));
+        }
         for (_, attribute) in schema.iter() {
             for source in &attribute.sources {
                 match source {
@@ -66,13 +77,13 @@ impl LogFieldRoles {
         fields
     }
 
-    fn add_with_prefixes(&mut self, name: &str, prefixes: &[&str], role: fn(usize) -> LogFieldRole) {
+    fn add_with_prefixes(&mut self, name: &str, prefixes: &[&str], role: impl Fn(usize) -> LogFieldRole) {
         for prefix in prefixes {
-            self.add_field(&format!("{prefix}{name}"), name, role);
+            self.add_field(&format!("{prefix}{name}"), name, &role);
         }
     }
 
-    fn add_field(&mut self, logged_name: &str, name: &str, role: fn(usize) -> LogFieldRole) {
+    fn add_field(&mut self, logged_name: &str, name: &str, role: impl Fn(usize) -> LogFieldRole) {
         self.by_field_name.insert(normalize_field_name(logged_name), role(self.names_in_policy.len()));
         self.names_in_policy.push(name.into());
     }

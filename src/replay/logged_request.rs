@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use tidegate_engine::{
     engine::ReportedUsage,
     limit::Time,
+    llm::TokenKind,
     policy::Outcome,
     request::{AttributeKind, Decimal, NormalizedValue, Request, RequestField},
 };
@@ -152,21 +153,28 @@ impl LoggedRequest {
                         .supplied_attributes
                         .push(RequestField::new(policy_fields.name_in_policy(name).as_bytes(), value));
                 }
-                // Query parameters have already been added to the target.
-                LogFieldRole::Parameter(_) => {}
+                // Query parameters have already been added to the target, and tokens belong to the outcome.
+                LogFieldRole::Parameter(_) | LogFieldRole::Tokens(_) => {}
             }
         }
         request
     }
 
-    pub fn bytes_transferred_usage(&self) -> ReportedUsage {
+    pub fn usage(&self) -> ReportedUsage {
         let mut usage = ReportedUsage::default();
         for (name, bytes) in
             [(ReportedUsage::BYTES_SENT, self.bytes_sent), (ReportedUsage::BYTES_RECEIVED, self.bytes_received)]
         {
             bytes.inspect(|bytes| usage.add(name, bytes.to_string()));
         }
+        for (kind, tokens) in self.token_fields() {
+            usage.add(kind.name(), tokens);
+        }
         usage
+    }
+
+    pub fn token_fields(&self) -> impl Iterator<Item = (TokenKind, &[u8])> {
+        TokenKind::ALL.into_iter().filter_map(|kind| Some((kind, self.field(LogFieldRole::Tokens(kind))?)))
     }
 }
 

@@ -24,6 +24,7 @@ struct AttributesAvailableInLog<'s> {
     schema: &'s AttributeSchema,
     attributes: Vec<AttributeId>,
     has_verified_codes: bool,
+    has_tokens: bool,
 }
 
 pub fn disable_rules_missing_data(
@@ -103,7 +104,12 @@ impl<'s> AttributesAvailableInLog<'s> {
             attributes
                 .extend(unseen.into_iter().filter(|&id| matches!(schema[id].sources[..], [AttributeSource::Geoip(_)])));
         }
-        Self { schema, attributes, has_verified_codes: sample.iter().any(|entry| entry.verifies_code) }
+        Self {
+            schema,
+            attributes,
+            has_verified_codes: sample.iter().any(|entry| entry.verifies_code),
+            has_tokens: sample.iter().any(|entry| entry.token_fields().next().is_some()),
+        }
     }
 
     fn has(&self, id: AttributeId) -> bool {
@@ -133,6 +139,7 @@ impl<'s> AttributesAvailableInLog<'s> {
                 Some("top-ups".into())
             }
             CostSource::Reported { name, .. } if !name.starts_with("bytes") => Some(name.to_string()),
+            CostSource::Tokens(_) if !self.has_tokens => Some("tokens used".into()),
             _ => limit
                 .cost_attribute()
                 .or(limit.conversion_recipient())

@@ -76,7 +76,7 @@ pub async fn replay(mut policy: Policy, logs: Vec<LogReader>, parser: AccessLogP
             let Ok(decision) = engine.decide(&domain, &request).await else { continue };
             tallies.record_decision(&decision, &request, entry, now);
             if let (Some(ticket), Some(outcome)) = (&decision.outcome_ticket, entry.outcome()) {
-                engine.settle(ticket.as_bytes(), outcome, &entry.bytes_transferred_usage()).await.ok();
+                engine.settle(ticket.as_bytes(), outcome, &entry.usage()).await.ok();
             }
         }
     }

@@ -116,8 +116,10 @@ impl PeakUsageTracker {
             *tracked = CounterWithPeakUsage { peak_usage: tracked.peak_usage, ..CounterWithPeakUsage::default() };
         }
         let cost = match &limit.cost {
-            CostSource::Reported { name, .. } => {
-                entry.bytes_transferred_usage().cost(name, limit).unwrap_or(charge.cost)
+            CostSource::Reported { name, .. } => entry.usage().cost(name, limit).unwrap_or(charge.cost),
+            CostSource::Tokens(cost) => {
+                let tokens = entry.outcome().and_then(|outcome| entry.usage().tokens(outcome));
+                tokens.and_then(|tokens| cost.of(tokens, charge.price_row)).unwrap_or(charge.cost)
             }
             _ => charge.cost,
         };

@@ -23,8 +23,8 @@ use super::{
     tls::HttpVersion,
 };
 use crate::frontend::{
-    EnvoyOverloadRefusal, GrpcCallMemory, GrpcCallQueue, GrpcRequest, GrpcResponse, GrpcTimeout, HttpRequest,
-    HttpResponse, MemoryLimitedGrpcBody, take_response_hold,
+    EXT_PROC_PATH, EnvoyOverloadRefusal, GrpcCallMemory, GrpcCallQueue, GrpcRequest, GrpcResponse, GrpcTimeout,
+    HttpRequest, HttpResponse, MemoryLimitedGrpcBody, take_response_hold,
 };
 
 const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -105,6 +105,10 @@ fn answer_grpc_call(
     let (in_flight, timeout) = (connection.begin_request(), GrpcTimeout::from_headers(call.headers()));
     let (overload, memory) = (EnvoyOverloadRefusal::for_path(call.uri().path()), GrpcCallMemory::default());
     let mut call = call.map(|frames| MemoryLimitedGrpcBody::new(frames, memory.clone()));
+    if call.uri().path() == EXT_PROC_PATH {
+        // This call goes on after its handler has returned.
+        call.extensions_mut().insert(Arc::new(connection.begin_request()));
+    }
     async move {
         let _in_flight = in_flight;
         if let Some(Err(expired)) = timeout.map(GrpcTimeout::ensure_not_expired) {

@@ -13,6 +13,8 @@ use tidegate_engine::{
     engine::{
         AlertDeliveryResult, AlertSubject, CaptchaResult, Decision, IncidentAlert, LimitAlert, LimitStatus, Observer,
     },
+    limit::Money,
+    llm::{PerTokenKind, TokenKind},
     log_throttle::LogThrottle,
     policy::{IncidentKind, Policy, Rule},
     request::{AttributeId, NormalizedValue, Request},
@@ -231,6 +233,17 @@ impl Observer for TelemetryObserver {
         static LOG: LogThrottle = LogThrottle::every_ten_seconds();
         if let Some(suppressed) = LOG.should_log() {
             tracing::warn!(suppressed, "--max-held is reached, so requests that would have to wait are refused");
+        }
+    }
+
+    fn on_model_call_settled(&self, policy: &Policy, model: Option<&str>, tokens: PerTokenKind, cost: Option<Money>) {
+        let labels = [("domain", policy.domain.clone()), ("model", model.unwrap_or("other").into())];
+        for kind in TokenKind::ALL {
+            let labels = [&labels[..], &[("kind", kind.name().into())]].concat();
+            metrics::counter!("tidegate_llm_tokens_total", &labels).increment(tokens[kind]);
+        }
+        if let Some(Money(millionths)) = cost {
+            metrics::counter!("tidegate_llm_spend_total", &labels).increment(millionths);
         }
     }
 

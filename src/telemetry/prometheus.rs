@@ -66,6 +66,8 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_counter!("tidegate_outcomes_total", "Reported outcomes by door and result.");
     describe_gauge!("tidegate_outcomes_missing", "Whether tickets are issued and no instance hears of outcomes.");
     describe_counter!("tidegate_missed_usage_total", "Successful outcomes that lacked a usage which a limit reads.");
+    describe_counter!("tidegate_llm_tokens_total", "Tokens that settled model calls have used, by model and kind.");
+    describe_counter!("tidegate_llm_spend_total", "What settled model calls have cost, in millionths, by model.");
     describe_gauge!("tidegate_held_requests", "Requests whose answers are being held back.");
     describe_histogram!("tidegate_hold_seconds", "The delays of held requests.");
     describe_counter!("tidegate_hang_ups_total", "Held requests whose clients hung up.");

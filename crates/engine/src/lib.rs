@@ -11,6 +11,8 @@ pub mod log_throttle;
 
 pub mod limit;
 
+pub mod llm;
+
 pub mod request;
 
 pub mod store;

@@ -88,6 +88,7 @@ fn skipped_rules(
         Some(
             InvalidRequestReason::UnreadableDay(_)
             | InvalidRequestReason::InvalidCost
+            | InvalidRequestReason::ModelCall(_)
             | InvalidRequestReason::UnusableAttribute(AttributeError::Ambiguous(_)),
         ) => true,
         _ => false,

@@ -56,6 +56,8 @@ enum StarterTemplate {
     Api,
     /// An API with plans, monthly quotas and prepaid credit
     Plans,
+    /// A language model's API, with limits on tokens and money
+    Llm,
     /// An endpoint that sends text messages
     Sms,
     /// A password login
@@ -121,6 +123,12 @@ impl InitArgs {
                 "examples/plans.cases.yaml",
                 "envoy/plans.yaml",
                 "nginx/plans.conf"
+            ]),
+            StarterTemplate::Llm => StarterTemplateFiles::from_embedded(embed_files![
+                "examples/llm.yaml",
+                "examples/llm.cases.yaml",
+                "envoy/llm.yaml",
+                "nginx/llm.conf"
             ]),
             StarterTemplate::Sms => StarterTemplateFiles::from_embedded(embed_files![
                 "examples/sms.yaml",
@@ -202,7 +210,10 @@ impl InitArgs {
                 "Messages are recorded in {record_path}, for `tidegate messages` and `tidegate spend`."
             ));
         }
-        if self.starter == StarterTemplate::Plans {
+        if self.starter == StarterTemplate::Llm {
+            print_line("Put your models and their prices in policy.yaml. A model with no price is refused.");
+        }
+        if matches!(self.starter, StarterTemplate::Plans | StarterTemplate::Llm) {
             print_line(
                 "Before you bill anybody, add --store redis://HOST:6379. Without it, a restart forgets usage and credit.",
             );

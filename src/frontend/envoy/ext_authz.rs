@@ -1,16 +1,13 @@
 //! Implements Envoy's external authorization service (v3).
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use tidegate_engine::{
-    engine::{Decision, Domain, Refusal},
-    log_throttle::LogThrottle,
+    engine::{Decision, Refusal},
     request::{Body, Request, RequestField, RequestFields, split_joined_header},
 };
 use tonic::{Code, Response, Status};
 
-use super::metadata;
+use super::{headers::header_fields, metadata};
 use crate::frontend::{
     Frontend, bandwidth_headers, grpc,
     proto::{
@@ -35,31 +32,13 @@ impl Frontend {
     ) -> Result<Response<CheckResponse>, Status> {
         let empty_context = AttributeContext::default();
         let context = call.get_ref().attributes.as_ref().unwrap_or(&empty_context);
-        let domain = self.select_domain(context)?;
+        let name = context.context_extensions.iter().find(|entry| entry.key == "domain").map(|entry| &*entry.value);
+        let domain = self.select_domain(name, "ext_authz", "the context extension `domain`")?;
         let request = request_from_ext_authz(context, grpc::base_request_from_grpc(&call));
         let decision = self.engine.decide(&domain, &request).await.map_err(grpc::store_unavailable)?;
         let mut response = Response::new(build_ext_authz_response(&decision, &request));
         attach_response_hold(decision, response.extensions_mut());
         Ok(response)
-    }
-
-    fn select_domain(&self, context: &AttributeContext) -> Result<Arc<Domain>, Status> {
-        const NO_DOMAIN_NAMED_MESSAGE: &str =
-            "ext_authz named no domain and several are loaded; set the context extension `domain`, or --default-domain";
-        static LOG: LogThrottle = LogThrottle::every_ten_seconds();
-
-        let extension =
-            context.context_extensions.iter().find(|entry| entry.key == "domain" && !entry.value.is_empty());
-        match extension.map(|entry| &*entry.value).or(self.default_domain.as_deref().map(str::as_bytes)) {
-            Some(name) => Ok(self.domain(name, "ext_authz")?),
-            None => self.engine.domains.single_domain().ok_or_else(|| {
-                crate::frontend::unknown_domain_counter("ext_authz").increment(1);
-                if let Some(suppressed) = LOG.should_log() {
-                    tracing::error!(suppressed, "{NO_DOMAIN_NAMED_MESSAGE}");
-                }
-                Status::failed_precondition(NO_DOMAIN_NAMED_MESSAGE)
-            }),
-        }
     }
 }
 
@@ -106,12 +85,7 @@ fn request_body<'a>(http: &'a HttpRequest, request: &Request<'_>) -> Body<'a> {
 
 fn request_headers(http: &HttpRequest) -> RequestFields<'_> {
     let mut headers = RequestFields::with_capacity(http.headers.len());
-    for header in http.header_map.iter().flat_map(|map| &map.headers) {
-        headers.push(RequestField::new(
-            &header.key,
-            if header.raw_value.is_empty() { &header.value } else { &header.raw_value },
-        ));
-    }
+    headers.extend(header_fields(http.header_map.as_ref()));
     for header in &http.headers {
         if header.key == "cookie" {
             headers.extend(

@@ -6,7 +6,10 @@ use prost::Message;
 use tidegate_engine::request::ProxyMetadata;
 
 use crate::frontend::proto::{
-    envoy::{config::core::v3, service::auth::v3::AttributeContext},
+    envoy::{
+        config::core::v3,
+        service::{auth::v3::AttributeContext, ext_proc::v3::ProcessingRequest},
+    },
     google::protobuf::{Struct, Value, r#struct::FieldsEntry, value::Kind},
 };
 
@@ -17,13 +20,20 @@ const STATUS_METADATA_KEY: &str = "status";
 impl ProxyMetadata for AttributeContext {
     fn lookup(&self, namespace: &str, path: &str) -> Vec<Vec<u8>> {
         let mut sources = [&self.metadata_context, &self.route_metadata_context].into_iter().flatten();
-        match sources.find_map(|metadata| find_in_namespace(metadata, namespace, path)) {
-            Some(Kind::ListValue(list)) => {
-                list.values.into_iter().filter_map(|item| scalar_to_text(item.kind?)).collect()
-            }
-            scalar => scalar.and_then(scalar_to_text).into_iter().collect(),
-        }
+        sources.find_map(|metadata| find_in_namespace(metadata, namespace, path)).map(to_texts).unwrap_or_default()
     }
+}
+
+impl ProxyMetadata for v3::Metadata {
+    fn lookup(&self, namespace: &str, path: &str) -> Vec<Vec<u8>> {
+        find_in_namespace(self, namespace, path).map(to_texts).unwrap_or_default()
+    }
+}
+
+/// Returns the address of Envoy's peer, which the external processor gets if its `request_attributes` list it.
+pub fn source_address(message: &ProcessingRequest) -> Vec<u8> {
+    let mut attributes = message.attributes.iter().map(|entry| entry.value.clone());
+    attributes.find_map(|values| scalar_to_text(find_in_protobuf_struct(values, "source.address")?)).unwrap_or_default()
 }
 
 /// Encodes the token for reporting a request's outcome as dynamic metadata, which Envoy keeps under the filter's name
@@ -76,6 +86,13 @@ fn find_in_protobuf_struct(encoded_struct: Bytes, path: &str) -> Option<Kind> {
             (_, value) => value.kind.filter(|_| rest.is_empty()),
         }
     })
+}
+
+fn to_texts(value: Kind) -> Vec<Vec<u8>> {
+    match value {
+        Kind::ListValue(list) => list.values.into_iter().filter_map(|item| scalar_to_text(item.kind?)).collect(),
+        scalar => scalar_to_text(scalar).into_iter().collect(),
+    }
 }
 
 fn scalar_to_text(scalar: Kind) -> Option<Vec<u8>> {

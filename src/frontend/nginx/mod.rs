@@ -82,13 +82,13 @@ impl Frontend {
         attempt: NginxCallAttempt,
     ) -> Result<HttpResponse, HttpError> {
         let (head, body) = call.into_parts();
-        // The body is read first, since NGINX treats a response that arrives before it has sent everything as a
-        // failure.
-        let body = ProxiedBody::read(body).await?;
-        let domain = self.domain(domain, "gate")?;
+        let domain = self.domain(domain, "gate");
+        let body = ProxiedBody::read(body, domain.as_deref().ok()).await?;
+        let domain = domain?;
         validate_proxy_headers(&head)?;
         let supplied = attributes_from_query(&head);
         let mut request = request_from_nginx(&head, &supplied, body.contents());
+        body.read_large_prompt(&domain.policy, &request).await;
         let mut decision = self
             .decide_nginx_call(&domain, &mut request, attempt)
             .await

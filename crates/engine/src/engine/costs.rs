@@ -47,6 +47,11 @@ pub fn cost_for_limit(
             (None, Some(codes)) if let Some(price) = codes.listed_price(attributes)? => price,
             _ => to_limit_units(caller_cost.amount)?,
         },
+        CostSource::Tokens(_) if caller_cost.is_refund => return Ok(None),
+        CostSource::Tokens(cost) => {
+            let Some(call) = attributes.model_call().map_err(InvalidRequestReason::ModelCall)? else { return Ok(None) };
+            cost.of(call.reserved, cost.price_row_for(attributes)?).ok_or(InvalidRequestReason::InvalidCost)?
+        }
         CostSource::DistinctValue(id) => match distinct_value_fingerprint(rule, *id, attributes, namer)? {
             Some(fingerprint) if !caller_cost.is_refund => fingerprint,
             _ => return Ok(None),

@@ -141,7 +141,7 @@ fn least_cost(limit: &Limit) -> u64 {
             listed.chain(&table.default).copied().filter(|&price| price > 0).min().unwrap_or(1)
         }
         CostSource::Provider(prices) => prices.lowest_price.max(1),
-        _ if limit.counts_money() => Money::MICROS_PER_UNIT,
+        _ if limit.counts_money() && !limit.counts_tokens() => Money::MICROS_PER_UNIT,
         _ => 1,
     }
 }

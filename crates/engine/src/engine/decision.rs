@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{LimitStatus, Refusal, ResponseHold, StoreDown, Verdict, challenge::CaptchaToken};
 use crate::{
+    llm::ErrorFormat,
     policy::{Bandwidth, OverLimitAction, Policy, SettlementConfig},
     store::{ChargePlan, CounterReading, OnStoreError, ticket},
 };
@@ -78,6 +79,7 @@ pub(super) struct PendingDecision<'p> {
     /// Holds the request's captcha token, if the request has one and a limit might challenge it.
     pub captcha_token: Option<Box<CaptchaToken>>,
     pub from_browser: bool,
+    pub error_format: Option<ErrorFormat>,
     pub bandwidth: Bandwidth,
 }
 
@@ -89,6 +91,7 @@ impl<'p> PendingDecision<'p> {
             limit_statuses: Vec::new(),
             captcha_token: None,
             from_browser: false,
+            error_format: None,
             bandwidth: Bandwidth::default(),
         }
     }
@@ -109,7 +112,7 @@ impl<'p> PendingDecision<'p> {
         charge_plan: &Arc<ChargePlan>,
         readings: &[Option<CounterReading>],
     ) -> Result<Decision<'p>, StoreDown> {
-        let Self { policy, mut refusal, mut limit_statuses, from_browser, bandwidth, .. } = self;
+        let Self { policy, mut refusal, mut limit_statuses, from_browser, error_format, bandwidth, .. } = self;
         for (limit_status, &reading) in limit_statuses.iter_mut().zip(readings) {
             limit_status.set_reading(reading);
         }
@@ -125,6 +128,15 @@ impl<'p> PendingDecision<'p> {
             // now be full.
             let wait = enforced().map(LimitStatus::retry_wait).fold(most_severe.retry_wait(), Ord::max);
             refusal = Some(Refusal::from_limit(most_severe, wait).with_redirect(policy, from_browser).into());
+        }
+        if let Some(refusal) = &mut refusal {
+            refusal.error_format = error_format;
+            let mut charges = limit_statuses.iter().zip(&charge_plan.charges);
+            if refusal.verdict == Verdict::Reject
+                && let Some((limit_status, charge)) = charges.find(|(status, _)| status.can_never_fit_tokens())
+            {
+                refusal.reword_as_too_many_tokens(limit_status, charge.cost);
+            }
         }
         if refusal.is_none() && enforced().any(|limit_status| limit_status.store_failed_with_mode(OnStoreError::Error))
         {

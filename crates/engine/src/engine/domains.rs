@@ -104,7 +104,12 @@ impl Domain {
     }
 
     pub(super) fn outcome_dependent_limit(&self, counter_prefix: &str) -> Option<&Limit> {
-        self.outcome_dependent_limits.get(counter_prefix).map(|&(rule, limit)| &self.policy.rules[rule].limits[limit])
+        self.indexed_outcome_dependent_limit(counter_prefix).map(|(_, limit)| limit)
+    }
+
+    pub(super) fn indexed_outcome_dependent_limit(&self, counter_prefix: &str) -> Option<(RuleAndLimitIndex, &Limit)> {
+        let &(rule, limit) = self.outcome_dependent_limits.get(counter_prefix)?;
+        Some(((rule, limit), &self.policy.rules[rule].limits[limit]))
     }
 
     /// Returns each budget limit together with its rule's index and its rule.

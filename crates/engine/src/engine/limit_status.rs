@@ -94,6 +94,16 @@ impl<'p> LimitStatus<'p> {
         !self.is_enforcement_waived && self.reading.is_some_and(|reading| !reading.cost_fits)
     }
 
+    /// Returns whether the limit rejects a model call whose reservation is more than the whole limit.
+    pub(super) fn can_never_fit_tokens(&self) -> bool {
+        self.limit.counts_tokens()
+            && !self.limit.is_shadow_mode
+            && !self.limit.is_balance()
+            && self.effective.amount() > 0
+            && self.verdict() == Verdict::Reject
+            && self.retry_wait() == WaitTime::Never
+    }
+
     /// Returns the time until this limit would neither reject nor ban the same request.
     pub(super) fn retry_wait(&self) -> WaitTime {
         match (&self.limit.action, self.reading) {

@@ -36,6 +36,7 @@ mod repeat_charges;
 mod request_client;
 mod shared_flag;
 mod ticket_links;
+mod token_settlement;
 mod usage;
 mod usage_report;
 mod verdict;

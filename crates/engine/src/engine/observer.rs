@@ -4,6 +4,8 @@ use std::{net::IpAddr, time::Duration};
 
 use super::{AlertDeliveryResult, CaptchaResult, Decision, IncidentAlert, LimitAlert, LimitStatus};
 use crate::{
+    limit::Money,
+    llm::PerTokenKind,
     policy::{IncidentKind, Policy, Rule},
     request::{AttributeId, Request},
 };
@@ -40,6 +42,9 @@ pub trait Observer: Send + Sync {
 
     /// Called when a successful request's outcome lacks the usage value `name`, so the estimated cost stays charged.
     fn on_usage_missing(&self, policy: &Policy, name: &str) {}
+
+    /// Called when a model call is settled. `model` is its entry in a table of prices, if it has one.
+    fn on_model_call_settled(&self, policy: &Policy, model: Option<&str>, tokens: PerTokenKind, cost: Option<Money>) {}
 
     /// Called with a budget's status after a decision that involves the budget, and after each periodic read.
     fn on_budget_reading(&self, limit_status: &LimitStatus<'_>) {}

@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 
 use super::{Domain, Engine, ReportedUsage, StoreDown, conversions};
 use crate::{
+    limit::PlanId,
     policy::{CostSource, EffectiveLimit, Limit, LimitOverrides, Outcome},
     store::{
         BACKGROUND_STORE_CALL_TIMEOUT, Charge, ChargeEffect, ChargePlan, ChargePlanMode, ChargeReceipts,
@@ -59,6 +60,7 @@ impl Engine {
         };
         let parts = self.store.redeem_ticket(ticket, self.background_store_deadline()).await.map_err(|_| StoreDown)?;
         self.count_outcome(&parts, outcome);
+        self.observe_tokens(&parts, outcome, usage);
         let settled =
             join_all(parts.iter().map(|part| self.settle_redeemed_ticket(part, outcome, usage, should_settle))).await;
         settled.into_iter().collect::<Result<(), _>>().map(|()| !parts.is_empty())
@@ -107,7 +109,7 @@ impl Engine {
         self.store.renew_ticket(&ticket, &renewal_for, self.background_store_deadline()).await.map_err(|_| StoreDown)
     }
 
-    fn issuing_domain(&self, receipts: &ChargeReceipts) -> Option<Arc<Domain>> {
+    pub(super) fn issuing_domain(&self, receipts: &ChargeReceipts) -> Option<Arc<Domain>> {
         self.domains.get(&receipts.counted_costs.first()?.key.domain())
     }
 
@@ -126,7 +128,7 @@ fn settlement_charges(
     outcome: Outcome,
     usage: &ReportedUsage,
 ) -> Vec<Charge> {
-    let charges = receipts.counted_costs.iter().filter_map(|&Receipt { ref key, cost: counted, plan }| {
+    let charges = receipts.counted_costs.iter().filter_map(|&Receipt { ref key, cost: counted, plan, price_row }| {
         let limit = domain.outcome_dependent_limit(key.limit_name())?;
         let settlement = limit.settlement.as_ref()?;
         let algorithm = EffectiveLimit::resolve(limit, plan, key, overrides).algorithm().into_owned();
@@ -140,7 +142,7 @@ fn settlement_charges(
         } else if settlement.refund_on.contains(outcome) {
             (ChargeEffect::Refund(receipts.charged_at), counted)
         } else {
-            match reported_cost(domain, limit, outcome.status, usage)? {
+            match reported_cost(domain, limit, price_row, outcome, usage)? {
                 used if used > counted => (ChargeEffect::Add, used - counted),
                 used => (ChargeEffect::Refund(receipts.charged_at), counted - used),
             }
@@ -159,12 +161,22 @@ fn settlement_charges(
 }
 
 /// Returns the actual cost that the outcome reports for a limit, or `None` if the outcome reports no cost for it.
-fn reported_cost(domain: &Domain, limit: &Limit, status: u16, usage: &ReportedUsage) -> Option<u64> {
-    let CostSource::Reported { name, .. } = &limit.cost else {
-        return None;
+fn reported_cost(
+    domain: &Domain,
+    limit: &Limit,
+    price_row: PlanId,
+    outcome: Outcome,
+    usage: &ReportedUsage,
+) -> Option<u64> {
+    let (name, amount) = match &limit.cost {
+        CostSource::Reported { name, .. } => (&**name, usage.cost(name, limit)),
+        CostSource::Tokens(cost) => match usage.tokens(outcome) {
+            Some(tokens) => return cost.of(tokens, price_row),
+            None => ("input and output", None),
+        },
+        _ => return None,
     };
-    let amount = usage.cost(name, limit);
-    if amount.is_none() && (200..300).contains(&status) {
+    if amount.is_none() && (200..300).contains(&outcome.status) {
         domain.observer.on_usage_missing(&domain.policy, name);
     }
     amount

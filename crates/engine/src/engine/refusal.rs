@@ -3,11 +3,13 @@
 use super::{LimitStatus, Verdict};
 use crate::{
     limit::{Money, WaitTime, ceil_seconds},
+    llm::ErrorFormat,
     policy::{InvalidRequestReason, Placeholder, PlaceholderValue, Policy, RefusalBody, Rule, fill_in_message},
     request::AttributeId,
 };
 
 const SEE_OTHER: u16 = 303;
+const CONTENT_TOO_LARGE: u16 = 413;
 const EMPTY_BALANCE_MESSAGE: &str = "Your credit has run out.";
 
 #[derive(Clone, Debug)]
@@ -28,6 +30,8 @@ pub struct Refusal<'p> {
     pub retry_after_secs: Option<u64>,
     /// Holds the URL of the page where the client can solve the challenge.
     pub challenge_page_url: Option<&'p str>,
+    /// A request to the API of a language model is refused with that API's own kind of error.
+    pub error_format: Option<ErrorFormat>,
 }
 
 impl<'p> Refusal<'p> {
@@ -44,6 +48,7 @@ impl<'p> Refusal<'p> {
             message,
             retry_after_secs: None,
             challenge_page_url: None,
+            error_format: None,
         }
     }
 
@@ -58,11 +63,10 @@ impl<'p> Refusal<'p> {
 
     pub fn invalid(policy: &'p Policy, rule: Option<usize>, invalid_reason: InvalidRequestReason) -> Self {
         let message = invalid_reason.describe(&policy.schema);
-        Self {
-            message,
-            invalid_reason: Some(invalid_reason),
-            ..Self::with_defaults(Verdict::Invalid, rule.map(|index| (index, &policy.rules[index])))
-        }
+        let defaults = Self::with_defaults(Verdict::Invalid, rule.map(|index| (index, &policy.rules[index])));
+        let status =
+            if invalid_reason == InvalidRequestReason::BODY_TOO_LARGE { CONTENT_TOO_LARGE } else { defaults.status };
+        Self { status, message, invalid_reason: Some(invalid_reason), ..defaults }
     }
 
     /// Creates the refusal for a limit. `wait` applies to the whole request, so it may exceed this limit's own wait.
@@ -91,6 +95,18 @@ impl<'p> Refusal<'p> {
             }
         }
         refusal
+    }
+
+    /// Says that a model call can never fit. Its status is that of an invalid request, because clients retry a 429.
+    pub(super) fn reword_as_too_many_tokens(&mut self, limit_status: &LimitStatus<'p>, reserved: u64) {
+        let numbers = limit_status.limit.is_visible_to_clients().then(|| {
+            format!(": it may use {reserved} tokens, and at most {} fit", limit_status.effective.algorithm().capacity())
+        });
+        self.status = Verdict::Invalid.default_http_status();
+        self.message = format!(
+            "This request can never fit the limit{}. Shorten the prompt, or lower the maximum of output tokens.",
+            numbers.unwrap_or_default()
+        );
     }
 
     /// Returns the template for the refusal's body: the refusing limit's, or else the policy's.

@@ -2,7 +2,8 @@
 
 use crate::{
     limit::{MAX_LIMIT_COUNT, Money},
-    policy::Limit,
+    llm::{PerTokenKind, TokenKind},
+    policy::{Limit, Outcome},
     request::Decimal,
 };
 
@@ -17,6 +18,21 @@ impl ReportedUsage {
     pub fn add(&mut self, name: impl AsRef<[u8]>, number: impl Into<Vec<u8>>) {
         let normalize = |&byte: &u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };
         self.0.push((name.as_ref().iter().map(normalize).collect(), number.into()));
+    }
+
+    pub fn add_tokens(&mut self, tokens: PerTokenKind) {
+        for kind in TokenKind::ALL {
+            self.add(kind.name(), tokens[kind].to_string());
+        }
+    }
+
+    /// Returns the tokens that a model call has used, or `None` if they are unknown. A kind may be named as the header
+    /// that carried it, such as `x-usage-input`. A call that the server answered with an error, and no usage, used none.
+    pub fn tokens(&self, outcome: Outcome) -> Option<PerTokenKind> {
+        let count = |name| self.scaled_value(name, 0).or_else(|| self.scaled_value(&format!("x_usage_{name}"), 0));
+        let counts = TokenKind::ALL.map(|kind| count(kind.name()));
+        let is_error = outcome.status >= 300 && outcome.status != Outcome::CLIENT_ABORT;
+        (is_error || counts.iter().any(Option::is_some)).then(|| PerTokenKind(counts.map(Option::unwrap_or_default)))
     }
 
     /// Returns the names and values as strings, or `None` if together they are longer than `max_bytes`.

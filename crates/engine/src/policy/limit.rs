@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Diagnostic, Outcome, OutcomeSet, PlanTable, ProviderPriceSummary, RefusalBody, ValueTable, yaml};
+use super::{
+    Diagnostic, Outcome, OutcomeSet, PlanTable, ProviderPriceSummary, RefusalBody, TokenCost, ValueTable, yaml,
+};
 use crate::{
     limit::{Algorithm, BanDurations, Kind, Money, Period, PlanId, UNLIMITED},
     request::AttributeId,
@@ -46,6 +48,10 @@ impl Limit {
     /// Returns whether the limit is a budget or a balance.
     pub fn counts_money(&self) -> bool {
         self.unit == AmountUnit::Money
+    }
+
+    pub fn counts_tokens(&self) -> bool {
+        matches!(self.cost, CostSource::Tokens(_))
     }
 
     pub fn is_budget(&self) -> bool {
@@ -133,6 +139,7 @@ impl Limit {
     pub fn price_attribute(&self) -> Option<AttributeId> {
         match &self.cost {
             CostSource::Prices(prices) => Some(prices.attribute),
+            CostSource::Tokens(cost) => cost.price_attribute(),
             CostSource::Provider(prices) => Some(prices.country_attribute),
             _ => None,
         }
@@ -238,6 +245,15 @@ pub enum CostSource {
         name: Box<str>,
         estimate: u64,
     },
+    /// A model call's reservation is charged up front, and is corrected when the outcome reports its tokens.
+    Tokens(Box<TokenCost>),
+}
+
+impl CostSource {
+    /// Returns whether the cost is known only when the request has ended.
+    pub fn is_settled_by_usage(&self) -> bool {
+        matches!(self, Self::Reported { .. } | Self::Tokens(_))
+    }
 }
 
 /// Says how a request's reported outcome changes what it was charged. Every outcome, listed or not, releases

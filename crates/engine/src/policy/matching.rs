@@ -6,7 +6,9 @@
 use smallvec::SmallVec;
 
 use super::{IfKeyMissing, Policy, Rule, condition::combine_any_or_all};
-use crate::request::{AttributeError, AttributeId, AttributeSchema, AttributeValue, Request, RequestAttributes};
+use crate::request::{
+    AttributeError, AttributeId, AttributeSchema, AttributeValue, ModelCallError, Request, RequestAttributes,
+};
 
 #[expect(clippy::large_enum_variant, reason = "the large variant is the common case, and lives on the stack")]
 pub enum RuleSelection<'v, 'a> {
@@ -52,10 +54,13 @@ pub enum InvalidRequestReason {
     /// The attribute in a limit's `starts` holds no day on which the limit's windows can start.
     UnreadableDay(AttributeId),
     InvalidCost,
+    ModelCall(ModelCallError),
     TooManyCounters,
 }
 
 impl InvalidRequestReason {
+    pub const BODY_TOO_LARGE: Self = Self::ModelCall(ModelCallError::PromptTooLarge);
+
     /// Returns the error message that is sent to the client.
     pub fn describe(self, schema: &AttributeSchema) -> String {
         let name = |id| &schema[id].name;
@@ -72,6 +77,15 @@ impl InvalidRequestReason {
                 format!("The request's {} is not a day of the month, or a date such as 2027-03-15.", name(id))
             }
             InvalidRequestReason::InvalidCost => "The request's cost is not a whole number from 0 to 10^15.".into(),
+            InvalidRequestReason::ModelCall(error) => match error {
+                ModelCallError::UnusablePath(error) => Self::from(error).describe(schema),
+                ModelCallError::UnreadablePrompt => {
+                    "The request's body is not uncompressed JSON that gives each setting once, in lower case.".into()
+                }
+                ModelCallError::PromptTooLarge => "The request's body is too large.".into(),
+                ModelCallError::UncountableEndpoint => "This endpoint is not served, as it reports no tokens.".into(),
+                ModelCallError::UnreadableReservation => "The request's tokens are not a whole number.".into(),
+            },
             InvalidRequestReason::TooManyCounters => "The request has too many values to count.".into(),
         }
     }

@@ -25,6 +25,7 @@ mod rule;
 mod services;
 mod sms_provider;
 mod time_of_day;
+mod token_cost;
 mod value_table;
 mod written;
 mod yaml;
@@ -54,12 +55,13 @@ pub use services::{
 };
 pub use sms_provider::{ReceiptSource, SmsProvider, SmsProviderSettings, SmsProviderWarning};
 pub use time_of_day::TimeOfDayRange;
+pub use token_cost::{CountedTokens, TokenCost};
 pub use value_table::ValueTable;
 pub use written::{WrittenEntry, WrittenPolicy, WrittenRule, WrittenValue};
 pub use yaml::{
-    NodeValue, OnDuplicateKey, SmsProviderType, YamlFields, YamlNode, parse_documents, parse_duration, parse_money,
-    parse_network, parse_policy, parse_with_files, parse_with_providers, read_by_country, read_env_variable,
-    read_http_url, read_identifier, read_webhook_address, unknown_word_help,
+    NodeValue, OnDuplicateKey, SmsProviderType, YamlFields, YamlNode, parse_count, parse_documents, parse_duration,
+    parse_money, parse_network, parse_policy, parse_with_files, parse_with_providers, read_by_country,
+    read_env_variable, read_http_url, read_identifier, read_webhook_address, unknown_word_help,
 };
 
 use jiff::tz::TimeZone;

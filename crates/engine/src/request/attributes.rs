@@ -11,9 +11,10 @@ use smallvec::SmallVec;
 
 use super::{
     AttributeDefinition, AttributeId, AttributeKind, AttributeSchema, AttributeSource, Body, GeoipField,
-    RepeatedValueMode, Request, RequestField, body, field_name::parameter_names_field, ip_address, local_time,
-    name_value_pairs, other_path_interpretations, phone, uri, weekday,
+    ModelCallError, RepeatedValueMode, Request, RequestField, body, field_name::parameter_names_field, ip_address,
+    local_time, name_value_pairs, other_path_interpretations, phone, uri, weekday,
 };
+use crate::llm::{ErrorFormat, ModelCall};
 
 /// Holds an attribute's value in canonical form, so that different spellings of one value compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -142,6 +143,16 @@ impl<'a> RequestAttributes<'a> {
     /// Returns an attribute that a rule tried to read from the body, if the proxy does not forward bodies.
     pub fn attribute_needing_unavailable_body(&self) -> Option<AttributeId> {
         self.attribute_needing_unavailable_body.get()
+    }
+
+    /// Returns the request's use of a language model, or `None` if it has none or the policy has no `llm` section.
+    pub fn model_call(&self) -> Result<Option<ModelCall>, ModelCallError> {
+        self.schema.llm.as_ref().map_or(Ok(None), |llm| llm.read_call(self.request, self))
+    }
+
+    /// Returns the format for refusing a request to the API of a language model.
+    pub fn error_format(&self) -> Option<ErrorFormat> {
+        self.schema.llm.as_ref()?.error_format(self.request, self)
     }
 
     pub fn provider_price(&self) -> Option<u64> {
@@ -294,8 +305,8 @@ impl<'a> RequestAttributes<'a> {
                 if request.body == Body::NotForwarded {
                     self.attribute_needing_unavailable_body.set(Some(collector.id));
                 }
-                let mut values =
-                    body::body_field_values(request, field).map_err(|_| AttributeError::Unreadable(collector.id))?;
+                let mut values = body::body_field_values(request, field, self.schema.max_body_bytes())
+                    .map_err(|_| AttributeError::Unreadable(collector.id))?;
                 values.dedup();
                 // An empty value beside a non-empty one is ambiguous: the application may use the one that is not
                 // counted.
@@ -303,6 +314,10 @@ impl<'a> RequestAttributes<'a> {
                     return Err(AttributeError::Ambiguous(collector.id));
                 }
                 values.into_iter().try_for_each(|value| collector.add(value, 0))
+            }
+            AttributeSource::Reservation(kind) => {
+                let call = self.model_call().map_err(|_| AttributeError::Unreadable(collector.id))?;
+                call.map_or(Ok(()), |call| collector.add(call.reserved[*kind].to_string().into_bytes().into(), 0))
             }
             AttributeSource::Metadata { namespace, path } => {
                 let values = request.metadata.map(|metadata| metadata.lookup(namespace, path));

@@ -15,6 +15,7 @@ mod geoip;
 mod ip_address;
 mod keyed_hash;
 mod local_time;
+mod model_call;
 mod name_value_pairs;
 mod path_interpretations;
 mod path_template;
@@ -22,6 +23,7 @@ mod phone;
 mod phone_renumbering;
 mod phone_time_zones;
 mod phone_type;
+mod prompt;
 mod schema;
 mod text_patterns;
 mod uri;
@@ -42,6 +44,7 @@ pub use geoip::{GeoipDatabase, GeoipField};
 pub use ip_address::{IpAddressSet, canonical_network, is_private_or_local_ip};
 pub use keyed_hash::{DIGEST_HEX_DIGITS, KeyedHasher};
 pub use local_time::{MINUTES_PER_DAY, minute_of_day, parse_minute_of_day};
+pub use model_call::{LlmConfig, ModelCallError, RESERVATION_ATTRIBUTES};
 pub use name_value_pairs::{query_pairs, split_joined_header};
 pub use path_interpretations::other_path_interpretations;
 pub use path_template::PathTemplate;
@@ -49,6 +52,7 @@ pub use phone::{PhoneRegion, country_of, extract_plus_and_digits, is_phone_prefi
 pub use phone_renumbering::phone_spellings;
 pub use phone_time_zones::{load_phone_time_zones, time_zones_of};
 pub use phone_type::PHONE_TYPES;
+pub use prompt::{MAX_PROMPT_BYTES, Prompt};
 pub use schema::{AttributeDefinition, AttributeId, AttributeSchema, AttributeSource, NamedRoutePatterns};
 pub use text_patterns::TextPatterns;
 pub use weekday::{WEEKDAYS, parse_weekday};
@@ -75,6 +79,8 @@ pub struct Request<'a> {
     /// The target is the path and query, exactly as the client sent them.
     pub path_and_query: &'a [u8],
     pub body: Body<'a>,
+    /// The body is read as a prompt at most once, and only if a limit counts tokens. It is `None` if that fails.
+    pub prompt: OnceLock<Option<Box<Prompt>>>,
     pub metadata: Option<&'a dyn ProxyMetadata>,
     /// Holds the cost of each Envoy descriptor, by index. A descriptor with no entry costs 1.
     pub descriptor_costs: SmallVec<[Cost; 4]>,

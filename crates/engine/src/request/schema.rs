@@ -4,7 +4,11 @@ use std::sync::Arc;
 
 use jiff::tz::TimeZone;
 
-use super::{AttributeKind, ClientIpResolver, GeoipDatabase, GeoipField, TextPatterns};
+use super::{
+    AttributeKind, ClientIpResolver, GeoipDatabase, GeoipField, LlmConfig, MAX_BODY_BYTES, MAX_PROMPT_BYTES,
+    TextPatterns,
+};
+use crate::llm::TokenKind;
 
 /// Identifies an attribute by its index in the [`AttributeSchema`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,6 +16,7 @@ pub struct AttributeId(pub(super) usize);
 
 impl AttributeId {
     pub const IP: Self = Self(0);
+    pub const METHOD: Self = Self(1);
     pub const PATH: Self = Self(3);
     pub const ROUTE: Self = Self(4);
 }
@@ -43,6 +48,8 @@ pub enum AttributeSource {
     Cookie(String),
     /// The value is a field of the body, which may be nested as `a.b`.
     Body(String),
+    /// The value is the number of tokens of this kind that a model call reserves.
+    Reservation(TokenKind),
     /// The value is derived from a phone number. The attribute's kind says which of its properties it is.
     Phone(AttributeId),
     /// The value is derived from an email address.
@@ -83,6 +90,7 @@ pub struct AttributeSchema {
     pub client_ip: ClientIpResolver,
     pub routes: NamedRoutePatterns,
     pub time_zone: TimeZone,
+    pub llm: Option<LlmConfig>,
     /// For each field, the first database that knows an address gives the value.
     pub geoip_databases: Vec<(GeoipField, Arc<GeoipDatabase>)>,
     /// Lists every possible value of the attributes whose values the policy defines, such as the route names.
@@ -110,6 +118,7 @@ impl Default for AttributeSchema {
             client_ip: ClientIpResolver::default(),
             routes: NamedRoutePatterns::new(),
             time_zone: TimeZone::UTC,
+            llm: None,
             geoip_databases: Vec::new(),
             known_values: Vec::new(),
         }
@@ -164,6 +173,11 @@ impl AttributeSchema {
                 sources: vec![source],
             }),
         }
+    }
+
+    /// Returns the size above which a body is not inspected, and its fields count as unreadable.
+    pub fn max_body_bytes(&self) -> usize {
+        if self.llm.is_some() { MAX_PROMPT_BYTES } else { MAX_BODY_BYTES }
     }
 
     /// Finds an attribute by its name or its alias.

@@ -50,6 +50,8 @@ pub struct Charge {
     pub needs_receipt: bool,
     /// The receipt records this plan, so that the charge is settled under the same numbers.
     pub plan: PlanId,
+    /// The receipt records this row of a table of token prices, so that the charge is settled at the same prices.
+    pub price_row: PlanId,
     /// If this is true, a full memory store never evicts this counter to make room for ordinary counters.
     pub is_eviction_exempt: bool,
     pub on_store_error: OnStoreError,
@@ -150,6 +152,7 @@ impl Charge {
             refundable: false,
             needs_receipt: false,
             plan: PlanId::DEFAULT,
+            price_row: PlanId::DEFAULT,
             is_eviction_exempt: false,
             on_store_error: OnStoreError::Local,
             placement: CounterPlacement::Home,
@@ -236,7 +239,12 @@ impl ChargePlan {
 
     /// Returns the record of counted costs to store under the ticket of a request that passed at `now`.
     pub(super) fn receipts(&self, readings: &[Option<CounterReading>], now: Time) -> ChargeReceipts {
-        let receipt = |(charge, cost): (&Charge, _)| Receipt { key: charge.key.clone(), cost, plan: charge.plan };
+        let receipt = |(charge, cost): (&Charge, _)| Receipt {
+            key: charge.key.clone(),
+            cost,
+            plan: charge.plan,
+            price_row: charge.price_row,
+        };
         let counted_costs = self.charges_with_receipts(readings).map(receipt).collect();
         ChargeReceipts { charged_at: now, slots_renewed_at: now, counted_costs }
     }
@@ -346,6 +354,7 @@ pub struct Receipt {
     pub key: Key,
     pub cost: u64,
     pub plan: PlanId,
+    pub price_row: PlanId,
 }
 
 /// Describes how to extend the ticket of a request that is still in progress.

@@ -16,12 +16,15 @@ use super::{
     request_client,
 };
 use crate::{
-    limit::MAX_LIMIT_COUNT,
+    limit::{MAX_LIMIT_COUNT, PlanId},
     policy::{
         CostSource, EffectiveLimit, InvalidRequestReason, Limit, OtpConfig, OverLimitAction, Policy, Rule, RuleKeyPart,
         RuleMatch, RuleSelection,
     },
-    request::{AttributeId, Cost, KeyedHasher, Request, RequestAttributes, RequestField, SourceDescriptors},
+    request::{
+        AttributeError, AttributeId, Body, Cost, KeyedHasher, Request, RequestAttributes, RequestField,
+        SourceDescriptors,
+    },
     store::{Charge, ChargeBanLink, ChargeCaptchaPassLink, ChargeEffect, ChargePlan, ChargePlanMode, Key},
 };
 
@@ -223,6 +226,10 @@ impl<'d: 'a, 'v, 'a> ChargePlanner<'d, 'v, 'a> {
             refundable: receipt || limit.is_balance(),
             needs_receipt: receipt,
             plan: effective.plan(),
+            price_row: match &limit.cost {
+                CostSource::Tokens(cost) => cost.price_row_for(self.attributes).unwrap_or_default(),
+                _ => PlanId::DEFAULT,
+            },
             is_eviction_exempt: limit.counts_money(),
             on_store_error: limit.on_store_error,
             // A budget with a lowered ceiling bypasses the quota that regions have reserved in advance, because that
@@ -292,6 +299,15 @@ impl<'d: 'a, 'v, 'a> ChargePlanner<'d, 'v, 'a> {
     }
 
     fn refuse_as_invalid(&mut self, rule: Option<usize>, invalid_reason: InvalidRequestReason) {
+        let invalid_reason = match invalid_reason {
+            // The size of a prompt is the cause, whichever of its fields a rule reads first.
+            InvalidRequestReason::UnusableAttribute(AttributeError::Unreadable(_))
+                if self.policy.schema.llm.is_some() && self.request.body == Body::Truncated =>
+            {
+                InvalidRequestReason::BODY_TOO_LARGE
+            }
+            reason => reason,
+        };
         self.pending.refuse(Refusal::invalid(self.policy, rule, invalid_reason));
     }
 
@@ -320,6 +336,7 @@ impl<'d: 'a, 'v, 'a> ChargePlanner<'d, 'v, 'a> {
         self.notes.attribute_needing_absent_body = self.attributes.attribute_needing_unavailable_body();
         // This comes after the notes, which must cover only what the rules have read.
         request_client::hash_spenders(&mut self.pending.limit_statuses, self.attributes);
+        self.pending.error_format = self.attributes.error_format();
         PlannedRequest { charge_plan: self.charge_plan, pending_decision: self.pending, notes: self.notes }
     }
 

@@ -62,6 +62,7 @@ mod fake_services;
 mod identities;
 mod incidents;
 mod limits;
+mod llm;
 mod local_time;
 mod matching;
 mod missing_keys;

@@ -134,7 +134,7 @@ pub fn read_settlement(
         if counts_money || is_conversion { None } else { options.read("reset_on", read_reset_on)? }.unwrap_or_default();
     refund_on.names.extend(is_conversion.then_some(Outcome::UNDELIVERED));
     let conversion_recipient = is_conversion.then(|| read_recipient(limit, options, context)).transpose()?;
-    if refund_on.is_empty() && reset_on.is_empty() && !matches!(cost, CostSource::Reported { .. }) {
+    if refund_on.is_empty() && reset_on.is_empty() && !cost.is_settled_by_usage() {
         return Ok(None);
     }
     // The ticket for reporting a request's outcome must outlive a one-time code, whose verification is that outcome.

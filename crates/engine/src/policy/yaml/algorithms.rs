@@ -48,7 +48,7 @@ pub fn read_limit_algorithm<'n>(
             unit,
             action,
             options,
-            time_zone: context.time_zone,
+            time_zone: &context.schema.time_zone,
             starts_on_a_given_day: starts.flatten().is_some(),
             period: None,
             quota_label: String::new(),

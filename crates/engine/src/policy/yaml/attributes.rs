@@ -113,6 +113,7 @@ fn time_outside_condition(node: &YamlNode, name: &str) -> Diagnostic {
 fn help_for_derived_attribute(name: &str) -> Option<String> {
     Some(match name.rsplit_once('.')? {
         ("ip", field @ ("country" | "asn")) => format!("name its database, as in `geoip: {{ {field}: FILE.mmdb }}`"),
+        ("llm", "input_tokens" | "max_output_tokens") => "add an `llm` section".into(),
         ("route", parameter) => {
             format!("add a route with that parameter, as in `routes: {{ user: \"/users/{{{parameter}}}\" }}`")
         }
@@ -186,7 +187,9 @@ pub fn read_phone_region(node: &YamlNode) -> Result<&'static PhoneRegion, Diagno
 pub fn read_attribute_sources(fields: &YamlFields<'_>, attribute: &mut AttributeDefinition) -> Result<(), Diagnostic> {
     let word = |key, what| fields.read(key, |node| node.trimmed_text(what).map(String::from));
     attribute.alias = word("descriptor", "a descriptor's key")?;
-    attribute.sources.extend(fields.read("header", read_header_name)?.map(AttributeSource::Header));
+    for header in fields.list("header") {
+        attribute.sources.push(AttributeSource::Header(read_header_name(header)?));
+    }
     attribute.sources.extend(word("query", "a parameter's name")?.map(AttributeSource::Query));
     attribute.sources.extend(word("cookie", "a cookie's name")?.map(AttributeSource::Cookie));
     attribute.sources.extend(word("body", "a field's name")?.map(AttributeSource::Body));

@@ -1,7 +1,8 @@
-//! Reads a limit's `cost`, which is a number, an attribute, a price table, the provider's price or a reported usage.
+//! Reads a limit's `cost`, which is a number, an attribute, a price table, the provider's price, tokens or a reported
+//! usage.
 
 use super::{
-    PolicyParseContext, attributes,
+    PolicyParseContext, attributes, llm,
     node::{YamlFields, YamlNode},
     quantities, tables,
 };
@@ -12,8 +13,9 @@ use crate::{
 };
 
 /// A `cost` map may use the keys of only one of these groups.
-const KEYS_BY_COST_FORM: [&[&str]; 3] = [&["from"], &["reported", "estimate"], &["by", "prices", "default"]];
-const COST_SYNTAX_HELP: &str = "write `{ from: ATTRIBUTE }`, `{ reported: NAME, estimate: N }` or `{ by: ATTRIBUTE, prices: { VALUE: PRICE }, default: PRICE }`";
+const KEYS_BY_COST_FORM: [&[&str]; 4] =
+    [&["from"], &["tokens"], &["reported", "estimate"], &["by", "prices", "default", "per"]];
+const COST_SYNTAX_HELP: &str = "write `{ from: ATTRIBUTE }`, `{ tokens: total }`, `{ reported: NAME, estimate: N }` or `{ by: ATTRIBUTE, prices: { VALUE: PRICE }, default: PRICE }`";
 
 /// Reads a cost and returns it with its unit. The unit is `unit`, unless the cost is a reported number of bytes.
 pub fn read_cost_source(
@@ -37,13 +39,19 @@ pub fn read_cost_source(
     if let Some((key, _)) = forms.nth(1) {
         return Err(key.error("this cost mixes two forms", COST_SYNTAX_HELP));
     }
-    if let Some(from) = fields.get("from") {
-        Ok((CostSource::Attribute(attributes::read_attribute_reference(from, schema)?), unit))
+    let cost = if let Some(from) = fields.get("from") {
+        CostSource::Attribute(attributes::read_attribute_reference(from, schema)?)
+    } else if let Some(tokens) = fields.get("tokens") {
+        CostSource::Tokens(llm::read_counted_tokens(tokens, unit)?.into())
     } else if fields.get("reported").or(fields.get("estimate")).is_some() {
-        read_reported_cost(&fields, unit)
+        return read_reported_cost(&fields, unit);
     } else {
-        Ok((CostSource::Prices(read_prices(&fields, unit, schema)?.into()), unit))
+        read_prices(&fields, unit, schema)?
+    };
+    if matches!(cost, CostSource::Tokens(_)) && schema.llm.is_none() {
+        return Err(node.error("tokens need an `llm` section", "add `llm: { path: /v1/* }` to the policy"));
     }
+    Ok((cost, unit))
 }
 
 fn read_reported_cost(fields: &YamlFields<'_>, unit: AmountUnit) -> Result<(CostSource, AmountUnit), Diagnostic> {
@@ -61,11 +69,15 @@ fn read_reported_cost(fields: &YamlFields<'_>, unit: AmountUnit) -> Result<(Cost
     Ok((CostSource::Reported { name: name.into(), estimate }, unit))
 }
 
-fn read_prices(fields: &YamlFields<'_>, unit: AmountUnit, schema: &AttributeSchema) -> Result<ValueTable, Diagnostic> {
+fn read_prices(fields: &YamlFields<'_>, unit: AmountUnit, schema: &AttributeSchema) -> Result<CostSource, Diagnostic> {
     let by = attributes::read_attribute_reference(fields.require("by", COST_SYNTAX_HELP)?, schema)?;
+    let table = fields.require("prices", COST_SYNTAX_HELP)?;
+    let entries = table.entries("a map of values to prices")?;
+    if fields.get("per").is_some() || entries.iter().any(|(_, price)| price.is_map()) {
+        return Ok(CostSource::Tokens(llm::read_token_prices(fields, by, table, unit, schema)?.into()));
+    }
     let default = fields.read("default", |node| quantities::read_amount(node, unit))?;
-    let entries = fields.require("prices", COST_SYNTAX_HELP)?.entries("a map of values to prices")?;
     let prices = entries.iter().map(|(value, price)| Ok((value, quantities::read_amount(price, unit)?)));
     let prices: Vec<_> = prices.collect::<Result<_, Diagnostic>>()?;
-    Ok(ValueTable { default, ..tables::build_value_table(by, prices, schema)? })
+    Ok(CostSource::Prices(ValueTable { default, ..tables::build_value_table(by, prices, schema)? }.into()))
 }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::PolicyParseContext;
 use crate::{
     limit::Kind,
-    policy::{CostSource, Limit, OverLimitAction},
+    policy::{CostSource, Limit, OverLimitAction, TokenCost},
     store::escape_name_for_key,
 };
 
@@ -41,6 +41,10 @@ pub fn build_counter_prefix(rule_prefix: &str, kind: &str, limit: &Limit, contex
         CostSource::Provider(prices) => (".by=", name_of(prices.country_attribute)),
         CostSource::DistinctValue(id) => (".of=", name_of(*id)),
         CostSource::Reported { name, .. } => (".reported=", &**name),
+        CostSource::Tokens(cost) => match &**cost {
+            TokenCost::Count(counted) => (".tokens=", counted.name()),
+            TokenCost::Priced { prices, .. } => (".by=", name_of(prices.attribute())),
+        },
     };
     write!(prefix, "{source}{}", escape_name_for_key(name)).ok();
     prefix

@@ -192,7 +192,7 @@ fn read_cost(
         options.get_and_mark_used("cost")
     };
     match (measure, cost.map(|cost| costs::read_cost_source(cost, unit, context)).transpose()?) {
-        (CountedQuantity::Slots, Some((CostSource::Reported { .. }, _))) => {
+        (CountedQuantity::Slots, Some((cost, _))) if cost.is_settled_by_usage() => {
             Err(node.error("a slot is free by the time that its usage is reported", "use a `fixed` limit for that"))
         }
         (CountedQuantity::Slots, None) => Ok((CostSource::Constant(1), unit)),

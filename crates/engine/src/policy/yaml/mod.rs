@@ -16,6 +16,7 @@ mod limit_entry_kind;
 mod limit_warnings;
 mod limits;
 mod lists;
+mod llm;
 mod networks;
 mod node;
 mod options;
@@ -80,6 +81,7 @@ const POLICY_YAML_KEYS: &[&str] = &[
     "alert_on",
     "providers",
     "codes",
+    "llm",
 ];
 
 /// Parses a policy. Returns the policy, or `None` if it has errors, together with the diagnostics in file order.
@@ -116,6 +118,10 @@ pub fn parse_with_files(
 /// Parses a positive duration in the policy's syntax, such as `10m`.
 pub fn parse_duration(text: &str) -> Result<Duration, Diagnostic> {
     quantities::read_positive_duration(&YamlNode::from_text(text))
+}
+
+pub fn parse_count(text: &str) -> Result<u64, Diagnostic> {
+    quantities::read_count(&YamlNode::from_text(text))
 }
 
 pub fn parse_money(text: &str) -> Result<Money, Diagnostic> {
@@ -157,7 +163,6 @@ impl Diagnostics {
 /// Holds the policy-wide settings that are needed to read a rule.
 struct PolicyParseContext<'a> {
     domain: &'a str,
-    time_zone: &'a TimeZone,
     schema: &'a AttributeSchema,
     lists: &'a NamedLists<'a>,
     challenge: Option<&'a CaptchaConfig>,
@@ -188,6 +193,9 @@ fn read_policy(
 
     let mut schema = attributes::read_schema(&fields, files, diagnostics);
     schema.time_zone = zone.clone();
+    if let Some(section) = fields.get("llm") {
+        llm::read_llm_section(section, &mut schema, diagnostics);
+    }
     let lists = NamedLists::read(&fields, files, diagnostics);
     let challenge =
         diagnostics.record(fields.read("challenge", |node| services::read_captcha_config(node, &mut schema))).flatten();
@@ -208,7 +216,6 @@ fn read_policy(
         codes.as_ref().map(|codes| codes.purposes.iter().map(|purpose| purpose.ttl).max().unwrap_or_default());
     let context = PolicyParseContext {
         domain,
-        time_zone: &zone,
         schema: &schema,
         lists: &lists,
         challenge: challenge.as_ref(),

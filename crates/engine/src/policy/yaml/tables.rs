@@ -143,6 +143,26 @@ pub fn read_by_plan<'n, T>(
     Ok((read_row(PlanSelector { tables: &tables, row })?, Some(table)))
 }
 
+/// Reads one table whose rows each hold several numbers, such as a model's prices.
+pub fn read_table<T>(
+    attribute: AttributeId,
+    values: &YamlNode,
+    default: Option<&YamlNode>,
+    schema: &AttributeSchema,
+    read_row: impl Fn(&YamlNode) -> Result<T, Diagnostic>,
+) -> Result<PlanTable<T>, Diagnostic> {
+    let kind = schema[attribute].kind;
+    let entries = read_rows(values, kind)?;
+    let listed = entries.iter().map(|(row, (value, numbers))| {
+        Ok(PlanRow { id: PlanId::of_name(row), name: Some(row_name(value, kind)?), numbers: read_row(numbers)? })
+    });
+    let default = default.map(|numbers| Ok(PlanRow { id: PlanId::DEFAULT, name: None, numbers: read_row(numbers)? }));
+    Ok(PlanTable {
+        rows: listed.chain(default).collect::<Result<_, Diagnostic>>()?,
+        row_indices: build_value_table(attribute, entries.values().map(|(value, _)| value).zip(0..), schema)?,
+    })
+}
+
 /// A row's name is shown in answers, logs and metrics, so a private value is masked.
 fn row_name(value: &YamlNode, kind: AttributeKind) -> Result<Box<str>, Diagnostic> {
     Ok(if kind.is_private() { masking::mask_pattern(value, kind).into() } else { value.read_name("a value")?.into() })

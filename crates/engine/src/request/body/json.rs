@@ -9,7 +9,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{BodyFieldValues, UnreadableField};
+use super::{BodyFieldValues, MAX_FIELD_REPEATS, UnreadableField};
 use crate::request::field_name::field_names_match_loosely;
 
 pub fn json_field_values<'a>(body: &'a [u8], field: &str) -> Result<BodyFieldValues<'a>, UnreadableField> {
@@ -68,7 +68,9 @@ impl<'a> Visitor<'a> for JsonFieldSearch<'_, 'a> {
         while let Some(key) = object.next_key::<Bytes>()? {
             // A key may itself contain dots, so any dot in the path may be the separator between two levels.
             let mut dots = self.remaining_dotted_path.match_indices('.').map(|(dot, _)| dot);
-            if field_names_match_loosely(&key, self.remaining_dotted_path) {
+            if self.values.len() > MAX_FIELD_REPEATS {
+                return Err(A::Error::custom("repeated too often"));
+            } else if field_names_match_loosely(&key, self.remaining_dotted_path) {
                 self.values.push(scalar_text(object.next_value()?).ok_or_else(|| A::Error::custom("not a scalar"))?);
             } else if let Some(dot) =
                 dots.find(|&dot| field_names_match_loosely(&key, &self.remaining_dotted_path[..dot]))

@@ -16,8 +16,10 @@ use super::{
     query_pairs,
 };
 
-/// A larger body is not inspected, and its fields count as unreadable.
+/// A policy without an `llm` section reads bodies up to this size.
 pub const MAX_BODY_BYTES: usize = 1 << 20;
+/// A field that is repeated more often is unreadable, so that its values take less memory than the body.
+const MAX_FIELD_REPEATS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Body<'a> {
@@ -33,10 +35,14 @@ pub enum Body<'a> {
 type BodyFieldValues<'a> = Vec<Cow<'a, [u8]>>;
 
 /// Returns every value that an application could read for `field`, which may be nested as `a.b`.
-pub fn body_field_values<'a>(request: &Request<'a>, field: &str) -> Result<BodyFieldValues<'a>, UnreadableField> {
+pub fn body_field_values<'a>(
+    request: &Request<'a>,
+    field: &str,
+    max_bytes: usize,
+) -> Result<BodyFieldValues<'a>, UnreadableField> {
     let body = match request.body {
         Body::None | Body::NotForwarded | Body::Complete([]) => return Ok(BodyFieldValues::new()),
-        Body::Complete(body) if body.len() <= MAX_BODY_BYTES => body,
+        Body::Complete(body) if body.len() <= max_bytes => body,
         Body::Complete(_) | Body::Truncated => return Err(UnreadableField),
     };
     let is_compressed = request.headers_named("content-encoding").any(|header| !is_identity_encoding(header.value));
@@ -75,6 +81,9 @@ fn parse_body_field<'a>(
     if is_declared_form || is_unrecognized {
         for (name, value) in query_pairs(body) {
             values.extend(parameter_names_field(&name, field)?.then_some(value));
+            if values.len() > MAX_FIELD_REPEATS {
+                return Err(UnreadableField);
+            }
         }
     }
     // A body that is not in its declared format is unreadable, unless another format has yielded the field.

@@ -11,7 +11,11 @@ const UNREADABLE_FIELD_MARKER: &str = "unreadable";
 /// Returns the values of `field` in the body, joined by spaces.
 fn read_field(content_type: &str, body: &[u8], field: &str) -> String {
     let headers = vec![RequestField::new(b"Content-Type", content_type.as_bytes())];
-    let found = body_field_values(&Request { headers, body: Body::Complete(body), ..Request::default() }, field);
+    let found = body_field_values(
+        &Request { headers, body: Body::Complete(body), ..Request::default() },
+        field,
+        MAX_BODY_BYTES,
+    );
     found.map_or(UNREADABLE_FIELD_MARKER.into(), |values| String::from_utf8_lossy(&values.join(&b' ')).into())
 }
 
@@ -134,9 +138,19 @@ fn oversized_compressed_and_truncated_bodies_are_unreadable() {
         (FORM_CONTENT_TYPE, &padded(MAX_BODY_BYTES), "1"),
         (FORM_CONTENT_TYPE, &padded(MAX_BODY_BYTES + 1), UNREADABLE_FIELD_MARKER),
     ]);
+    assert_eq!(read_field(FORM_CONTENT_TYPE, "a=1&".repeat(2000).as_bytes(), "a"), UNREADABLE_FIELD_MARKER);
+    let repeated = format!("{{{}\"b\":1}}", "\"a\":1,".repeat(2000));
+    assert_eq!(read_field(JSON_CONTENT_TYPE, repeated.as_bytes(), "a"), UNREADABLE_FIELD_MARKER);
     let headers = vec![RequestField::new(b"content-encoding", b"gzip")];
     assert!(
-        body_field_values(&Request { headers, body: Body::Complete(b"x"), ..Request::default() }, "phone").is_err()
+        body_field_values(
+            &Request { headers, body: Body::Complete(b"x"), ..Request::default() },
+            "phone",
+            MAX_BODY_BYTES
+        )
+        .is_err()
     );
-    assert!(body_field_values(&Request { body: Body::Truncated, ..Request::default() }, "phone").is_err());
+    assert!(
+        body_field_values(&Request { body: Body::Truncated, ..Request::default() }, "phone", MAX_BODY_BYTES).is_err()
+    );
 }

@@ -50,7 +50,7 @@ pub fn pack_tickets(packed: &mut MessagePackWriter, batch: &ScriptBatch<'_>, key
         for (charge, &counter) in receipts {
             name.clear();
             keyspace.write_name(&mut name, &charge.key, batch.limits[batch.counters[counter].1]);
-            value_encoding::append_plan_to_receipt(&mut name, charge.plan);
+            value_encoding::append_rows_to_receipt(&mut name, charge);
             part.write_string(&name);
             part.write_number(charge.cost);
         }

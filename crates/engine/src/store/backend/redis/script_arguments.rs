@@ -182,6 +182,7 @@ impl<'b> OptionalScriptArguments<'b> {
             charged_at.unwrap_or(0),
             if charge.needs_receipt { u64::from(charge.plan.0) + 1 } else { 0 },
             durations,
+            charge.price_row.0.into(),
         ])
     }
 

@@ -5,11 +5,12 @@ use rmp::Marker;
 use super::{keyspace::RedisKeyspace, message_pack::MessagePackWriter};
 use crate::{
     limit::{Algorithm, MalformedCounterState, PlanId, RawCounterState, RedisEncoding, Time},
-    store::{ChargeReceipts, Receipt},
+    store::{Charge, ChargeReceipts, Receipt},
 };
 
 /// In a ticket, this and the plan follow a counter's name, unless the plan is the default.
 const PLAN_MARKER: &str = "@plan=";
+const PRICE_ROW_MARKER: &str = "@price=";
 /// A count below this shares one integer with its plan, so that Redis can increment it in place. The integer has 19
 /// digits: ten for this number plus the plan, and nine for the count.
 const PACKED_COUNT_LIMIT: u64 = 1_000_000_000;
@@ -64,11 +65,13 @@ pub fn decode_receipts(mut packed: &[u8], keyspace: &RedisKeyspace) -> Option<Ch
     let renewed = Time(rmp::decode::read_int(&mut packed).ok()?);
     let mut receipt = || {
         let name = str::from_utf8(read_msgpack_string(&mut packed)?).ok()?;
-        let plan = PlanId(name.rsplit_once(PLAN_MARKER).map_or(Ok(0), |(_, plan)| plan.parse()).ok()?);
+        let (name, plan) = split_row_id(name, PLAN_MARKER)?;
+        let (name, price_row) = split_row_id(name, PRICE_ROW_MARKER)?;
         Some(Receipt {
             key: keyspace.parse_name(name.as_bytes())?,
             cost: rmp::decode::read_int(&mut packed).ok()?,
             plan,
+            price_row,
         })
     };
     Some(ChargeReceipts {
@@ -78,11 +81,17 @@ pub fn decode_receipts(mut packed: &[u8], keyspace: &RedisKeyspace) -> Option<Ch
     })
 }
 
-/// Appends the plan to a counter's name in a ticket, as `lua/batch.lua` does.
-pub fn append_plan_to_receipt(name: &mut Vec<u8>, plan: PlanId) {
-    if plan != PlanId::DEFAULT {
-        name.extend_from_slice(PLAN_MARKER.as_bytes());
-        name.extend_from_slice(itoa::Buffer::new().format(plan.0).as_bytes());
+fn split_row_id<'n>(name: &'n str, marker: &str) -> Option<(&'n str, PlanId)> {
+    name.rsplit_once(marker).map_or(Some((name, PlanId::DEFAULT)), |(name, id)| Some((name, PlanId(id.parse().ok()?))))
+}
+
+/// Appends a charge's row of prices and its plan to a counter's name in a ticket, as `lua/batch.lua` does.
+pub fn append_rows_to_receipt(name: &mut Vec<u8>, charge: &Charge) {
+    for (marker, id) in [(PRICE_ROW_MARKER, charge.price_row), (PLAN_MARKER, charge.plan)] {
+        if id != PlanId::DEFAULT {
+            name.extend_from_slice(marker.as_bytes());
+            name.extend_from_slice(itoa::Buffer::new().format(id.0).as_bytes());
+        }
     }
 }
 

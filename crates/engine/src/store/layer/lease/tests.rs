@@ -344,7 +344,10 @@ async fn another_instance_can_refund_a_leased_charge_by_its_ticket() {
 
     let redeemed = fleet.instances[1].redeem_ticket(ticket.clone(), distant_deadline()).await.unwrap();
     let [RedeemedTicket { receipts, store }] = &redeemed[..] else { panic!("expected one ticket") };
-    assert_eq!(receipts.counted_costs, [Receipt { key: fleet.charge(7).key, cost: 7, plan: PlanId::DEFAULT }]);
+    assert_eq!(
+        receipts.counted_costs,
+        [Receipt { key: fleet.charge(7).key, cost: 7, plan: PlanId::DEFAULT, price_row: PlanId::DEFAULT }]
+    );
     let refund = Charge { effect: ChargeEffect::Refund(receipts.charged_at), ..fleet.charge(7) };
     store.apply(&ChargePlan::from_charges(vec![refund], ChargePlanMode::Decide), distant_deadline()).await.unwrap();
     assert_eq!(fleet.used_in_home_store().await, 93);

@@ -12,7 +12,7 @@ local CREDIT, REFUND, RECEIPT_ONLY, ADD, EARN, ADD_AT, TAKE_BACK = 5, 6, 8, 9, 1
 -- A decision's optional fields are at these offsets from its index in `extras`.
 local TICKET_KEY, TICKET_LIFETIME, MAX_DELAY = 0, 1, 2
 -- A charge's optional fields are at these offsets from its index in `extras`. RECEIPT is 0, or else the plan plus 1.
-local BAN_KEY, PASS_KEY, PASS_DURATION, CHARGED_AT, RECEIPT, BAN_DURATIONS = 0, 1, 2, 3, 4, 5
+local BAN_KEY, PASS_KEY, PASS_DURATION, CHARGED_AT, RECEIPT, BAN_DURATIONS, PRICE_ROW = 0, 1, 2, 3, 4, 5, 6
 
 local decisions, extras, ban_durations = cmsgpack.unpack(ARGV[5])
 
@@ -194,8 +194,9 @@ local function decide(start, last_charge)
         clear(key)
       end
       if receipts and extras[extra + RECEIPT] > 0 then
-        local length, plan = #receipts, extras[extra + RECEIPT] - 1
-        receipts[length + 1] = plan > 0 and format('%s@plan=%d', keys[key], plan) or keys[key]
+        local length, plan, price_row = #receipts, extras[extra + RECEIPT] - 1, extras[extra + PRICE_ROW]
+        local name = price_row > 0 and format('%s@price=%d', keys[key], price_row) or keys[key]
+        receipts[length + 1] = plan > 0 and format('%s@plan=%d', name, plan) or name
         receipts[length + 2] = (counts or effect == RECEIPT_ONLY) and cost or 0
       end
     end

@@ -136,6 +136,7 @@ fn expected_receipts(charge_plan: &ChargePlan, readings: &CounterReadings, now: 
             key: charge.key.clone(),
             cost: reading.cost_added_by_charge,
             plan: charge.plan,
+            price_row: charge.price_row,
         })
         .collect();
     ChargeReceipts { charged_at: now, slots_renewed_at: now, counted_costs: counters }

@@ -1,0 +1,237 @@
+//! Receives a request from the external processor's stream, decides it, and replies.
+
+use bytes::Bytes;
+use http::{HeaderValue, header};
+use tidegate_engine::{
+    engine::{Decision, Refusal, ReportedUsage, ResponseHold},
+    llm::{self, ModelCall, PerTokenKind},
+    policy::{CostSource, InvalidRequestReason, Outcome, Policy},
+    request::{Body, Cost, MAX_PROMPT_BYTES, Request, RequestAttributes},
+};
+
+use super::{FRONTEND_METRIC_LABEL, decompression, messages, response::AllowedRequest};
+use crate::frontend::{
+    Frontend, bandwidth_headers,
+    body_memory::{BodyDiscardReason, MAX_PROMPT_MESSAGE_BYTES},
+    envoy::{
+        headers::{header_fields, header_value},
+        metadata,
+    },
+    grpc,
+    grpc_stream::{GrpcStream, MessageMemory, StreamEnd},
+    grpc_unary::encode_message,
+    http::base_request_from_headers,
+    large_prompt::read_large_prompt,
+    outcome_reports::OutcomeReport,
+    proto::envoy::service::ext_proc::v3::{
+        BodyResponse, CommonResponse, HeadersResponse, HttpHeaders, ProcessingRequest, TrailersResponse,
+        processing_request::Request as Message, processing_response::Response,
+    },
+    response,
+};
+
+/// The filter names its domain in this entry of its gRPC service's `initial_metadata`.
+const DOMAIN_METADATA_KEY: &str = "x-tidegate-domain";
+
+/// Names the message that completed the request, which the reply must match.
+enum RequestEnd {
+    Headers,
+    Body(Bytes),
+    /// Envoy sends no body if trailers follow an empty one.
+    Trailers,
+}
+
+impl Frontend {
+    /// Returns `None` if the request is refused, or Envoy has answered it by itself.
+    pub(super) async fn process_request(
+        &self,
+        call_headers: http::HeaderMap,
+        stream: &mut GrpcStream,
+    ) -> Result<Option<AllowedRequest>, StreamEnd> {
+        let name = call_headers.get(DOMAIN_METADATA_KEY).map(HeaderValue::as_bytes);
+        let domain = self.select_domain(name, FRONTEND_METRIC_LABEL, "the initial metadata `x-tidegate-domain`")?;
+        let first = match stream.receive(MAX_PROMPT_MESSAGE_BYTES, MessageMemory::Reserved).await? {
+            Ok(message) => messages::decode(message)?,
+            Err(reason) => return refuse_unread(stream, &domain.policy, &Request::default(), reason).await,
+        };
+        let Some(Message::RequestHeaders(headers)) = &first.request else {
+            return Err(messages::wrong_processing_mode().into());
+        };
+        let peer_address = metadata::source_address(&first);
+        let mut request = build_request(&first, headers, &peer_address, &call_headers);
+        let end = match receive_request_end(stream, headers).await? {
+            Ok(Some(end)) => end,
+            Ok(None) => return Ok(None),
+            Err(reason) => return refuse_unread(stream, &domain.policy, &request, reason).await,
+        };
+        let body = if let RequestEnd::Body(body) = &end { body.clone() } else { Bytes::new() };
+        request.body = Body::Complete(&body);
+        read_large_prompt(&domain.policy, &request, &body).await;
+
+        let mut decision = self.engine.decide(&domain, &request).await.map_err(grpc::store_unavailable)?;
+        if decision.refusal.is_some() {
+            let (headers, body) = response::client_headers_and_body(&decision, &request);
+            return stream
+                .send(messages::reply(messages::refusal(decision.status(), headers, body)))
+                .await
+                .map(|()| None);
+        }
+        let call = counted_model_call(&decision, &request);
+        let forwarded = async {
+            wait_for_hold(decision.response_hold.take(), stream).await?;
+            let reply = encode_message(&messages::reply(end.reply(request_changes(&decision, &request, call))));
+            // The reply may hold a copy of the body, so it keeps the body's memory reserved until it has been sent.
+            stream.send_encoded(Bytes::from_owner(ReplyWithBody { reply, _body: body.clone() })).await
+        };
+        if let Err(closed) = forwarded.await {
+            self.settle_unforwarded(decision.outcome_ticket.as_deref()).await;
+            return Err(closed);
+        }
+        Ok(Some(AllowedRequest {
+            client_headers: response::client_response_headers(&decision),
+            usage_headers: reported_usage_names(&decision),
+            bytes_received: request.headers.iter().map(|field| field.name.len() + field.value.len()).sum::<usize>()
+                + body.len(),
+            ticket: decision.outcome_ticket,
+            call,
+        }))
+    }
+
+    /// Settles a request whose client hung up before it reached the server.
+    async fn settle_unforwarded(&self, ticket: Option<&str>) {
+        let Some(ticket) = ticket else { return };
+        let mut usage = ReportedUsage::default();
+        usage.add_tokens(PerTokenKind::default());
+        let report = OutcomeReport::Ended { outcome: Some(Outcome::CLIENT_ABORT.into()), usage };
+        self.report_outcome(ticket.as_bytes(), &report, FRONTEND_METRIC_LABEL).await.ok();
+    }
+}
+
+fn build_request<'a>(
+    message: &'a ProcessingRequest,
+    headers: &'a HttpHeaders,
+    peer_address: &'a [u8],
+    call_headers: &'a http::HeaderMap,
+) -> Request<'a> {
+    let headers = headers.headers.as_ref();
+    Request {
+        headers: header_fields(headers).collect(),
+        peer_address,
+        method: header_value(headers, ":method"),
+        host: header_value(headers, ":authority"),
+        path_and_query: header_value(headers, ":path"),
+        metadata: message.metadata_context.as_ref().map(|metadata| metadata as _),
+        can_hold_response: true,
+        id: header_value(headers, "x-request-id"),
+        ..base_request_from_headers(call_headers)
+    }
+}
+
+/// Asks for the body, if there is one. Gives `None` if Envoy answers the client first, as it does above its own limit.
+async fn receive_request_end(
+    stream: &mut GrpcStream,
+    headers: &HttpHeaders,
+) -> Result<Result<Option<RequestEnd>, BodyDiscardReason>, StreamEnd> {
+    let declared_length = header_value(headers.headers.as_ref(), "content-length");
+    if headers.end_of_stream {
+        return Ok(Ok(Some(RequestEnd::Headers)));
+    } else if !declared_length.is_empty() && Cost::parse(declared_length).amount > MAX_PROMPT_BYTES as u64 {
+        return Ok(Err(BodyDiscardReason::TooLarge));
+    }
+    stream.send(messages::reply(RequestEnd::Headers.reply(CommonResponse::default()))).await?;
+    let message = match stream.receive(MAX_PROMPT_MESSAGE_BYTES, MessageMemory::Reserved).await? {
+        Ok(message) => messages::decode(message)?,
+        Err(reason) => return Ok(Err(reason)),
+    };
+    Ok(match message.request {
+        Some(Message::RequestBody(body)) if body.body.len() > MAX_PROMPT_BYTES => Err(BodyDiscardReason::TooLarge),
+        Some(Message::RequestBody(body)) => Ok(Some(RequestEnd::Body(body.body))),
+        Some(Message::RequestTrailers(_)) => Ok(Some(RequestEnd::Trailers)),
+        Some(Message::ResponseHeaders(_)) => Ok(None),
+        _ => return Err(messages::wrong_processing_mode().into()),
+    })
+}
+
+async fn refuse_unread(
+    stream: &GrpcStream,
+    policy: &Policy,
+    request: &Request<'_>,
+    reason: BodyDiscardReason,
+) -> Result<Option<AllowedRequest>, StreamEnd> {
+    let mut refusal = match reason {
+        BodyDiscardReason::TooLarge => Refusal::invalid(policy, None, InvalidRequestReason::BODY_TOO_LARGE),
+        BodyDiscardReason::NoMemory => response::overload_refusal(),
+    };
+    refusal.error_format = RequestAttributes::new(&policy.schema, request).error_format();
+    let (headers, body) = (response::refusal_headers(&refusal), response::refusal_json_body(&refusal));
+    stream.send(messages::reply(messages::refusal(refusal.status, headers, body))).await.map(|()| None)
+}
+
+/// Waits out any delay, and fails if the client has gone. Envoy sends nothing else while it waits for the decision.
+async fn wait_for_hold(hold: Option<Box<ResponseHold>>, stream: &mut GrpcStream) -> Result<(), StreamEnd> {
+    let delay = async {
+        if let Some(hold) = hold {
+            hold.wait().await;
+        }
+    };
+    tokio::select! {
+        biased;
+        _ = stream.wait_for_bytes() => Err(StreamEnd::Closed),
+        () = delay => Ok(()),
+    }
+}
+
+/// Returns the model call, if a limit has reserved tokens for it.
+fn counted_model_call(decision: &Decision<'_>, request: &Request<'_>) -> Option<ModelCall> {
+    decision.limit_statuses.iter().find(|status| status.limit.counts_tokens())?;
+    RequestAttributes::new(&decision.policy.schema, request).model_call().ok()?
+}
+
+fn reported_usage_names(decision: &Decision<'_>) -> Vec<Box<str>> {
+    let names = decision.limit_statuses.iter().filter_map(|status| match &status.limit.cost {
+        CostSource::Reported { name, .. } => Some(name.clone()),
+        _ => None,
+    });
+    names.collect()
+}
+
+/// Returns the changes to an allowed request. The server gets no ticket, because Tidegate sees the outcome itself.
+fn request_changes(decision: &Decision<'_>, request: &Request<'_>, call: Option<ModelCall>) -> CommonResponse {
+    let body = match request.body {
+        Body::Complete(body) if call.is_some_and(|call| call.omits_usage) => llm::request_with_stream_usage(body),
+        _ => None,
+    };
+    let headers = response::tags_header(decision)
+        .into_iter()
+        .chain(bandwidth_headers::envoy_bandwidth_header(decision, false))
+        .chain(call.map(|call| (header::ACCEPT_ENCODING, decompression::accepted_encoding(request, call))))
+        .chain(body.as_ref().map(|body| (header::CONTENT_LENGTH, body.len().into())));
+    // Envoy removes headers before it sets any, so this removes only a client's copies.
+    let own_headers =
+        bandwidth_headers::ENVOY_BANDWIDTH_HEADERS.into_iter().filter(|_| decision.policy.has_bandwidth_limits);
+    let removed = own_headers
+        .chain([response::TAGS_HEADER, response::TICKET_HEADER])
+        .chain(body.as_ref().map(|_| "transfer-encoding"));
+    messages::changes(Some(messages::header_mutation(headers, removed)), body)
+}
+
+impl RequestEnd {
+    fn reply(&self, changes: CommonResponse) -> Response {
+        match self {
+            Self::Headers => Response::RequestHeaders(HeadersResponse { response: Some(changes) }),
+            Self::Body(_) => Response::RequestBody(BodyResponse { response: Some(changes) }),
+            Self::Trailers => Response::RequestTrailers(TrailersResponse {}),
+        }
+    }
+}
+
+struct ReplyWithBody {
+    reply: Vec<u8>,
+    _body: Bytes,
+}
+
+impl AsRef<[u8]> for ReplyWithBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.reply
+    }
+}
