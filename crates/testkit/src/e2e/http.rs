@@ -8,6 +8,8 @@ use std::{
 
 use serde_json::Value;
 
+use super::http_body::{LAST_CHUNK, encode_chunk};
+
 /// Holds an HTTP request or response.
 #[derive(Clone, Debug, Default)]
 pub struct HttpMessage {
@@ -19,6 +21,14 @@ pub struct HttpMessage {
 impl HttpMessage {
     /// Reads one message. Returns `None` if the peer has closed the connection.
     pub fn read(stream: &mut impl BufRead) -> Option<Self> {
+        let mut message = Self::read_head(stream)?;
+        let length = message.header("content-length").map_or(0, |length| length.parse().unwrap());
+        stream.take(length).read_to_end(&mut message.body).ok()?;
+        Some(message)
+    }
+
+    /// Reads the first line and the headers, and leaves the body in the stream.
+    pub(super) fn read_head(stream: &mut impl BufRead) -> Option<Self> {
         let mut line = || {
             let mut line = Vec::new();
             stream.read_until(b'\n', &mut line).ok()?;
@@ -29,8 +39,6 @@ impl HttpMessage {
             let (name, value) = header.split_once(':')?;
             message.headers.push((name.to_lowercase(), value.trim().into()));
         }
-        let length = message.header("content-length").map_or(0, |length| length.parse().unwrap());
-        stream.take(length).read_to_end(&mut message.body).ok()?;
         Some(message)
     }
 
@@ -60,7 +68,7 @@ impl HttpMessage {
 
 #[must_use]
 pub struct RequestBuilder {
-    port: u16,
+    pub(super) port: u16,
     request_line_and_headers: Vec<u8>,
     body: Vec<u8>,
 }
@@ -90,6 +98,13 @@ impl RequestBuilder {
         Self { body, ..call }
     }
 
+    /// Sets a body that has no declared length, and is sent in HTTP chunks of `chunk_bytes`.
+    pub fn chunked_body(self, body: impl AsRef<[u8]>, chunk_bytes: usize) -> Self {
+        let mut chunks: Vec<_> = body.as_ref().chunks(chunk_bytes).map(encode_chunk).collect();
+        chunks.push(LAST_CHUNK.into());
+        Self { body: chunks.concat(), ..self.header("transfer-encoding", "chunked") }
+    }
+
     pub fn host(mut self, host: &str) -> Self {
         self.request_line_and_headers =
             String::from_utf8(self.request_line_and_headers).unwrap().replacen("shop.example", host, 1).into();
@@ -98,6 +113,13 @@ impl RequestBuilder {
 
     pub fn user_id_header(self, user: impl AsRef<[u8]>) -> Self {
         self.header("x-user-id", user)
+    }
+
+    /// Returns the request's bytes without the header that asks the server to close the connection.
+    pub(super) fn into_keep_alive_bytes(self) -> Vec<u8> {
+        let lines = self.request_line_and_headers.split_inclusive(|&byte| byte == b'\n');
+        let kept: Vec<_> = lines.filter(|line| line != b"connection: close\r\n").collect();
+        [&kept.concat()[..], b"\r\n", &self.body].concat()
     }
 
     /// Sends the request and leaves the response unread. Dropping the returned stream disconnects the client.

@@ -10,12 +10,15 @@ pub mod forward_auth_proxy;
 pub mod grpc;
 pub mod grpc_flood;
 pub mod http;
+mod http_body;
 pub mod json_schema;
 pub mod mmdb;
+pub mod mock_model;
 pub mod mock_provider;
 pub mod mock_server;
 pub mod otp;
 pub mod proxy;
+pub mod response_stream;
 pub mod starter_project;
 pub mod tidegate;
 
