@@ -30,8 +30,8 @@ static_resources:
                   virtual_hosts:
                     - name: app
                       domains: ["*"]
-                      # Envoy holds a prompt of up to 32 MiB while it arrives, and answers 413 to a larger one.
-                      request_body_buffer_limit: 33554432
+                      # Envoy holds a prompt while it arrives. Tidegate reads up to 32 MiB, and may add a few bytes.
+                      request_body_buffer_limit: 34000000
                       routes:
                         - match: { prefix: / }
                           # By default Envoy cuts a response off after 15 s.

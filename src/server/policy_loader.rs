@@ -263,9 +263,11 @@ impl PolicyLoader {
             self.log_loaded(entry);
             if let ConfigFileContent::Policy { domain, counter_names, .. } = &entry.content {
                 self.counter_name_registry.extend_expiry_of_lowered_rates(&domain.policy, counter_names);
-                if domain.policy.rules.iter().flat_map(|rule| &rule.limits).any(Limit::is_retained) {
+                let is_first_load = self.active_files.iter().all(|old| old.domain_name() != entry.domain_name());
+                let is_lengthened = counter_names.has_longer_retention;
+                let mut limits = domain.policy.rules.iter().flat_map(|rule| &rule.limits);
+                if (is_first_load || is_lengthened) && limits.any(Limit::is_retained) {
                     let (stores, name) = (self.stores.counter_store_stack(), domain.policy.domain.clone());
-                    let is_lengthened = counter_names.has_longer_retention;
                     self.runtime.spawn(extend_retention(stores, self.domains.clone(), name, is_lengthened));
                 }
             }

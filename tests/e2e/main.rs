@@ -31,6 +31,7 @@ mod grpcurl;
 mod incident_alerts;
 mod limit_actions;
 mod limits_on_redis_cluster;
+mod llm;
 mod loaded_policy;
 mod local_time;
 mod login;

@@ -92,7 +92,8 @@ fn every_example_has_cases_that_pass() {
 
 #[test]
 fn every_starter_passes_its_cases_by_the_command_that_init_prints() {
-    let mut starters = ["api", "plans", "sms", "codes", "login --app rails --path /session"].map(String::from).to_vec();
+    let mut starters =
+        ["api", "plans", "llm", "sms", "codes", "login --app rails --path /session"].map(String::from).to_vec();
     for app in ["", "--app django", "--app rails", "--app laravel", "--app spring", "--app api"] {
         let options = ["", "--path /*/登录.php --field user[e-mail]", "--path / --field 1"];
         starters.extend(options.map(|options| format!("login {app} {options}")));

@@ -133,7 +133,8 @@ impl<'p> PendingDecision<'p> {
             refusal.error_format = error_format;
             let mut charges = limit_statuses.iter().zip(&charge_plan.charges);
             if refusal.verdict == Verdict::Reject
-                && let Some((limit_status, charge)) = charges.find(|(status, _)| status.can_never_fit_tokens())
+                && let Some((limit_status, charge)) =
+                    charges.find(|(status, charge)| status.can_never_fit_tokens(charge.cost))
             {
                 refusal.reword_as_too_many_tokens(limit_status, charge.cost);
             }

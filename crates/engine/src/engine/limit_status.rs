@@ -95,11 +95,11 @@ impl<'p> LimitStatus<'p> {
     }
 
     /// Returns whether the limit rejects a model call whose reservation is more than the whole limit.
-    pub(super) fn can_never_fit_tokens(&self) -> bool {
+    pub(super) fn can_never_fit_tokens(&self, reserved: u64) -> bool {
         self.limit.counts_tokens()
             && !self.limit.is_shadow_mode
             && !self.limit.is_balance()
-            && self.effective.amount() > 0
+            && (1..reserved).contains(&self.effective.algorithm().capacity())
             && self.verdict() == Verdict::Reject
             && self.retry_wait() == WaitTime::Never
     }

@@ -40,7 +40,7 @@ impl LlmConfig {
         request: &Request<'_>,
         attributes: &RequestAttributes<'_>,
     ) -> Result<Option<ModelCall>, ModelCallError> {
-        let api = match self.endpoint(attributes).map_err(ModelCallError::UnusablePath)? {
+        let api = match self.endpoint(request.body, attributes).map_err(ModelCallError::UnusablePath)? {
             Endpoint::Counted(api) => api,
             Endpoint::Free => return Ok(None),
             Endpoint::Uncountable => return Err(ModelCallError::UncountableEndpoint),
@@ -82,10 +82,13 @@ impl LlmConfig {
     }
 
     /// Returns the endpoint that bills tokens under any interpretation of the path.
-    fn endpoint(&self, attributes: &RequestAttributes<'_>) -> Result<Endpoint, AttributeError> {
+    fn endpoint(&self, body: Body<'_>, attributes: &RequestAttributes<'_>) -> Result<Endpoint, AttributeError> {
         let methods = attributes.get(AttributeId::METHOD)?;
         let is_read = |method: &[u8]| matches!(method, b"GET" | b"HEAD" | b"OPTIONS" | b"DELETE");
-        let is_read = !methods.is_empty() && methods.iter().all(|method| is_read(text_of(&method.normalized)));
+        // A server that ignores the method would run a prompt that comes with a `GET`.
+        let has_body = matches!(body, Body::Complete([_, ..]) | Body::Truncated);
+        let is_read =
+            !has_body && !methods.is_empty() && methods.iter().all(|method| is_read(text_of(&method.normalized)));
         let mut endpoints = self.api_paths(attributes)?.map(|path| Endpoint::of_path(path, is_read));
         endpoints.try_fold(Endpoint::Free, |found, next| match (found, next) {
             (endpoint, Endpoint::Free) | (Endpoint::Free, endpoint) => Ok(endpoint),

@@ -33,6 +33,13 @@ use crate::frontend::{
 /// The filter names its domain in this entry of its gRPC service's `initial_metadata`.
 const DOMAIN_METADATA_KEY: &str = "x-tidegate-domain";
 
+enum RestOfRequest {
+    Complete(RequestEnd),
+    Discarded(BodyDiscardReason),
+    /// Envoy has answered the client by itself, as it does if a body is above its own limit.
+    AnsweredByEnvoy,
+}
+
 /// Names the message that completed the request, which the reply must match.
 enum RequestEnd {
     Headers,
@@ -59,10 +66,10 @@ impl Frontend {
         };
         let peer_address = metadata::source_address(&first);
         let mut request = build_request(&first, headers, &peer_address, &call_headers);
-        let end = match receive_request_end(stream, headers).await? {
-            Ok(Some(end)) => end,
-            Ok(None) => return Ok(None),
-            Err(reason) => return refuse_unread(stream, &domain.policy, &request, reason).await,
+        let end = match receive_rest(stream, headers).await? {
+            RestOfRequest::Complete(end) => end,
+            RestOfRequest::AnsweredByEnvoy => return Ok(None),
+            RestOfRequest::Discarded(reason) => return refuse_unread(stream, &domain.policy, &request, reason).await,
         };
         let body = if let RequestEnd::Body(body) = &end { body.clone() } else { Bytes::new() };
         request.body = Body::Complete(&body);
@@ -127,27 +134,26 @@ fn build_request<'a>(
     }
 }
 
-/// Asks for the body, if there is one. Gives `None` if Envoy answers the client first, as it does above its own limit.
-async fn receive_request_end(
-    stream: &mut GrpcStream,
-    headers: &HttpHeaders,
-) -> Result<Result<Option<RequestEnd>, BodyDiscardReason>, StreamEnd> {
+/// Asks for the request's body, if it has one.
+async fn receive_rest(stream: &mut GrpcStream, headers: &HttpHeaders) -> Result<RestOfRequest, StreamEnd> {
     let declared_length = header_value(headers.headers.as_ref(), "content-length");
     if headers.end_of_stream {
-        return Ok(Ok(Some(RequestEnd::Headers)));
+        return Ok(RestOfRequest::Complete(RequestEnd::Headers));
     } else if !declared_length.is_empty() && Cost::parse(declared_length).amount > MAX_PROMPT_BYTES as u64 {
-        return Ok(Err(BodyDiscardReason::TooLarge));
+        return Ok(RestOfRequest::Discarded(BodyDiscardReason::TooLarge));
     }
     stream.send(messages::reply(RequestEnd::Headers.reply(CommonResponse::default()))).await?;
     let message = match stream.receive(MAX_PROMPT_MESSAGE_BYTES, MessageMemory::Reserved).await? {
         Ok(message) => messages::decode(message)?,
-        Err(reason) => return Ok(Err(reason)),
+        Err(reason) => return Ok(RestOfRequest::Discarded(reason)),
     };
     Ok(match message.request {
-        Some(Message::RequestBody(body)) if body.body.len() > MAX_PROMPT_BYTES => Err(BodyDiscardReason::TooLarge),
-        Some(Message::RequestBody(body)) => Ok(Some(RequestEnd::Body(body.body))),
-        Some(Message::RequestTrailers(_)) => Ok(Some(RequestEnd::Trailers)),
-        Some(Message::ResponseHeaders(_)) => Ok(None),
+        Some(Message::RequestBody(body)) if body.body.len() > MAX_PROMPT_BYTES => {
+            RestOfRequest::Discarded(BodyDiscardReason::TooLarge)
+        }
+        Some(Message::RequestBody(body)) => RestOfRequest::Complete(RequestEnd::Body(body.body)),
+        Some(Message::RequestTrailers(_)) => RestOfRequest::Complete(RequestEnd::Trailers),
+        Some(Message::ResponseHeaders(_)) => RestOfRequest::AnsweredByEnvoy,
         _ => return Err(messages::wrong_processing_mode().into()),
     })
 }

@@ -63,6 +63,14 @@ on_every_store! {
         assert_eq!(engine.reserve("model=big-1").await, "reject r 60");
     }
 
+    async fn a_refund_does_not_erase_the_overrun_of_another_call(engine) {
+        engine.load_tokens_and_budget();
+        let (overrun, short) = (engine.reserve("model=flat").await, engine.reserve("model=flat").await);
+        engine.report_tokens(&overrun, 200, &[("output", "50000")]).await;
+        engine.report_tokens(&short, 200, &[("output", "1")]).await;
+        assert_eq!(engine.check("user=a model=flat llm.max_output_tokens=1").await, "reject r 60");
+    }
+
     async fn an_error_is_refunded_and_a_call_without_usage_keeps_its_reservation(engine) {
         engine.load_tokens_and_budget();
         for (status, remaining) in [(500, 10_000), (429, 10_000), (307, 10_000), (200, 7000), (499, 4000)] {
@@ -123,12 +131,12 @@ async fn only_requests_that_use_a_model_are_counted() {
         ("method=POST path=/v1/vector_stores", r#"{"name":"x"}"#, Ok(None)),
         ("method=POST path=/v1/messages/count_tokens", model, Ok(None)),
         ("method=POST path=/other/chat/completions", model, Ok(None)),
+        ("method=GET path=/v1/chat/completions", model, Ok(Some(500))),
         ("method=POST path=/v1/embeddings", model, Ok(Some(0))),
         ("method=POST path=/v1/images/generations", model, Ok(Some(500))),
         ("method=POST path=/v1/audio/transcriptions", "model=flat", Ok(Some(500))),
         ("method=PUT path=/V1//Chat/%63ompletions/?x=1", model, Ok(Some(500))),
-        ("method=POST path=/v1/messages/count_tokens/..", model, Ok(Some(500))),
-        ("method=POST path=/v1/chat/completions/../../embeddings", model, Err("more than one path")),
+        ("method=POST path=/v1/messages/count_tokens/..", model, Err("more than one path")),
         ("method=POST path=/v1/batches", "{}", Err("reports no tokens")),
         ("method=GET path=/v1/realtime?model=flat", "", Err("reports no tokens")),
         ("method=POST path=/v1/messages", "{}", Err("has no model")),
@@ -169,7 +177,7 @@ fn mistakes_in_token_costs_are_named() {
         ("llm: {}", "fixed: 9/day, cost: { tokens: all }", "`all`"),
         ("llm: {}", "concurrent: 9, cost: { tokens: total }", "slot is free"),
         ("llm: {}", "budget: 9/day, cost: { by: model, prices: { a: { input: 1 } } }", "`per`"),
-        ("llm: {}", "budget: 9/day, cost: { by: model, per: 0, prices: { a: 1 } }", "1"),
+        ("llm: {}", "budget: 9/day, cost: { by: model, per: 0, prices: { a: 1 } }", "out of range"),
         ("llm: {}", "budget: 9/day, cost: { by: model, per: 1M, prices: { a: { output: 1 } } }", "`input`"),
         ("llm: {}", "budget: 9/day, cost: { by: model, per: 1M, prices: { a: { input: 1, ouput: 1 } } }", "`ouput`"),
         ("llm: { max_tokens: 1 }", "fixed: 9/day, cost: { tokens: total }", "`max_tokens`"),

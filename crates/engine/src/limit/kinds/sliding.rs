@@ -133,18 +133,18 @@ impl SlidingWindowCounter {
                 self.total -= last.amount;
             }
         }
-        // Refused attempts can push the total past the capacity. The excess is capped, as its size changes no decision.
-        newest.amount = (newest.amount + cost).min(self.capacity + 1);
+        let ceiling = self.recorded_total_ceiling();
+        newest.amount = (newest.amount + cost).min(ceiling + 1);
         self.total += newest.amount;
         self.log.push(newest);
-        while self.total - self.log[0].amount > self.capacity {
+        while self.total - self.log[0].amount > ceiling {
             self.total -= self.log.remove(0).amount;
         }
     }
 
     /// Adds an entry at its place in time, which may be before other entries.
     pub fn insert(&mut self, amount: u64, at: Time) {
-        let amount = amount.min(self.capacity + 1);
+        let amount = amount.min(self.recorded_total_ceiling() + 1);
         let index = self.log.partition_point(|entry| entry.charged_at <= at);
         self.log.insert(index, SlidingLogEntry { charged_at: at, amount });
         self.total = self.total.saturating_add(amount);
@@ -157,6 +157,12 @@ impl SlidingWindowCounter {
 
     pub fn latest_time(&self) -> Option<Time> {
         self.log.last().map(|entry| entry.charged_at)
+    }
+
+    /// Refused attempts and reported costs can push the total past the capacity, and a later refund must not erase that
+    /// excess. So it is dropped only where the log has no buckets, and would otherwise grow without bound.
+    fn recorded_total_ceiling(&self) -> u64 {
+        if self.capacity <= BUCKETS_PER_PERIOD { self.capacity } else { self.capacity.max(MAX_LIMIT_COUNT) }
     }
 
     /// Returns a function that maps a time to its bucket. Charges in the same bucket share a log entry.

@@ -55,7 +55,10 @@ function sliding.open(limit, value, now)
 end
 
 function sliding.charge(total, cost, log, limit, now)
-  local capacity, last, at, amount = limit[2], #log - 1, now, cost
+  local ceiling, last, at, amount = limit[2], #log - 1, now, cost
+  if ceiling > BUCKETS_PER_PERIOD and ceiling < UNLIMITED_AMOUNT then
+    ceiling = UNLIMITED_AMOUNT
+  end
   if last > 0 and log[last] > now then
     at = log[last]
   end
@@ -64,10 +67,10 @@ function sliding.charge(total, cost, log, limit, now)
   else
     last = last + 2
   end
-  amount = amount > capacity and capacity + 1 or amount
+  amount = amount > ceiling and ceiling + 1 or amount
   log[last] = at
   log[last + 1], total = amount, total + amount
-  while total - log[2] > capacity do
+  while total - log[2] > ceiling do
     total = total - log[2]
     remove_pair(log, 1)
   end
