@@ -60,21 +60,27 @@ const OPEN_INTERVAL: Duration = Duration::from_millis(300);
 fn main() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let (model, redis) = (MockModel::start_without_recording(), RedisServer::start());
-    let tidegate = TidegateProcess::on_redis(POLICY, &redis);
+    let (in_memory, on_redis) = (TidegateProcess::on_memory(POLICY), TidegateProcess::on_redis(POLICY, &redis));
     let start_envoy =
-        |edits| ProxyProcess::start_in(repository_root(), ENVOY_CONFIG_PATH, &tidegate, model.port, edits);
+        |tidegate, edits| ProxyProcess::start_in(repository_root(), ENVOY_CONFIG_PATH, tidegate, model.port, edits);
     let replacement = format!("{FILTER_LINE}\n{:FILTER_FIELD_INDENT$}disabled: true", "");
     let disable_filter = [(FILTER_LINE, replacement.as_str())];
-    let (alone, with_tidegate) = (start_envoy(&disable_filter), start_envoy(&[]));
+    let envoys = [start_envoy(&in_memory, &disable_filter), start_envoy(&in_memory, &[]), start_envoy(&on_redis, &[])];
 
-    println!("| `include_usage` | Time | Percentile | Envoy alone, ms | With Tidegate, ms | Added, ms |");
+    println!("| `include_usage` | Time | Percentile | Envoy alone, ms | Added in memory, ms | Added on Redis, ms |");
     println!("|---|---|---|--:|--:|--:|");
     for include_usage in [true, false] {
-        let [alone, with_tidegate] = measure_latency(&model, [alone.port, with_tidegate.port], include_usage);
-        print_rows(&format!("{include_usage} | To the first token"), alone.first_token, with_tidegate.first_token);
-        print_rows(&format!("{include_usage} | Of each later chunk"), alone.later_chunks, with_tidegate.later_chunks);
+        let mut latencies = measure_latency(&model, envoys.each_ref().map(|envoy| envoy.port), include_usage);
+        print_rows(
+            &format!("{include_usage} | To the first token"),
+            latencies.each_mut().map(|times| &mut times.first_token),
+        );
+        print_rows(
+            &format!("{include_usage} | Of each later chunk"),
+            latencies.each_mut().map(|times| &mut times.later_chunks),
+        );
     }
-    measure_memory(&model, with_tidegate.port, &tidegate);
+    measure_memory(&model, envoys[2].port, &on_redis);
 }
 
 fn chat_request(
@@ -102,8 +108,8 @@ struct Latencies {
 }
 
 /// The ports take turns, so that a change in the machine's load affects both alike.
-fn measure_latency(model: &MockModel, ports: [u16; 2], include_usage: bool) -> [Latencies; 2] {
-    let mut latencies = <[Latencies; 2]>::default();
+fn measure_latency(model: &MockModel, ports: [u16; 3], include_usage: bool) -> [Latencies; 3] {
+    let mut latencies = <[Latencies; 3]>::default();
     for _ in 0..ROUNDS {
         for (port, latencies) in ports.into_iter().zip(&mut latencies) {
             measure_round(model, port, include_usage, latencies);
@@ -137,13 +143,14 @@ fn measure_round(model: &MockModel, port: u16, include_usage: bool, latencies: &
     assert_ends_complete(&mut stream);
 }
 
-fn print_rows(label: &str, mut alone: Vec<Duration>, mut with_tidegate: Vec<Duration>) {
-    alone.sort_unstable();
-    with_tidegate.sort_unstable();
+fn print_rows(label: &str, mut samples: [&mut Vec<Duration>; 3]) {
+    for times in &mut samples {
+        times.sort_unstable();
+    }
     for percentile in [50, 99] {
-        let [alone, with_tidegate] =
-            [&alone, &with_tidegate].map(|times| times[times.len() * percentile / 100].as_secs_f64() * 1e3);
-        println!("| {label} | p{percentile} | {alone:.3} | {with_tidegate:.3} | {:+.3} |", with_tidegate - alone);
+        let [alone, in_memory, on_redis] =
+            samples.each_ref().map(|times| times[times.len() * percentile / 100].as_secs_f64() * 1e3);
+        println!("| {label} | p{percentile} | {alone:.2} | {:.2} | {:.2} |", in_memory - alone, on_redis - alone);
     }
 }
 

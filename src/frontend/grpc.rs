@@ -70,7 +70,7 @@ pub fn serve_envoy_call(
             Box::pin(async move { serve_unary_call(call, |call| frontend.should_rate_limit(call)).await })
         }
         EXT_AUTHZ_PATH => Box::pin(async move { serve_unary_call(call, |call| frontend.authorize(call)).await }),
-        EXT_PROC_PATH => Box::pin(std::future::ready(ext_proc::serve_ext_proc(frontend, call))),
+        EXT_PROC_PATH => Box::pin(ext_proc::serve_ext_proc(frontend, call)),
         _ => fallback(call),
     }
 }

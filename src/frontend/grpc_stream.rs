@@ -5,6 +5,7 @@
 use std::convert::Infallible;
 
 use bytes::{Buf, Bytes};
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Frame, Incoming};
@@ -37,8 +38,8 @@ impl From<Status> for StreamEnd {
 pub enum MessageMemory {
     /// The message is discarded if the memory for request bodies is full.
     Reserved,
-    /// The message is handled as soon as it is whole, so only the size limit applies.
-    Transient,
+    /// Only the size limit applies. This suits messages that the caller keeps small, and that must not be lost.
+    Unreserved,
 }
 
 pub struct GrpcStream {
@@ -48,14 +49,17 @@ pub struct GrpcStream {
 }
 
 impl GrpcStream {
-    /// Returns the stream, and the response that carries its replies.
-    pub fn new(frames: Incoming) -> (Self, GrpcResponse) {
+    /// Returns the stream, and the response that carries its replies. The response waits for the first reply, so that
+    /// both leave in one write.
+    pub fn new(frames: Incoming) -> (Self, impl Future<Output = GrpcResponse>) {
         let (replies, mut receiver) = mpsc::channel(16);
-        let body = futures_util::stream::poll_fn(move |context| {
-            receiver.poll_recv(context).map(|frame| frame.map(Ok::<_, Infallible>))
-        });
-        let mut response = GrpcResponse::new(Body::new(StreamBody::new(body)));
-        response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+        let response = async move {
+            let first = stream::iter(receiver.recv().await);
+            let body = first.chain(stream::poll_fn(move |context| receiver.poll_recv(context)));
+            let mut response = GrpcResponse::new(Body::new(StreamBody::new(body.map(Ok::<_, Infallible>))));
+            response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+            response
+        };
         (Self { frames, unread: Bytes::new(), replies }, response)
     }
 
@@ -79,7 +83,7 @@ impl GrpcStream {
         }
         let buffer = match memory {
             _ if length > max_bytes => Err(BodyDiscardReason::TooLarge),
-            MessageMemory::Transient => Ok(None),
+            MessageMemory::Unreserved => Ok(None),
             MessageMemory::Reserved => {
                 body_memory::try_reserve_memory(length).map(Some).ok_or(BodyDiscardReason::NoMemory)
             }

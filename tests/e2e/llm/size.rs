@@ -1,9 +1,11 @@
 //! Tests large prompts and responses, and the memory that they take.
 
+use std::io::Write;
+
 use serde_json::{Value, json};
 use tidegate_testkit::e2e::{
     http::RequestBuilder,
-    mock_model::{CHAT_PATH, RESPONSES_PATH, ReplyOptions, TOKEN_TEXT},
+    mock_model::{CHAT_PATH, MODELS_PATH, RESPONSES_PATH, ReplyOptions, TOKEN_TEXT},
     response_stream::{BodyEnd, ResponseStream},
 };
 
@@ -44,6 +46,26 @@ fn a_prompt_of_32_mib_is_read_and_a_larger_one_gets_413() {
     let chunked = request().chunked_body(image_prompt(MAX_PROMPT_BYTES + 1).to_string(), 1 << 20);
     assert_eq!(ResponseStream::open(chunked).finish().json(), declared.json());
     assert_eq!(gateway.model.received().len(), 1);
+}
+
+#[test]
+fn a_prompt_reaches_the_server_whole_however_it_arrives() {
+    let gateway = Gateway::start();
+    for length in [500, 64 << 10, (64 << 10) + 1] {
+        let (mut body, key) = (image_prompt(length), length.to_string());
+        let request = with_key(RequestBuilder::new(gateway.envoy.port, "POST", CHAT_PATH), &key);
+        let mut connection = request.header("content-length", length.to_string()).send_without_waiting();
+        for piece in body.to_string().as_bytes().chunks(length / 4) {
+            connection.write_all(piece).unwrap();
+            // Envoy has read this piece by the time that it has answered another request.
+            ResponseStream::open(gateway.envoy.get(MODELS_PATH)).finish();
+        }
+        gateway.await_tokens(&key, 15);
+        body["stream_options"] = json!({ "include_usage": true });
+        let received = gateway.model.received().into_iter().rfind(|request| !request.body.is_empty()).unwrap();
+        assert_eq!(received.json(), body);
+        assert_eq!(received.header("content-length"), Some(&*received.body.len().to_string()));
+    }
 }
 
 #[test]

@@ -6,24 +6,36 @@ use prost::Message;
 use tidegate_engine::log_throttle::LogThrottle;
 use tonic::Status;
 
-use crate::frontend::proto::envoy::{
-    config::core::v3::{self, HeaderValueOption, header_value_option::HeaderAppendAction},
-    service::ext_proc::v3::{
-        BodyMutation, CommonResponse, HeaderMutation, ImmediateResponse, ProcessingRequest, ProcessingResponse,
-        body_mutation::Mutation, processing_response::Response, protocol_configuration::BodySendMode,
+use crate::frontend::{
+    body_memory::MAX_PROMPT_MESSAGE_BYTES,
+    grpc_stream::{GrpcStream, MessageMemory, StreamEnd},
+    proto::envoy::{
+        config::core::v3::{self, HeaderValueOption, header_value_option::HeaderAppendAction},
+        service::ext_proc::v3::{
+            BodyMutation, CommonResponse, HeaderMutation, ImmediateResponse, ProcessingRequest, ProcessingResponse,
+            ProtocolConfiguration, body_mutation::Mutation, processing_response::Response,
+            protocol_configuration::BodySendMode,
+        },
+        r#type::v3::HttpStatus,
     },
-    r#type::v3::HttpStatus,
 };
+
+/// Receives any message but a buffered body.
+pub async fn receive(stream: &mut GrpcStream) -> Result<ProcessingRequest, StreamEnd> {
+    let message = stream.receive(MAX_PROMPT_MESSAGE_BYTES, MessageMemory::Unreserved).await?;
+    Ok(decode(message.map_err(|_| Status::out_of_range("the message is too large"))?)?)
+}
 
 pub fn decode(message: Bytes) -> Result<ProcessingRequest, Status> {
     let message = ProcessingRequest::decode(message).map_err(|error| Status::invalid_argument(error.to_string()))?;
-    let modes = message.protocol_config.map(|config| (config.request_body_mode(), config.response_body_mode()));
-    if message.observability_mode
-        || modes.is_some_and(|modes| modes != (BodySendMode::Buffered, BodySendMode::Streamed))
-    {
+    if message.observability_mode || !message.protocol_config.is_none_or(shows_both_bodies) {
         return Err(wrong_processing_mode());
     }
     Ok(message)
+}
+
+fn shows_both_bodies(config: ProtocolConfiguration) -> bool {
+    (config.request_body_mode(), config.response_body_mode()) == (BodySendMode::Buffered, BodySendMode::Streamed)
 }
 
 /// Returns the error for a filter that sends too little to count a request. It is logged, since Envoy does not show it.

@@ -1,12 +1,12 @@
 //! Implements Envoy's external processor (v3). One gRPC stream carries a request and then its response, so one filter
 //! can both decide and settle.
 //!
-//! Envoy buffers the request's body, so a slow upload takes none of Tidegate's memory. It streams the response's body
-//! and keeps each chunk until Tidegate replies, so only a changed chunk is sent back.
+//! Envoy keeps each part of a body until Tidegate replies, so only a changed part is sent back.
 
 mod decompression;
 mod messages;
 mod request;
+mod request_body;
 mod response;
 mod response_body;
 
@@ -22,7 +22,7 @@ use crate::frontend::{
 const FRONTEND_METRIC_LABEL: &str = "ext_proc";
 
 /// Serves the call on a task of its own, which settles the request even after Envoy has reset the stream.
-pub fn serve_ext_proc(frontend: Arc<Frontend>, call: GrpcRequest) -> GrpcResponse {
+pub fn serve_ext_proc(frontend: Arc<Frontend>, call: GrpcRequest) -> impl Future<Output = GrpcResponse> {
     let (head, body) = call.into_parts();
     let (mut stream, response) = GrpcStream::new(body.into_frames());
     let shutdown = frontend.shutdown.subscribe();

@@ -6,47 +6,35 @@ use tidegate_engine::{
     engine::{Decision, Refusal, ReportedUsage, ResponseHold},
     llm::{self, ModelCall, PerTokenKind},
     policy::{CostSource, InvalidRequestReason, Outcome, Policy},
-    request::{Body, Cost, MAX_PROMPT_BYTES, Request, RequestAttributes},
+    request::{Body, Request, RequestAttributes},
 };
 
-use super::{FRONTEND_METRIC_LABEL, decompression, messages, response::AllowedRequest};
+use super::{
+    FRONTEND_METRIC_LABEL, decompression, messages,
+    request_body::{ReceivedBody, receive_body},
+    response::AllowedRequest,
+};
 use crate::frontend::{
     Frontend, bandwidth_headers,
-    body_memory::{BodyDiscardReason, MAX_PROMPT_MESSAGE_BYTES},
+    body_memory::BodyDiscardReason,
     envoy::{
         headers::{header_fields, header_value},
         metadata,
     },
     grpc,
-    grpc_stream::{GrpcStream, MessageMemory, StreamEnd},
+    grpc_stream::{GrpcStream, StreamEnd},
     grpc_unary::encode_message,
     http::base_request_from_headers,
     large_prompt::read_large_prompt,
     outcome_reports::OutcomeReport,
     proto::envoy::service::ext_proc::v3::{
-        BodyResponse, CommonResponse, HeadersResponse, HttpHeaders, ProcessingRequest, TrailersResponse,
-        processing_request::Request as Message, processing_response::Response,
+        CommonResponse, HttpHeaders, ProcessingRequest, processing_request::Request as Message,
     },
     response,
 };
 
 /// The filter names its domain in this entry of its gRPC service's `initial_metadata`.
 const DOMAIN_METADATA_KEY: &str = "x-tidegate-domain";
-
-enum RestOfRequest {
-    Complete(RequestEnd),
-    Discarded(BodyDiscardReason),
-    /// Envoy has answered the client by itself, as it does if a body is above its own limit.
-    AnsweredByEnvoy,
-}
-
-/// Names the message that completed the request, which the reply must match.
-enum RequestEnd {
-    Headers,
-    Body(Bytes),
-    /// Envoy sends no body if trailers follow an empty one.
-    Trailers,
-}
 
 impl Frontend {
     /// Returns `None` if the request is refused, or Envoy has answered it by itself.
@@ -57,21 +45,17 @@ impl Frontend {
     ) -> Result<Option<AllowedRequest>, StreamEnd> {
         let name = call_headers.get(DOMAIN_METADATA_KEY).map(HeaderValue::as_bytes);
         let domain = self.select_domain(name, FRONTEND_METRIC_LABEL, "the initial metadata `x-tidegate-domain`")?;
-        let first = match stream.receive(MAX_PROMPT_MESSAGE_BYTES, MessageMemory::Reserved).await? {
-            Ok(message) => messages::decode(message)?,
-            Err(reason) => return refuse_unread(stream, &domain.policy, &Request::default(), reason).await,
-        };
+        let first = messages::receive(stream).await?;
         let Some(Message::RequestHeaders(headers)) = &first.request else {
             return Err(messages::wrong_processing_mode().into());
         };
         let peer_address = metadata::source_address(&first);
         let mut request = build_request(&first, headers, &peer_address, &call_headers);
-        let end = match receive_rest(stream, headers).await? {
-            RestOfRequest::Complete(end) => end,
-            RestOfRequest::AnsweredByEnvoy => return Ok(None),
-            RestOfRequest::Discarded(reason) => return refuse_unread(stream, &domain.policy, &request, reason).await,
+        let (body, last_message) = match receive_body(stream, headers).await? {
+            ReceivedBody::Complete(body, last_message) => (body, last_message),
+            ReceivedBody::AnsweredByEnvoy => return Ok(None),
+            ReceivedBody::Discarded(reason) => return refuse_unread(stream, &domain.policy, &request, reason).await,
         };
-        let body = if let RequestEnd::Body(body) = &end { body.clone() } else { Bytes::new() };
         request.body = Body::Complete(&body);
         read_large_prompt(&domain.policy, &request, &body).await;
 
@@ -86,7 +70,8 @@ impl Frontend {
         let call = counted_model_call(&decision, &request);
         let forwarded = async {
             wait_for_hold(decision.response_hold.take(), stream).await?;
-            let reply = encode_message(&messages::reply(end.reply(request_changes(&decision, &request, call))));
+            let reply =
+                encode_message(&messages::reply(last_message.reply(request_changes(&decision, &request, call))));
             // The reply may hold a copy of the body, so it keeps the body's memory reserved until it has been sent.
             stream.send_encoded(Bytes::from_owner(ReplyWithBody { reply, _body: body.clone() })).await
         };
@@ -134,30 +119,6 @@ fn build_request<'a>(
     }
 }
 
-/// Asks for the request's body, if it has one.
-async fn receive_rest(stream: &mut GrpcStream, headers: &HttpHeaders) -> Result<RestOfRequest, StreamEnd> {
-    let declared_length = header_value(headers.headers.as_ref(), "content-length");
-    if headers.end_of_stream {
-        return Ok(RestOfRequest::Complete(RequestEnd::Headers));
-    } else if !declared_length.is_empty() && Cost::parse(declared_length).amount > MAX_PROMPT_BYTES as u64 {
-        return Ok(RestOfRequest::Discarded(BodyDiscardReason::TooLarge));
-    }
-    stream.send(messages::reply(RequestEnd::Headers.reply(CommonResponse::default()))).await?;
-    let message = match stream.receive(MAX_PROMPT_MESSAGE_BYTES, MessageMemory::Reserved).await? {
-        Ok(message) => messages::decode(message)?,
-        Err(reason) => return Ok(RestOfRequest::Discarded(reason)),
-    };
-    Ok(match message.request {
-        Some(Message::RequestBody(body)) if body.body.len() > MAX_PROMPT_BYTES => {
-            RestOfRequest::Discarded(BodyDiscardReason::TooLarge)
-        }
-        Some(Message::RequestBody(body)) => RestOfRequest::Complete(RequestEnd::Body(body.body)),
-        Some(Message::RequestTrailers(_)) => RestOfRequest::Complete(RequestEnd::Trailers),
-        Some(Message::ResponseHeaders(_)) => RestOfRequest::AnsweredByEnvoy,
-        _ => return Err(messages::wrong_processing_mode().into()),
-    })
-}
-
 async fn refuse_unread(
     stream: &GrpcStream,
     policy: &Policy,
@@ -173,7 +134,7 @@ async fn refuse_unread(
     stream.send(messages::reply(messages::refusal(refusal.status, headers, body))).await.map(|()| None)
 }
 
-/// Waits out any delay, and fails if the client has gone. Envoy sends nothing else while it waits for the decision.
+/// Waits out any delay, and fails if the client has gone.
 async fn wait_for_hold(hold: Option<Box<ResponseHold>>, stream: &mut GrpcStream) -> Result<(), StreamEnd> {
     let delay = async {
         if let Some(hold) = hold {
@@ -182,7 +143,7 @@ async fn wait_for_hold(hold: Option<Box<ResponseHold>>, stream: &mut GrpcStream)
     };
     tokio::select! {
         biased;
-        _ = stream.wait_for_bytes() => Err(StreamEnd::Closed),
+        Err(closed) = stream.wait_for_bytes() => Err(closed),
         () = delay => Ok(()),
     }
 }
@@ -219,16 +180,6 @@ fn request_changes(decision: &Decision<'_>, request: &Request<'_>, call: Option<
         .chain([response::TAGS_HEADER, response::TICKET_HEADER])
         .chain(body.as_ref().map(|_| "transfer-encoding"));
     messages::changes(Some(messages::header_mutation(headers, removed)), body)
-}
-
-impl RequestEnd {
-    fn reply(&self, changes: CommonResponse) -> Response {
-        match self {
-            Self::Headers => Response::RequestHeaders(HeadersResponse { response: Some(changes) }),
-            Self::Body(_) => Response::RequestBody(BodyResponse { response: Some(changes) }),
-            Self::Trailers => Response::RequestTrailers(TrailersResponse {}),
-        }
-    }
 }
 
 struct ReplyWithBody {

@@ -7,14 +7,12 @@ use tidegate_engine::{
     llm::{ModelCall, PerTokenKind},
     policy::Outcome,
 };
-use tonic::Status;
 
 use super::{FRONTEND_METRIC_LABEL, messages, response_body::MeteredBody};
 use crate::frontend::{
     Frontend,
-    body_memory::MAX_PROMPT_MESSAGE_BYTES,
     envoy::headers::{header_fields, header_value},
-    grpc_stream::{GrpcStream, MessageMemory, StreamEnd},
+    grpc_stream::{GrpcStream, StreamEnd},
     outcome_reports::{self, OutcomeReport},
     proto::envoy::{
         config::core::v3::HeaderMap,
@@ -138,9 +136,7 @@ impl WatchedResponse {
 
     /// Reads the next message, and returns the reply to it.
     async fn receive(&mut self, stream: &mut GrpcStream) -> Result<Response, StreamEnd> {
-        let message = stream.receive(MAX_PROMPT_MESSAGE_BYTES, MessageMemory::Transient).await?;
-        let message = message.map_err(|_| Status::out_of_range("a chunk of the response is too large"))?;
-        Ok(match messages::decode(message)?.request {
+        Ok(match messages::receive(stream).await?.request {
             Some(Message::RequestTrailers(_)) => Response::RequestTrailers(TrailersResponse {}),
             Some(Message::ResponseHeaders(headers)) => self.read_headers(&headers),
             Some(Message::ResponseBody(chunk)) if self.status.is_some() => {
@@ -172,9 +168,10 @@ impl WatchedResponse {
         } else if self.body.take().is_some() {
             self.usage.add_tokens(PerTokenKind::default());
         }
-        let encoding = self.body.as_ref().is_some_and(MeteredBody::is_sent_decompressed).then_some("content-encoding");
+        let outdated = self.body.as_ref().map(MeteredBody::outdated_headers).unwrap_or_default();
         let client_headers = std::mem::take(&mut self.request.client_headers);
-        let mutation = messages::header_mutation(client_headers, [OUTCOME_HEADER].into_iter().chain(encoding));
+        let mutation =
+            messages::header_mutation(client_headers, [OUTCOME_HEADER].into_iter().chain(outdated.iter().copied()));
         Response::ResponseHeaders(HeadersResponse { response: Some(messages::changes(Some(mutation), None)) })
     }
 

@@ -36,9 +36,9 @@ impl MeteredBody {
         self.is_sent_decompressed = self.filter.is_some() && !matches!(decompressor, Decompressor::Identity);
     }
 
-    /// Returns whether the client gets a compressed body decompressed, because it is changed on the way.
-    pub fn is_sent_decompressed(&self) -> bool {
-        self.is_sent_decompressed
+    /// Returns the response's headers that no longer hold, because the body is changed on the way.
+    pub fn outdated_headers(&self) -> &'static [&'static str] {
+        if self.filter.is_some() { &["content-length", "content-encoding"] } else { &[] }
     }
 
     /// Returns whether the client would get a sound body if the rest of it passed unchanged.
