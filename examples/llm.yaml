@@ -26,9 +26,7 @@ x-prices: &prices
 
 rules:
   - name: tokens
-    unless: { method: [GET, HEAD, OPTIONS] }
     key: [key]
-    if_missing: refuse
     limits: [{ sliding: 100k/minute, cost: { tokens: total } }]
 
   - name: spend
@@ -38,6 +36,12 @@ rules:
   # This bounds the bill, however many keys there are.
   - name: total-spend
     limits: [{ budget: 500/day, cost: *prices }]
+
+  # A call without a key would escape the first two rules. Only a request that uses a model has this attribute.
+  - name: key-required
+    when: { llm.input_tokens: { present: true } }
+    key: [key]
+    if_missing: refuse
 
 # Alerts go to the log. To get them in a chat too:
 # alerts: { webhook_env: ALERT_WEBHOOK }

@@ -15,6 +15,7 @@ use crate::frontend::nginx::syslog;
 const FUZZ_POLICY_YAML: &str = "
 domain: fuzz
 client_ip: { trusted_proxies: [0.0.0.0/1, '::/1'], header: forwarded }
+llm: {}
 routes: { any: /a/*/b* }
 attributes:
   phone: { body: phone, query: phone, type: phone, region: AR }

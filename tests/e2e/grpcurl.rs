@@ -24,6 +24,7 @@ fn every_service_is_listed_and_answers() {
     let services = [
         "envoy.service.accesslog.v3.AccessLogService",
         "envoy.service.auth.v3.Authorization",
+        "envoy.service.ext_proc.v3.ExternalProcessor",
         "envoy.service.ratelimit.v3.RateLimitService",
         "grpc.health.v1.Health",
         "grpc.reflection.v1.ServerReflection",

@@ -1,5 +1,7 @@
 //! Tests what clients see, and what they pay, when Tidegate or Redis fails.
 
+use std::time::Duration;
+
 use tidegate_testkit::{
     e2e::{
         mock_model::{CHAT_PATH, MockModel, ReplyOptions},
@@ -47,6 +49,28 @@ fn while_redis_is_frozen_streams_go_on_and_new_calls_are_refused() {
     assert_eq!((refused.status(), &refused.json()["error"]["type"]), (503, &"server_error".into()));
     gateway.model.release();
     assert_eq!(stream.read_to_end(), BodyEnd::Complete);
+    gateway.redis.process.signal("CONT");
+    gateway.await_tokens("a", 110);
+}
+
+#[test]
+fn a_settlement_survives_a_freeze_that_ends_while_it_waits() {
+    let (redis, model) = (RedisServer::start(), MockModel::start());
+    let tidegate = TidegateProcess::start_with_cli_flags(
+        POLICY,
+        &["--store", &redis.url(), "--store-timeout", "3s", "--workers", "1"],
+    );
+    let gateway = Gateway { envoy: start_envoy(&tidegate, &model, &[]), tidegate, redis, model };
+    let mut stream = gateway.open_paused_stream("a", 3, ReplyOptions::new());
+    gateway.redis.process.signal("STOP");
+    // This call opens the circuit breaker when it times out, which is just before the settlement's own deadline.
+    let refused =
+        ResponseStream::open(gateway.post("b", CHAT_PATH, &prompt(CHAT_PATH, 10, true), &ReplyOptions::new()));
+    // The sleep only aims at that moment. The settlement must arrive whenever the freeze ends.
+    std::thread::sleep(Duration::from_millis(1500));
+    gateway.model.release();
+    assert_eq!(stream.read_to_end(), BodyEnd::Complete);
+    assert_eq!(refused.finish().status(), 503);
     gateway.redis.process.signal("CONT");
     gateway.await_tokens("a", 110);
 }

@@ -69,6 +69,19 @@ fn the_official_clients_retry_by_themselves() {
 }
 
 #[test]
+fn a_call_above_a_keys_own_budget_can_never_fit() {
+    let gateway = Gateway::start();
+    gateway.tidegate.run_admin_as_json("override llm spend key=a --to 0.1");
+    let call = || {
+        ResponseStream::open(gateway.post("a", CHAT_PATH, &prompt(CHAT_PATH, 9000, false), &ReplyOptions::new()))
+            .finish()
+    };
+    eventually("the override applies", || call().status() != 200);
+    let refused = call();
+    assert_eq!((refused.status(), refused.header("retry-after")), (400, None));
+}
+
+#[test]
 fn a_model_with_no_price_is_invalid() {
     let gateway = Gateway::start();
     let mut body = prompt(CHAT_PATH, 10, true);

@@ -101,7 +101,7 @@ impl<'p> LimitStatus<'p> {
             && !self.limit.is_balance()
             && (1..reserved).contains(&self.effective.algorithm().capacity())
             && self.verdict() == Verdict::Reject
-            && self.retry_wait() == WaitTime::Never
+            && (self.retry_wait() == WaitTime::Never || self.effective.has_own_numbers())
     }
 
     /// Returns the time until this limit would neither reject nor ban the same request.

@@ -9,8 +9,8 @@ use crate::{
     limit::PlanId,
     policy::{CostSource, EffectiveLimit, Limit, LimitOverrides, Outcome},
     store::{
-        BACKGROUND_STORE_CALL_TIMEOUT, Charge, ChargeEffect, ChargePlan, ChargePlanMode, ChargeReceipts,
-        CounterPlacement, Receipt, RedeemedTicket, TicketRenewal, ticket,
+        BACKGROUND_STORE_CALL_TIMEOUT, Charge, ChargeEffect, ChargePlan, ChargeReceipts, CounterPlacement, Receipt,
+        RedeemedTicket, TicketRenewal, ticket,
     },
 };
 
@@ -87,7 +87,8 @@ impl Engine {
         let store = if recipient_receipts.is_some() { &*self.store } else { part.store };
         charges.retain(|charge| recipient_receipts.is_some() || should_settle(charge));
         if !charges.is_empty() {
-            let charge_plan = ChargePlan::from_charges(charges, ChargePlanMode::Decide);
+            // A Redis that resumes after a pause gives up the ticket before its circuit breaker has closed again.
+            let charge_plan = Arc::new(ChargePlan { charges, waits_for_recovery: true, ..ChargePlan::default() });
             store.apply(&charge_plan, self.background_store_deadline()).await.map_err(|_| StoreDown)?;
             conversions::count_verified_send(&domain, &charge_plan);
         }

@@ -11,6 +11,7 @@ use crate::{
 const SEE_OTHER: u16 = 303;
 const CONTENT_TOO_LARGE: u16 = 413;
 const EMPTY_BALANCE_MESSAGE: &str = "Your credit has run out.";
+const LOW_BALANCE_MESSAGE: &str = "Your credit does not cover the tokens that this request may use.";
 
 #[derive(Clone, Debug)]
 pub struct Refusal<'p> {
@@ -87,7 +88,8 @@ impl<'p> Refusal<'p> {
             refusal.limit_status = Some(*limit_status);
             refusal.status = limit.refusal_status.unwrap_or(refusal.status);
             if limit.is_balance() && verdict == Verdict::Reject {
-                refusal.message = EMPTY_BALANCE_MESSAGE.into();
+                refusal.message =
+                    if limit.counts_tokens() { LOW_BALANCE_MESSAGE } else { EMPTY_BALANCE_MESSAGE }.into();
             }
             let fill_in = |template| fill_in_message(template, |placeholder| refusal.value_of(placeholder));
             if let Some(message) = limit.refusal_message.as_deref().and_then(fill_in) {
@@ -102,7 +104,7 @@ impl<'p> Refusal<'p> {
         let numbers = limit_status.limit.is_visible_to_clients().then(|| {
             format!(": it may use {reserved} tokens, and at most {} fit", limit_status.effective.algorithm().capacity())
         });
-        self.status = Verdict::Invalid.default_http_status();
+        (self.status, self.retry_after_secs) = (Verdict::Invalid.default_http_status(), None);
         self.message = format!(
             "This request can never fit the limit{}. Shorten the prompt, or lower the maximum of output tokens.",
             numbers.unwrap_or_default()

@@ -32,7 +32,20 @@ impl ReportedUsage {
         let count = |name| self.scaled_value(name, 0).or_else(|| self.scaled_value(&format!("x_usage_{name}"), 0));
         let counts = TokenKind::ALL.map(|kind| count(kind.name()));
         let is_error = outcome.status >= 300 && outcome.status != Outcome::CLIENT_ABORT;
-        (is_error || counts.iter().any(Option::is_some)).then(|| PerTokenKind(counts.map(Option::unwrap_or_default)))
+        let [input, .., output] = counts;
+        // A kind that is left out counts as zero, unless another name suggests that it was misspelt.
+        let is_complete =
+            (input.is_some() && output.is_some()) || (counts.iter().any(Option::is_some) && !self.has_other_names());
+        (is_error || is_complete).then(|| PerTokenKind(counts.map(Option::unwrap_or_default)))
+    }
+
+    fn has_other_names(&self) -> bool {
+        let is_token_kind = |name: &[u8]| {
+            TokenKind::ALL.iter().any(|kind| name.strip_prefix(b"x_usage_").unwrap_or(name) == kind.name().as_bytes())
+        };
+        self.0.iter().any(|(name, number)| {
+            !is_token_kind(name) && !name.starts_with(b"bytes") && Decimal::parse(number).is_some()
+        })
     }
 
     /// Returns the names and values as strings, or `None` if together they are longer than `max_bytes`.

@@ -32,13 +32,15 @@ const ENDPOINTS_BY_PATH_SUFFIX: &[(&str, Endpoint)] = &[
     ("/moderations", Endpoint::Free),
     ("/batches", Endpoint::Uncountable),
     ("/runs", Endpoint::Uncountable),
+    ("/submit_tool_outputs", Endpoint::Uncountable),
+    ("/events", Endpoint::Uncountable),
     ("/fine_tuning/jobs", Endpoint::Uncountable),
 ];
 
 impl Endpoint {
     /// `path` must be in lower case. `is_read` is true for methods such as `GET`.
     pub fn of_path(path: &[u8], is_read: bool) -> Self {
-        // A realtime session is a WebSocket, which a `GET` opens.
+        // A proxy may leave out the `Upgrade` header of the `GET` that opens a realtime session.
         if path.split(|&byte| byte == b'/').any(|segment| segment == b"realtime") {
             return Self::Uncountable;
         } else if is_read {

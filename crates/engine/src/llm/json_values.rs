@@ -11,12 +11,15 @@ use serde_json::value::RawValue;
 
 /// Passes each member of an object to `visit`. Returns `None` unless `json` is exactly one object.
 pub fn for_each_member<'j>(json: &'j str, visit: impl FnMut(&[u8], &'j RawValue)) -> Option<()> {
+    // serde's error for a value of another type would copy that value, which may be a whole prompt.
+    json.trim_start().starts_with('{').then_some(())?;
     let mut parser = serde_json::Deserializer::from_str(json);
     parser.deserialize_map(MemberVisitor(visit)).and_then(|()| parser.end()).ok()
 }
 
 /// Passes each item of an array to `visit`. Returns `None` unless `json` is an array.
 pub fn for_each_item<'j>(json: &'j str, visit: impl FnMut(&'j RawValue)) -> Option<()> {
+    json.trim_start().starts_with('[').then_some(())?;
     serde_json::Deserializer::from_str(json).deserialize_seq(ItemVisitor(visit)).ok()
 }
 

@@ -97,10 +97,12 @@ impl ResponseMeter {
         let Self { call, observed, .. } = self;
         let (reported, seen_output) = (observed.reported(), observed.estimated_output());
         let reserved_output = call.reserved[TokenKind::Output];
-        let estimated_output = if call.names_maximum { seen_output.min(reserved_output) } else { seen_output };
+        // A little more than the maximum is the estimate's error. Much more shows that the server has ignored it.
+        let is_maximum_obeyed = call.names_maximum && seen_output / 2 <= reserved_output;
+        let estimated_output = if is_maximum_obeyed { seen_output.min(reserved_output) } else { seen_output };
         let (estimated_prompt, output) = if observed.has_reported_output() {
             (0, 0)
-        } else if observed.has_error && seen_output == 0 {
+        } else if observed.has_error && seen_output == 0 && !observed.has_hidden_output {
             return PerTokenKind::default();
         } else if self.shows_all_tokens() {
             (0, estimated_output)

@@ -1,6 +1,7 @@
 //! Tests the metering and filtering of responses, however they are cut into chunks.
 
-use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use proptest::{collection::vec, prelude::*};
+use tidegate_testkit::seeded_proptest_config;
 
 use super::{Api, ModelCall, PerTokenKind, ResponseMeter, UsageFilter, request_with_stream_usage};
 
@@ -53,12 +54,15 @@ fn each_api_reports_its_usage() {
     let completed = format!(r#"{{"type":"response.completed","response":{}}}"#, response.replace('\n', "\ndata:"));
     let message_end = r#"{"type":"message_delta","delta":{"stop_reason":"end_turn"},"usage":{"input_tokens":null,"output_tokens":15}}"#;
     let message = r#"{"usage":{"input_tokens":10,"cache_read_input_tokens":20,"output_tokens":2},"content":[{"text":"a b c d e f"}]}"#;
+    let compacted = r#"{"usage":{"input_tokens":5,"output_tokens":2,"iterations":[{"input_tokens":9000,"output_tokens":300},{"input_tokens":5,"output_tokens":2}]}}"#;
     for (call, body, expected) in [
         (WHOLE, CHAT_USAGE, [10, 30, 0, 7]),
         (STREAM, &events(&[CHAT_ROLE, CHAT_WORD, CHAT_USAGE, "[DONE]"]), [10, 30, 0, 7]),
         (WHOLE, response, [32, 8, 0, 9]),
         (STREAM, &events(&[RESPONSE_WORD, &completed]), [32, 8, 0, 9]),
         (WHOLE, r#"{"data":[{"embedding":[0.5,-1e-3]}],"usage":{"prompt_tokens":6,"total_tokens":6}}"#, [6, 0, 0, 0]),
+        (WHOLE, r#"{"usage":{"total_tokens":1000}}"#, [1000, 0, 0, 0]),
+        (STREAM, &events(&[compacted, compacted]), [9005, 0, 0, 302]),
         (WHOLE, message, [10, 20, 0, 2]),
         (STREAM, &events(&[MESSAGE_START, MESSAGE_WORD, message_end]), [10, 20, 30, 15]),
         (WHOLE, r#"{"usage":{"prompt_tokens":6,"completion_tokens":1,"total_tokens":106}}"#, [6, 0, 0, 100]),
@@ -84,12 +88,23 @@ fn a_stream_without_usage_pays_for_its_prompt_and_its_text() {
 }
 
 #[test]
+fn an_estimate_stops_at_the_maximum_unless_the_server_ignored_that() {
+    let call = ModelCall { reserved: PerTokenKind::uncached(50, 10), ..STREAM };
+    assert_eq!([12, 40].map(|words| charged(call, &events(&vec![CHAT_WORD; words]), false)[3]), [10, 40]);
+}
+
+#[test]
 fn the_reservation_stands_where_output_is_hidden() {
     let reasoning = r#"{"type":"response.output_item.added","item":{"type":"reasoning"}}"#;
     let thinking = r#"{"type":"content_block_start","content_block":{"type":"redacted_thinking"}}"#;
     assert_eq!(charged(STREAM, &events(&[reasoning, RESPONSE_WORD]), false), RESERVED);
     assert_eq!(charged(STREAM, &events(&[thinking]), false), RESERVED);
     assert_eq!(charged(ModelCall { has_hidden_tokens: true, ..STREAM }, &events(&[CHAT_WORD]), true), RESERVED);
+    let search = r#"{"item":{"type":"web_search_call"}}"#;
+    let audio = format!(r#"{{"choices":[{{"delta":{{"audio":{{"data":"{}"}}}}}}]}}"#, "x9Qz".repeat(2000));
+    for data in [&[search][..], &[&audio], &[reasoning, r#"{"type":"response.failed"}"#]] {
+        assert_eq!(charged(STREAM, &events(data), false), RESERVED);
+    }
     assert_eq!(charged(WHOLE, "", false), RESERVED);
     assert_eq!(charged(WHOLE, r#"{"choices":[{"message":{"content":"the start"#, false), RESERVED);
     assert_eq!(charged(WHOLE, r#"{"status":"queued","output":[],"usage":null}"#, true), RESERVED);
@@ -157,7 +172,7 @@ fn the_filter_removes_only_what_the_client_did_not_ask_for() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(seeded_proptest_config(256))]
 
     #[test]
     fn any_stream_gives_the_same_result_however_it_is_cut(

@@ -57,9 +57,10 @@ impl TokenCost {
         self.prices()?.row(row)?.name.as_deref()
     }
 
-    /// Returns the cost rounded up, or `None` if a reload has removed the row.
+    /// Returns the cost rounded up, or `None` if a reload has removed the row that it depends on.
     pub fn of(&self, tokens: PerTokenKind, row: PlanId) -> Option<u64> {
         let (prices, per) = match self {
+            _ if tokens == PerTokenKind::default() => return Some(0),
             Self::Count(counted) => (counted.weights(), 1),
             Self::Priced { per, prices } => (prices.row(row).map(|PlanRow { numbers, .. }| *numbers)?, *per),
         };

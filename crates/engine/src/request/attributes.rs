@@ -100,6 +100,7 @@ pub struct RequestAttributes<'a> {
     cached_values: Box<[OnceCell<Result<AttributeValueList<'a>, AttributeError>>]>,
     attribute_needing_unavailable_body: Cell<Option<AttributeId>>,
     path_interpretation_count: Cell<u32>,
+    model_call: OnceCell<Result<Option<ModelCall>, ModelCallError>>,
 }
 
 impl<'a> RequestAttributes<'a> {
@@ -111,6 +112,7 @@ impl<'a> RequestAttributes<'a> {
             cached_values: cached,
             attribute_needing_unavailable_body: Cell::new(None),
             path_interpretation_count: Cell::new(1),
+            model_call: OnceCell::new(),
         }
     }
 
@@ -147,7 +149,8 @@ impl<'a> RequestAttributes<'a> {
 
     /// Returns the request's use of a language model, or `None` if it has none or the policy has no `llm` section.
     pub fn model_call(&self) -> Result<Option<ModelCall>, ModelCallError> {
-        self.schema.llm.as_ref().map_or(Ok(None), |llm| llm.read_call(self.request, self))
+        let Some(llm) = &self.schema.llm else { return Ok(None) };
+        *self.model_call.get_or_init(|| llm.read_call(self.request, self))
     }
 
     /// Returns the format for refusing a request to the API of a language model.

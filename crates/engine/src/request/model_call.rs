@@ -40,7 +40,7 @@ impl LlmConfig {
         request: &Request<'_>,
         attributes: &RequestAttributes<'_>,
     ) -> Result<Option<ModelCall>, ModelCallError> {
-        let api = match self.endpoint(request.body, attributes).map_err(ModelCallError::UnusablePath)? {
+        let api = match self.endpoint(request, attributes).map_err(ModelCallError::UnusablePath)? {
             Endpoint::Counted(api) => api,
             Endpoint::Free => return Ok(None),
             Endpoint::Uncountable => return Err(ModelCallError::UncountableEndpoint),
@@ -49,14 +49,12 @@ impl LlmConfig {
         let prompt = match request.body {
             Body::None | Body::NotForwarded => &unseen,
             Body::Complete(body) if body.len() <= MAX_PROMPT_BYTES => {
-                if api == Api::Other && !names_model(request)? {
-                    return Ok(None);
-                }
-                match request.prompt.get_or_init(|| Prompt::read(body).map(Box::new)) {
-                    Some(prompt) => prompt,
+                match (request.prompt.get_or_init(|| Prompt::read(body).map(Box::new)), api) {
+                    (Some(prompt), _) if api != Api::Other || !prompt.model.is_empty() => prompt,
+                    (_, Api::Other) if !names_model(request)? => return Ok(None),
                     // Endpoints for audio and images take forms.
-                    None if api == Api::Other && !body.trim_ascii_start().starts_with(b"{") => &unseen,
-                    None => return Err(ModelCallError::UnreadablePrompt),
+                    (None, Api::Other) if !body.trim_ascii_start().starts_with(b"{") => &unseen,
+                    _ => return Err(ModelCallError::UnreadablePrompt),
                 }
             }
             Body::Complete(_) | Body::Truncated => return Err(ModelCallError::PromptTooLarge),
@@ -82,14 +80,17 @@ impl LlmConfig {
     }
 
     /// Returns the endpoint that bills tokens under any interpretation of the path.
-    fn endpoint(&self, body: Body<'_>, attributes: &RequestAttributes<'_>) -> Result<Endpoint, AttributeError> {
+    fn endpoint(&self, request: &Request<'_>, attributes: &RequestAttributes<'_>) -> Result<Endpoint, AttributeError> {
         let methods = attributes.get(AttributeId::METHOD)?;
         let is_read = |method: &[u8]| matches!(method, b"GET" | b"HEAD" | b"OPTIONS" | b"DELETE");
         // A server that ignores the method would run a prompt that comes with a `GET`.
-        let has_body = matches!(body, Body::Complete([_, ..]) | Body::Truncated);
+        let has_body = matches!(request.body, Body::Complete([_, ..]) | Body::Truncated);
         let is_read =
             !has_body && !methods.is_empty() && methods.iter().all(|method| is_read(text_of(&method.normalized)));
-        let mut endpoints = self.api_paths(attributes)?.map(|path| Endpoint::of_path(path, is_read));
+        let is_upgrade = request.header("upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case(b"websocket"));
+        let mut endpoints = self
+            .api_paths(attributes)?
+            .map(|path| if is_upgrade { Endpoint::Uncountable } else { Endpoint::of_path(path, is_read) });
         endpoints.try_fold(Endpoint::Free, |found, next| match (found, next) {
             (endpoint, Endpoint::Free) | (Endpoint::Free, endpoint) => Ok(endpoint),
             _ if found == next => Ok(found),

@@ -21,6 +21,8 @@ pub struct ChargePlan {
     pub ticket_key_and_lifetime: Option<(Key, Duration)>,
     /// A charge is treated as over its limit if it would delay the request for longer than this.
     pub max_delay: Option<Duration>,
+    /// If this is true, an open circuit breaker delays the call until its deadline, and does not fail it at once.
+    pub waits_for_recovery: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

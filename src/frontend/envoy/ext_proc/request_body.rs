@@ -4,6 +4,7 @@
 
 use bytes::Bytes;
 use tidegate_engine::request::{Cost, MAX_PROMPT_BYTES};
+use tonic::Status;
 
 use super::messages;
 use crate::frontend::{
@@ -11,8 +12,8 @@ use crate::frontend::{
     envoy::headers::header_value,
     grpc_stream::{GrpcStream, MessageMemory, StreamEnd},
     proto::envoy::service::ext_proc::v3::{
-        BodyResponse, CommonResponse, HeadersResponse, HttpHeaders, TrailersResponse,
-        processing_request::Request as Message, processing_response::Response,
+        BodyResponse, CommonResponse, HeadersResponse, HttpHeaders, processing_request::Request as Message,
+        processing_response::Response,
     },
 };
 
@@ -28,8 +29,6 @@ pub enum ReceivedBody {
 pub enum LastMessage {
     Headers,
     Body,
-    /// Envoy sends no body if trailers follow an empty one.
-    Trailers,
 }
 
 pub async fn receive_body(stream: &mut GrpcStream, headers: &HttpHeaders) -> Result<ReceivedBody, StreamEnd> {
@@ -49,7 +48,10 @@ pub async fn receive_body(stream: &mut GrpcStream, headers: &HttpHeaders) -> Res
             ReceivedBody::Discarded(BodyDiscardReason::TooLarge)
         }
         Some(Message::RequestBody(body)) => ReceivedBody::Complete(body.body, LastMessage::Body),
-        Some(Message::RequestTrailers(_)) => ReceivedBody::Complete(Bytes::new(), LastMessage::Trailers),
+        // The reply to trailers cannot change headers, so a client could keep its own tags.
+        Some(Message::RequestTrailers(_)) => {
+            return Err(Status::unimplemented("a request has trailers and no body").into());
+        }
         Some(Message::ResponseHeaders(_)) => ReceivedBody::AnsweredByEnvoy,
         _ => return Err(messages::wrong_processing_mode().into()),
     })
@@ -60,7 +62,6 @@ impl LastMessage {
         match self {
             Self::Headers => Response::RequestHeaders(HeadersResponse { response: Some(changes) }),
             Self::Body => Response::RequestBody(BodyResponse { response: Some(changes) }),
-            Self::Trailers => Response::RequestTrailers(TrailersResponse {}),
         }
     }
 }

@@ -7,6 +7,7 @@ use tidegate_engine::{
     llm::{ModelCall, PerTokenKind},
     policy::Outcome,
 };
+use tonic::Status;
 
 use super::{FRONTEND_METRIC_LABEL, messages, response_body::MeteredBody};
 use crate::frontend::{
@@ -141,7 +142,8 @@ impl WatchedResponse {
             Some(Message::ResponseHeaders(headers)) => self.read_headers(&headers),
             Some(Message::ResponseBody(chunk)) if self.status.is_some() => {
                 (self.bytes_sent, self.has_ended) = (self.bytes_sent + chunk.body.len(), chunk.end_of_stream);
-                let changed = self.body.as_mut().and_then(|body| body.read(&chunk.body, chunk.end_of_stream));
+                let changed = self.body.as_mut().map_or(Ok(None), |body| body.read(&chunk.body, chunk.end_of_stream));
+                let changed = changed.map_err(|_| Status::data_loss("the response cannot be decompressed"))?;
                 let changed = changed.filter(|changed| *changed != chunk.body);
                 Response::ResponseBody(BodyResponse { response: Some(messages::changes(None, changed)) })
             }

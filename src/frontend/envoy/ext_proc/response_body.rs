@@ -1,5 +1,7 @@
 //! Meters a model's response chunk by chunk, and removes any usage that its client did not ask for.
 
+use std::io;
+
 use tidegate_engine::{
     llm::{ModelCall, ResponseFormat, ResponseMeter, UsageFilter},
     log_throttle::LogThrottle,
@@ -46,8 +48,9 @@ impl MeteredBody {
         !self.is_sent_decompressed && !self.filter.as_ref().is_some_and(UsageFilter::holds_bytes)
     }
 
-    /// Reads a chunk, and returns what the client gets in its place if the body is being changed.
-    pub fn read(&mut self, chunk: &[u8], is_last: bool) -> Option<Vec<u8>> {
+    /// Reads a chunk, and returns what the client gets in its place if the body is being changed. Fails if
+    /// such a body cannot be decompressed, since the client would miss its rest.
+    pub fn read(&mut self, chunk: &[u8], is_last: bool) -> io::Result<Option<Vec<u8>>> {
         let (Self { meter, decompressor, filter, .. }, mut output) = (&mut *self, Vec::new());
         let read = |bytes: &[u8]| {
             meter.read(bytes);
@@ -55,8 +58,11 @@ impl MeteredBody {
                 filter.filter(bytes, &mut output);
             }
         };
-        if let Some(Err(_)) = decompressor.as_mut().map(|decompressor| decompressor.decompress(chunk, read)) {
+        if let Some(Err(error)) = decompressor.as_mut().map(|decompressor| decompressor.decompress(chunk, read)) {
             self.stop_reading();
+            if self.is_sent_decompressed {
+                return Err(error);
+            }
         }
         if is_last {
             self.meter.end_body();
@@ -64,7 +70,7 @@ impl MeteredBody {
                 filter.release_event(&mut output);
             }
         }
-        self.filter.is_some().then_some(output)
+        Ok(self.filter.is_some().then_some(output))
     }
 
     fn stop_reading(&mut self) {

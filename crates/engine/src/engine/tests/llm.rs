@@ -1,6 +1,6 @@
 //! Tests how model calls reserve tokens and money, and are settled.
 
-use super::{TestDecision, TestEngine, request_with_attributes};
+use super::{TestDecision, TestEngine, parse_request_fields, request_with_attributes};
 use crate::{
     engine::ReportedUsage,
     policy::parse_policy,
@@ -115,9 +115,10 @@ async fn input_and_output_can_be_limited_apart() {
 async fn a_reload_that_removes_a_price_leaves_the_reservation() {
     let mut engine = TestEngine::on_memory();
     engine.load_llm_limits(&format!("{{ budget: 1/day, cost: {PRICES} }}"));
-    let decision = engine.reserve("model=big-1").await;
+    let (decision, failed) = (engine.reserve("model=big-1").await, engine.reserve("model=big-1").await);
     engine.load_llm_limits("{ budget: 1/day, cost: { by: model, per: 1M, prices: { flat: 2 } } }");
     engine.report_tokens(&decision, 200, &[("input", "1")]).await;
+    engine.report_tokens(&failed, 500, &[]).await;
     assert_eq!(engine.remaining_for_calls().await, [1_000_000 - 33_000]);
 }
 
@@ -160,6 +161,29 @@ async fn only_requests_that_use_a_model_are_counted() {
 }
 
 #[tokio::test]
+async fn misspelt_usage_makes_no_tokens_free() {
+    let mut engine = TestEngine::on_memory();
+    engine.load_tokens_and_budget();
+    for (usage, remaining) in [([("input", "200"), ("bytes", "85")], 9800), ([("input", "200"), ("ouput", "85")], 6800)]
+    {
+        let decision = engine.reserve("model=flat").await;
+        engine.report_tokens(&decision, 200, &usage).await;
+        assert_eq!(engine.remaining_for_calls().await[0], remaining);
+    }
+}
+
+#[tokio::test]
+async fn a_websocket_is_refused() {
+    let mut engine = TestEngine::on_memory();
+    engine.load_tokens_and_budget();
+    let request = request_with_attributes("user=a method=GET path=/v1/responses");
+    assert_eq!(
+        engine.decide(Request { headers: parse_request_fields("upgrade=websocket"), ..request }).await,
+        "invalid r"
+    );
+}
+
+#[tokio::test]
 async fn a_prompt_is_read_up_to_its_size_limit() {
     let mut engine = TestEngine::on_memory();
     engine.load_tokens_and_budget();
@@ -180,12 +204,15 @@ fn mistakes_in_token_costs_are_named() {
         ("llm: {}", "budget: 9/day, cost: { by: model, per: 0, prices: { a: 1 } }", "out of range"),
         ("llm: {}", "budget: 9/day, cost: { by: model, per: 1M, prices: { a: { output: 1 } } }", "`input`"),
         ("llm: {}", "budget: 9/day, cost: { by: model, per: 1M, prices: { a: { input: 1, ouput: 1 } } }", "`ouput`"),
+        ("llm: {}", "fixed: 9k/day, cost: tokens", "which tokens count"),
+        ("llm: { path: /v1 }", "fixed: 9k/day, cost: { tokens: total }", "no path below it"),
+        ("llm: {}", "rate: 100k/minute, cost: { tokens: total }", "can never pass"),
         ("llm: { max_tokens: 1 }", "fixed: 9/day, cost: { tokens: total }", "`max_tokens`"),
     ] {
         let policy =
             format!("domain: d\nattributes: {{ model: {{}} }}\n{llm}\nrules: [{{ name: r, limits: [{{ {limit} }}] }}]");
-        let (loaded, diagnostics) = parse_policy(&policy);
-        assert!(loaded.is_none() && diagnostics.len() == 1, "{limit}: {diagnostics:?}");
+        let (_, diagnostics) = parse_policy(&policy);
+        assert_eq!(diagnostics.len(), 1, "{limit}: {diagnostics:?}");
         assert!(diagnostics[0].message.contains(message), "{limit}: {diagnostics:?}");
     }
 }

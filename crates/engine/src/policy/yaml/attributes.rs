@@ -133,7 +133,9 @@ fn find_declared_attribute(node: &YamlNode, name: &str, schema: &AttributeSchema
             return node.error(format!("the attribute `{name}` is not declared"), help);
         }
         let header = name.trim_start_matches("x-").replace('_', "-");
-        let declare = format!("declare it under `attributes`, such as `{name}: {{ header: x-{header} }}`");
+        // A model that came from a header would let the client choose its price.
+        let source = if name == "model" { "body: model".into() } else { format!("header: x-{header}") };
+        let declare = format!("declare it under `attributes`, such as `{name}: {{ {source} }}`");
         let by_alias = schema.iter().find(|(_, attribute)| attribute.alias.as_deref() == Some(name));
         let intended = by_alias.map_or(name, |(_, attribute)| &attribute.name);
         let help = match suggest_spelling(intended, schema.iter().map(|(_, attribute)| attribute.name.as_str())) {

@@ -31,6 +31,9 @@ pub fn read_cost_source(
             None => Err(node.error("no provider has prices", "give each provider `prices`, such as `{ US: 0.008 }`")),
         };
     }
+    if node.read_choice(&[("tokens", ())]).is_ok() {
+        return Err(node.error("this does not say which tokens count", "write `{ tokens: total }`"));
+    }
     if !node.is_map() {
         return Ok((CostSource::Constant(quantities::read_amount(node, unit)?), unit));
     }

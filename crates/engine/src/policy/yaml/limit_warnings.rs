@@ -1,7 +1,7 @@
 //! Finds limits that are valid but probably not what their author meant.
 
 use super::{PolicyParseContext, node::YamlFields};
-use crate::policy::{CostSource, EffectiveLimit, Limit, OtpConfig, Outcome, OverLimitAction};
+use crate::policy::{CostSource, CountedTokens, EffectiveLimit, Limit, OtpConfig, Outcome, OverLimitAction, TokenCost};
 
 /// Returns the message and help of a warning.
 pub fn likely_mistake(
@@ -36,6 +36,10 @@ pub fn likely_mistake(
                 "lower the cost, or raise the limit",
             ))
         }
+        _ if capacity > 0 && !limit.is_balance() && default_reservation(limit, context) > capacity => Some((
+            "a call that names no maximum can never pass, since `default_max_tokens` is more than fits at once",
+            "raise the limit, or for a `rate` its `burst`",
+        )),
         OverLimitAction::Challenge(_) if context.challenge.is_none() && !limit.is_shadow_mode => {
             Some(("nobody can pass this challenge", "add a `challenge` section with a `provider`"))
         }
@@ -47,5 +51,17 @@ pub fn likely_mistake(
             let warnings: Option<Vec<_>> = algorithms().map(|algorithm| algorithm.likely_mistake()).collect();
             warnings?.first().map(|warning| (warning.message, warning.help))
         }
+    }
+}
+
+/// Returns the tokens that a call with no maximum reserves under a limit that counts its output, and otherwise 0.
+fn default_reservation(limit: &Limit, context: &PolicyParseContext<'_>) -> u64 {
+    match (&limit.cost, &context.schema.llm) {
+        (CostSource::Tokens(cost), Some(llm))
+            if matches!(**cost, TokenCost::Count(CountedTokens::Total | CountedTokens::Output)) =>
+        {
+            llm.default_max_tokens
+        }
+        _ => 0,
     }
 }

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     limit::MAX_LIMIT_COUNT,
-    llm::{PerTokenKind, TokenKind},
+    llm::{Api, Endpoint, PerTokenKind, TokenKind},
     policy::{AmountUnit, CountedTokens, Diagnostic, TokenCost},
     request::{
         AttributeId, AttributeKind, AttributeSchema, AttributeSource, LlmConfig, RESERVATION_ATTRIBUTES, TextPatterns,
@@ -16,7 +16,8 @@ use crate::{
 
 const DEFAULT_MAX_TOKENS: u64 = 4096;
 /// Gateways put a provider's name and a slash before a model's.
-const DEFAULT_REASONING_MODELS: [&str; 7] = ["o1*", "o3*", "o4*", "*/o1*", "*/o3*", "*/o4*", "*gpt-5*"];
+const DEFAULT_REASONING_MODELS: [&str; 9] =
+    ["o1*", "o3*", "o4*", "*/o1*", "*/o3*", "*/o4*", "*gpt-5*", "*gpt-6*", "*codex*"];
 
 /// Adds the `llm` section to the schema. A broken section still counts as present, so that it causes no further errors.
 pub fn read_llm_section(node: &YamlNode, schema: &mut AttributeSchema, diagnostics: &mut Diagnostics) {
@@ -34,6 +35,7 @@ fn read_config(node: &YamlNode, config: &mut LlmConfig, diagnostics: &mut Diagno
     let fields = node.fields("`llm`", &["path", "default_max_tokens", "reasoning_models"])?;
     if let Some(paths) = fields.read("path", conditions::pattern_nodes)? {
         conditions::check_pattern_syntax(paths, AttributeKind::Path, diagnostics);
+        paths.iter().filter_map(warn_about_bare_prefix).for_each(|warning| diagnostics.add(warning));
         config.paths = Some(conditions::read_text_patterns(paths, AttributeKind::Path)?);
     }
     config.default_max_tokens = fields.read("default_max_tokens", read_token_count)?.unwrap_or(DEFAULT_MAX_TOKENS);
@@ -46,6 +48,15 @@ fn read_config(node: &YamlNode, config: &mut LlmConfig, diagnostics: &mut Diagno
         }
     }
     Ok(())
+}
+
+/// A base URL's path, such as `/v1`, would match no call, and so count nothing.
+fn warn_about_bare_prefix(node: &YamlNode) -> Option<Diagnostic> {
+    let path = node.trimmed_text("a path").ok()?.trim_end_matches('/');
+    let is_endpoint = Endpoint::of_path(path.to_ascii_lowercase().as_bytes(), false) != Endpoint::Counted(Api::Other);
+    let warning =
+        || node.error("this matches only itself, and no path below it", format!("write `{path}/*`")).into_warning();
+    (!is_endpoint && !path.contains(['*', '{'])).then(warning)
 }
 
 /// Reads the value of `tokens` in a cost.

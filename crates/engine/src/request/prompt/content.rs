@@ -2,6 +2,8 @@
 //!
 //! Whatever is not known to be an attachment counts as text, so that no field can carry a prompt for free.
 
+use std::cell::LazyCell;
+
 use serde_json::value::RawValue;
 
 use crate::{
@@ -46,7 +48,12 @@ fn estimate(value: &RawValue, place: Place, depth: u8) -> u64 {
         [b'[' | b'{', ..] if depth == MAX_DEPTH => tokens = estimate_tokens(json.as_bytes()),
         [b'[', ..] => for_each_item(json, |item| tokens += estimate(item, place, depth + 1)).unwrap_or_default(),
         [b'{', ..] => {
-            for_each_member(json, |key, value| tokens += estimate_member(key, value, place, depth + 1));
+            let item_type = LazyCell::new(|| member(json, "type").map(RawValue::get));
+            for_each_member(json, |key, value| {
+                let is_image =
+                    key == b"result" && place == Place::Content && *item_type == Some(r#""image_generation_call""#);
+                tokens += if is_image { IMAGE_TOKENS } else { estimate_member(key, value, place, depth + 1) };
+            });
         }
         [b'"', ..] => tokens = estimate_tokens(&scalar_text(value).unwrap_or_default()),
         b"null" => {}
@@ -64,7 +71,7 @@ fn estimate_member(key: &[u8], value: &RawValue, place: Place, depth: u8) -> u64
         b"role" => MESSAGE_FRAME_TOKENS + estimate(value, place, depth),
         b"content" | b"output" => estimate(value, place, depth),
         b"type" | b"detail" | b"cache_control" => 0,
-        b"image_url" | b"result" => IMAGE_TOKENS,
+        b"image_url" => IMAGE_TOKENS,
         b"input_audio" | b"file" | b"file_data" | b"file_id" | b"file_url" => file_tokens(value),
         b"signature" | b"encrypted_content" => value.get().len() as u64 / 8,
         b"source" => estimate_source(value, depth),

@@ -35,7 +35,8 @@ pub struct Prompt {
     is_stream: bool,
     includes_usage: bool,
     asks_for_reasoning: bool,
-    continues_stored_conversation: bool,
+    /// The call uses a stored conversation or template, or runs on in the background after its client has gone.
+    uses_stored_state: bool,
 }
 
 impl Prompt {
@@ -73,7 +74,7 @@ impl Prompt {
             names_maximum: own_maximum.is_some(),
             is_stream: self.is_stream,
             omits_usage: self.is_stream && !self.includes_usage && api.streams_usage_on_request(),
-            has_hidden_tokens: self.asks_for_reasoning || self.continues_stored_conversation,
+            has_hidden_tokens: self.asks_for_reasoning || self.uses_stored_state,
         }
     }
 
@@ -101,7 +102,8 @@ impl Prompt {
             b"reasoning_effort" | b"reasoning" | b"thinking" => {
                 self.asks_for_reasoning |= is_set(value) && is_on("effort") && is_on("type");
             }
-            b"previous_response_id" | b"conversation" => self.continues_stored_conversation |= is_set(value),
+            b"previous_response_id" | b"conversation" | b"background" => self.uses_stored_state |= is_set(value),
+            b"prompt" if value.get().starts_with('{') => self.uses_stored_state = true,
             b"prompt" => {
                 let is_prompt = |item: &RawValue| item.get().starts_with(['"', '[']);
                 for_each_item(value.get(), |item| self.listed_prompts += u64::from(is_prompt(item)));

@@ -70,6 +70,8 @@ fn a_stream_without_usage_and_hidden_tokens_are_recognised() {
         (r#"{"reasoning_effort":"low"}"#, false, true),
         (r#"{"reasoning_effort":"none","reasoning":{"effort":"none"},"thinking":{"type":"disabled"}}"#, false, false),
         (r#"{"thinking":{"type":"enabled","budget_tokens":1024}}"#, false, true),
+        (r#"{"prompt":{"id":"pmpt_1"}}"#, false, true),
+        (r#"{"background":true}"#, false, true),
         (r#"{"previous_response_id":null}"#, false, false),
         (r#"{"previous_response_id":"resp_1"}"#, false, true),
     ] {
@@ -85,6 +87,7 @@ fn an_attachment_is_not_estimated_as_text() {
     for part in [
         json!({ "type": "image_url", "image_url": { "url": format!("data:image/png;base64,{data}") } }),
         json!({ "type": "input_image", "image_url": "https://example.com/a.png" }),
+        json!({ "result": data, "type": "image_generation_call" }),
         json!({ "type": "tool_result", "content": [image] }),
         image,
     ] {
@@ -104,6 +107,7 @@ fn text_counts_wherever_it_is() {
         json!({ "type": "document", "source": { "type": "text", "media_type": "text/plain", "data": text } }),
         json!({ "type": "tool_use", "input": { "image_url": text } }),
         json!({ "type": "tool_use", "input": { &text: 1 } }),
+        json!({ "type": "program_output", "result": text }),
         nested,
     ] {
         assert!((tokens..tokens + 150).contains(&estimate_part(&part)));

@@ -194,6 +194,7 @@ fn extract_charges(charge_plan: &ChargePlan, indices: &[usize]) -> ChargePlan {
         Some((key, *lifetime))
     });
     ChargePlan {
+        waits_for_recovery: charge_plan.waits_for_recovery,
         charges,
         ban_and_pass_keys: flags,
         ticket_key_and_lifetime: ticket,

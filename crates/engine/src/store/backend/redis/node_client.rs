@@ -64,6 +64,10 @@ impl RedisNodeClient {
         redirect: ClusterRedirect,
         deadline: Instant,
     ) -> Result<CounterReadings, RedisCallError> {
+        if charge_plan.waits_for_recovery {
+            let mut state = self.connection_state.clone();
+            Box::pin(state.wait_for(|state| !matches!(state, Some(Err(_))))).await.ok();
+        }
         if let Some(Err(error)) = &*self.connection_state.borrow() {
             return Err(error.clone().into());
         }
