@@ -245,7 +245,7 @@ fn replace_syslog_flag<'c>(command: &'c mut Command, flags: &[&str]) -> &'c mut 
 fn every_shipped_config_frees_its_slots_with_the_default_syslog_port() {
     const SYSLOG_PORT: u16 = 5140;
     let folder = TempDir::new().unwrap();
-    for domain in ["quickstart", "api", "login", "sms", "tcp"] {
+    for domain in ["quickstart", "api", "llm", "login", "sms", "tcp"] {
         let policy = format!("domain: {domain}\nrules: [{{ name: r, limits: [{{ concurrent: 5 }}] }}]");
         fs::write(folder.path().join(format!("{domain}.yaml")), policy).unwrap();
     }
@@ -283,5 +283,5 @@ fn every_shipped_config_frees_its_slots_with_the_default_syslog_port() {
             });
         }
     }
-    assert_eq!(settled, 11 * 6 + 2);
+    assert_eq!(settled, 13 * 6 + 2);
 }
