@@ -189,14 +189,18 @@ pub fn read_phone_region(node: &YamlNode) -> Result<&'static PhoneRegion, Diagno
 pub fn read_attribute_sources(fields: &YamlFields<'_>, attribute: &mut AttributeDefinition) -> Result<(), Diagnostic> {
     let word = |key, what| fields.read(key, |node| node.trimmed_text(what).map(String::from));
     attribute.alias = word("descriptor", "a descriptor's key")?;
-    for header in fields.list("header") {
-        attribute.sources.push(AttributeSource::Header(read_header_name(header)?));
-    }
+    attribute.sources.extend(fields.read("header", read_header_sources)?.into_iter().flatten());
     attribute.sources.extend(word("query", "a parameter's name")?.map(AttributeSource::Query));
     attribute.sources.extend(word("cookie", "a cookie's name")?.map(AttributeSource::Cookie));
     attribute.sources.extend(word("body", "a field's name")?.map(AttributeSource::Body));
     attribute.sources.extend(fields.read("metadata", read_metadata_source)?);
     Ok(())
+}
+
+fn read_header_sources(node: &YamlNode) -> Result<Vec<AttributeSource>, Diagnostic> {
+    // An empty value is read as a name, and so is an error. With no source, the attribute's rules would never apply.
+    let names = if node.items().is_empty() { std::slice::from_ref(node) } else { node.items() };
+    names.iter().map(|name| read_header_name(name).map(AttributeSource::Header)).collect()
 }
 
 fn read_header_name(node: &YamlNode) -> Result<String, Diagnostic> {

@@ -337,3 +337,12 @@ fn aliases_that_expand_without_bound_are_refused() {
     let found = policy_diagnostics(&format!("domain: d\nx-0: &a0 x\n{}", levels.collect::<String>()));
     assert!(found[0].contains("too large"), "{found:?}");
 }
+
+#[test]
+fn a_header_source_with_no_name_is_an_error() {
+    for empty in ["", "[]"] {
+        let (loaded, diagnostics) =
+            super::parse_policy(&format!("domain: d\nattributes:\n  user:\n    header: {empty}\n"));
+        assert!(loaded.is_none() && diagnostics[0].message.contains("a header's name"), "{diagnostics:?}");
+    }
+}
