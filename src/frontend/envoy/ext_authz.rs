@@ -7,7 +7,10 @@ use tidegate_engine::{
 };
 use tonic::{Code, Response, Status};
 
-use super::{headers::header_fields, metadata};
+use super::{
+    headers::{header_fields, own_request_headers},
+    metadata,
+};
 use crate::frontend::{
     Frontend, bandwidth_headers, grpc,
     proto::{
@@ -133,10 +136,7 @@ fn build_ext_authz_response(decision: &Decision<'_>, request: &Request<'_>) -> C
                 .chain(bandwidth_headers::envoy_bandwidth_header(decision, is_connection))
                 .collect();
             // Any copies of Tidegate's headers that the client sent are overwritten or removed.
-            let bandwidth_headers =
-                bandwidth_headers::ENVOY_BANDWIDTH_HEADERS.into_iter().filter(|_| decision.policy.has_bandwidth_limits);
-            let unset = bandwidth_headers
-                .chain([response::TAGS_HEADER, response::TICKET_HEADER])
+            let unset = own_request_headers(decision.policy)
                 .filter(|own_header| upstream_headers.iter().all(|(name, _)| name != own_header));
             let headers_to_remove = unset.map(Bytes::from).collect();
             (

@@ -59,15 +59,19 @@ impl Engine {
             return Ok(false);
         };
         let parts = self.store.redeem_ticket(ticket, self.background_store_deadline()).await.map_err(|_| StoreDown)?;
-        self.count_outcome(&parts, outcome);
-        self.observe_tokens(&parts, outcome, usage);
-        let settled =
-            join_all(parts.iter().map(|part| self.settle_redeemed_ticket(part, outcome, usage, should_settle))).await;
-        settled.into_iter().collect::<Result<(), _>>().map(|()| !parts.is_empty())
+        let Some(domain) = parts.iter().find_map(|part| self.issuing_domain(&part.receipts)) else {
+            return Ok(!parts.is_empty());
+        };
+        domain.count_outcome(&parts, outcome);
+        domain.observe_tokens(&parts, outcome, usage);
+        let settle = |part| self.settle_redeemed_ticket(&domain, part, outcome, usage, should_settle);
+        let settled = join_all(parts.iter().map(settle)).await;
+        settled.into_iter().collect::<Result<(), _>>().map(|()| true)
     }
 
     async fn settle_redeemed_ticket(
         &self,
+        domain: &Domain,
         part: &RedeemedTicket<'_>,
         outcome: Outcome,
         usage: &ReportedUsage,
@@ -75,14 +79,11 @@ impl Engine {
     ) -> Result<(), StoreDown> {
         let recipient_receipts = conversions::resolve_recipient_receipts(&part.receipts);
         let receipts = recipient_receipts.as_ref().unwrap_or(&part.receipts);
-        let Some(domain) = self.issuing_domain(receipts) else {
-            return Ok(());
-        };
         // A report by recipient does not show that the outcomes of requests are arriving.
         if recipient_receipts.is_none() {
             domain.outcome_monitor.record_outcome();
         }
-        let mut charges = settlement_charges(&domain, &self.domains.overrides.limits, receipts, outcome, usage);
+        let mut charges = settlement_charges(domain, &self.domains.overrides.limits, receipts, outcome, usage);
         // A recipient's ticket is stored apart from its counters, and exists so that it can earn room.
         let store = if recipient_receipts.is_some() { &*self.store } else { part.store };
         charges.retain(|charge| recipient_receipts.is_some() || should_settle(charge));
@@ -90,7 +91,7 @@ impl Engine {
             // A Redis that resumes after a pause gives up the ticket before its circuit breaker has closed again.
             let charge_plan = Arc::new(ChargePlan { charges, waits_for_recovery: true, ..ChargePlan::default() });
             store.apply(&charge_plan, self.background_store_deadline()).await.map_err(|_| StoreDown)?;
-            conversions::count_verified_send(&domain, &charge_plan);
+            conversions::count_verified_send(domain, &charge_plan);
         }
         Ok(())
     }
@@ -110,7 +111,7 @@ impl Engine {
         self.store.renew_ticket(&ticket, &renewal_for, self.background_store_deadline()).await.map_err(|_| StoreDown)
     }
 
-    pub(super) fn issuing_domain(&self, receipts: &ChargeReceipts) -> Option<Arc<Domain>> {
+    fn issuing_domain(&self, receipts: &ChargeReceipts) -> Option<Arc<Domain>> {
         self.domains.get(&receipts.counted_costs.first()?.key.domain())
     }
 

@@ -1,22 +1,21 @@
 //! Tells the observer what a settled model call has used.
 
-use super::{Engine, ReportedUsage};
+use super::{Domain, ReportedUsage};
 use crate::{
     limit::Money,
     policy::{CostSource, Outcome},
     store::RedeemedTicket,
 };
 
-impl Engine {
+impl Domain {
     /// Reports a call once, however many limits counted it. The first of them with prices gives its model and its cost.
     pub(super) fn observe_tokens(&self, parts: &[RedeemedTicket<'_>], outcome: Outcome, usage: &ReportedUsage) {
-        let Some(domain) = parts.first().and_then(|part| self.issuing_domain(&part.receipts)) else { return };
-        if domain.policy.schema.llm.is_none() {
+        if self.policy.schema.llm.is_none() {
             return;
         }
         let receipts = parts.iter().flat_map(|part| &part.receipts.counted_costs);
         let token_limits = receipts.filter_map(|receipt| {
-            let (index, limit) = domain.indexed_outcome_dependent_limit(receipt.key.limit_name())?;
+            let (index, limit) = self.indexed_outcome_dependent_limit(receipt.key.limit_name())?;
             let CostSource::Tokens(cost) = &limit.cost else { return None };
             Some((index, limit, cost, receipt))
         });
@@ -26,6 +25,6 @@ impl Engine {
         let tokens = usage.tokens(outcome);
         let spent = tokens.and_then(|tokens| cost.of(tokens, receipt.price_row)).unwrap_or(receipt.cost);
         let (model, spent) = (cost.model_name(receipt.price_row), limit.counts_money().then_some(Money(spent)));
-        domain.observer.on_model_call_settled(&domain.policy, model, tokens.unwrap_or_default(), spent);
+        self.observer.on_model_call_settled(&self.policy, model, tokens.unwrap_or_default(), spent);
     }
 }

@@ -1,6 +1,6 @@
 //! Collects what a response shows of its tokens. The APIs' fields do not clash, so one set of paths serves them all.
 
-use super::{PerTokenKind, TokenEstimator, json_scanner::JsonPiece};
+use super::{PerTokenKind, TokenEstimator, TokenKind, json_scanner::JsonPiece};
 
 /// The strings under these paths are generated text.
 const OUTPUT_PATHS: [&[u8]; 8] = [
@@ -86,10 +86,10 @@ impl ObservedResponse {
         let input =
             if input == 0 && cached_input == 0 && cache_write == 0 { total.saturating_sub(output) } else { input };
         let included = if input_includes_cache { cached_input.saturating_add(cache_write) } else { 0 };
-        let prompt = PerTokenKind([input.saturating_sub(included), cached_input, cache_write, 0]);
+        let mut tokens = PerTokenKind([input.saturating_sub(included), cached_input, cache_write, 0]);
         // Some servers count hidden reasoning only in the total.
-        let output = output.max(total.saturating_sub(prompt.prompt_total()));
-        PerTokenKind([input.saturating_sub(included), cached_input, cache_write, output])
+        tokens[TokenKind::Output] = output.max(total.saturating_sub(tokens.prompt_total()));
+        tokens
     }
 
     /// Returns whether [`Self::reported`] covers all output so far. Some servers send zeros in place of no usage.

@@ -11,14 +11,14 @@ use tidegate_engine::{
 
 use super::{
     FRONTEND_METRIC_LABEL, decompression, messages,
-    request_body::{ReceivedBody, receive_body},
+    request_body::{ReceivedBody, allowing_reply, receive_body},
     response::AllowedRequest,
 };
 use crate::frontend::{
     Frontend, bandwidth_headers,
     body_memory::BodyDiscardReason,
     envoy::{
-        headers::{header_fields, header_value},
+        headers::{header_fields, header_value, own_request_headers},
         metadata,
     },
     grpc,
@@ -51,8 +51,8 @@ impl Frontend {
         };
         let peer_address = metadata::source_address(&first);
         let mut request = build_request(&first, headers, &peer_address, &call_headers);
-        let (body, last_message) = match receive_body(stream, headers).await? {
-            ReceivedBody::Complete(body, last_message) => (body, last_message),
+        let body = match receive_body(stream, headers).await? {
+            ReceivedBody::Complete(body) => body,
             ReceivedBody::AnsweredByEnvoy => return Ok(None),
             ReceivedBody::Discarded(reason) => return refuse_unread(stream, &domain.policy, &request, reason).await,
         };
@@ -71,7 +71,7 @@ impl Frontend {
         let forwarded = async {
             wait_for_hold(decision.response_hold.take(), stream).await?;
             let reply =
-                encode_message(&messages::reply(last_message.reply(request_changes(&decision, &request, call))));
+                encode_message(&messages::reply(allowing_reply(headers, request_changes(&decision, &request, call))));
             // The reply may hold a copy of the body, so it keeps the body's memory reserved until it has been sent.
             stream.send_encoded(Bytes::from_owner(ReplyWithBody { reply, _body: body.clone() })).await
         };
@@ -174,11 +174,7 @@ fn request_changes(decision: &Decision<'_>, request: &Request<'_>, call: Option<
         .chain(call.map(|call| (header::ACCEPT_ENCODING, decompression::accepted_encoding(request, call))))
         .chain(body.as_ref().map(|body| (header::CONTENT_LENGTH, body.len().into())));
     // Envoy removes headers before it sets any, so this removes only a client's copies.
-    let own_headers =
-        bandwidth_headers::ENVOY_BANDWIDTH_HEADERS.into_iter().filter(|_| decision.policy.has_bandwidth_limits);
-    let removed = own_headers
-        .chain([response::TAGS_HEADER, response::TICKET_HEADER])
-        .chain(body.as_ref().map(|_| "transfer-encoding"));
+    let removed = own_request_headers(decision.policy).chain(body.as_ref().map(|_| "transfer-encoding"));
     messages::changes(Some(messages::header_mutation(headers, removed)), body)
 }
 

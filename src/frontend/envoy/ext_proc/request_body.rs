@@ -18,23 +18,16 @@ use crate::frontend::{
 };
 
 pub enum ReceivedBody {
-    Complete(Bytes, LastMessage),
+    Complete(Bytes),
     Discarded(BodyDiscardReason),
     /// Envoy has answered the client by itself, as it does if a body is above its own limit.
     AnsweredByEnvoy,
 }
 
-/// Names the message that has completed the request, and awaits the decision.
-#[derive(Clone, Copy)]
-pub enum LastMessage {
-    Headers,
-    Body,
-}
-
 pub async fn receive_body(stream: &mut GrpcStream, headers: &HttpHeaders) -> Result<ReceivedBody, StreamEnd> {
     let declared_length = header_value(headers.headers.as_ref(), "content-length");
     if headers.end_of_stream {
-        return Ok(ReceivedBody::Complete(Bytes::new(), LastMessage::Headers));
+        return Ok(ReceivedBody::Complete(Bytes::new()));
     } else if !declared_length.is_empty() && Cost::parse(declared_length).amount > MAX_PROMPT_BYTES as u64 {
         return Ok(ReceivedBody::Discarded(BodyDiscardReason::TooLarge));
     }
@@ -47,7 +40,7 @@ pub async fn receive_body(stream: &mut GrpcStream, headers: &HttpHeaders) -> Res
         Some(Message::RequestBody(body)) if body.body.len() > MAX_PROMPT_BYTES => {
             ReceivedBody::Discarded(BodyDiscardReason::TooLarge)
         }
-        Some(Message::RequestBody(body)) => ReceivedBody::Complete(body.body, LastMessage::Body),
+        Some(Message::RequestBody(body)) => ReceivedBody::Complete(body.body),
         // The reply to trailers cannot change headers, so a client could keep its own tags.
         Some(Message::RequestTrailers(_)) => {
             return Err(Status::unimplemented("a request has trailers and no body").into());
@@ -57,11 +50,11 @@ pub async fn receive_body(stream: &mut GrpcStream, headers: &HttpHeaders) -> Res
     })
 }
 
-impl LastMessage {
-    pub fn reply(self, changes: CommonResponse) -> Response {
-        match self {
-            Self::Headers => Response::RequestHeaders(HeadersResponse { response: Some(changes) }),
-            Self::Body => Response::RequestBody(BodyResponse { response: Some(changes) }),
-        }
+/// Answers the message that has completed the request: its headers if it has no body, and otherwise the body.
+pub fn allowing_reply(headers: &HttpHeaders, changes: CommonResponse) -> Response {
+    if headers.end_of_stream {
+        Response::RequestHeaders(HeadersResponse { response: Some(changes) })
+    } else {
+        Response::RequestBody(BodyResponse { response: Some(changes) })
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 
 use crate::{
-    engine::{Decision, Domain, Engine, LimitStatus},
+    engine::{Decision, Domain, LimitStatus},
     policy::{IncidentKind, Limit, Outcome, Policy},
     store::{Key, RedeemedTicket},
 };
@@ -175,29 +175,25 @@ impl Domain {
         };
         counters.filter(|(limit, _)| self.policy.counts_messages(limit)).map(country).max()
     }
-}
 
-impl Engine {
     /// Counts an outcome if it says that an application's code was verified, or that its message was not sent after
     /// all.
     pub(in crate::engine) fn count_outcome(&self, ticket_parts: &[RedeemedTicket<'_>], outcome: Outcome) {
         let is_verified = outcome.name == Some(Outcome::VERIFIED);
-        if !is_verified && (200..300).contains(&outcome.status) {
+        if !self.traffic.watches_application_messages || (!is_verified && (200..300).contains(&outcome.status)) {
             return;
         }
         let keys = ticket_parts.iter().flat_map(|part| &part.receipts.counted_costs).map(|receipt| &receipt.key);
-        let domain = keys.clone().next().and_then(|key| self.domains.get(&key.domain()));
-        let Some(domain) = domain.filter(|domain| domain.traffic.watches_application_messages) else { return };
         let counters =
-            keys.filter_map(|key| Some((domain.outcome_dependent_limit(without_suffix(key.limit_name()))?, key)));
-        let Some(country) = domain.country_of_message(counters.clone()) else { return };
+            keys.filter_map(|key| Some((self.outcome_dependent_limit(without_suffix(key.limit_name()))?, key)));
+        let Some(country) = self.country_of_message(counters.clone()) else { return };
         let mut settlements = counters
-            .filter(|(limit, _)| domain.policy.counts_messages(limit))
+            .filter(|(limit, _)| self.policy.counts_messages(limit))
             .filter_map(|(limit, _)| limit.settlement.as_ref());
         if is_verified {
-            domain.traffic.add_messages(country, 0, 1);
+            self.traffic.add_messages(country, 0, 1);
         } else if settlements.any(|settlement| settlement.refund_on.contains(outcome)) {
-            domain.traffic.add_messages(country, -1, 0);
+            self.traffic.add_messages(country, -1, 0);
         }
     }
 }
