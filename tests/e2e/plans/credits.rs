@@ -9,7 +9,7 @@ use tidegate_testkit::{
         count_equal,
         http::{self, HttpMessage},
         in_parallel, per_user_policy,
-        tidegate::{TEST_TIDEGATE_SECRET, TidegateProcess},
+        tidegate::TidegateProcess,
     },
     process::eventually,
     redis::RedisServer,
@@ -39,7 +39,7 @@ pub fn run(instance: &TidegateProcess, command: &str) -> (i32, String) {
     instance.run_admin(&command.split(' ').collect::<Vec<_>>())
 }
 
-fn credits_in_history(instance: &TidegateProcess) -> Vec<Value> {
+pub fn credits_in_history(instance: &TidegateProcess) -> Vec<Value> {
     let history = instance.run_admin_as_json("history --kind credit --all");
     history["changes"].as_array().unwrap().iter().map(|change| change["after"].clone()).collect()
 }
@@ -200,55 +200,4 @@ fn a_full_memory_store_refuses_new_balances_and_forgets_none() {
     assert!(refused.status() == 503 && refused.body_text().contains("--max-keys"), "{}", refused.body_text());
     assert_eq!(credit(&instance, "ada", 1, "A"), (false, 2.0));
     assert_eq!(instance.count_allowed("ada", 3), 2);
-}
-
-#[test]
-fn balances_and_ids_under_private_keys_survive_changes_of_secret() {
-    let cluster = RedisCluster::start(3, false);
-    let policy = prepaid_policy("").replace("header: x-user-id", "type: secret");
-    let [first, second, third] = ["", " 2", " 3"].map(|suffix| format!("{TEST_TIDEGATE_SECRET}{suffix}"));
-    let start = |secret: &str, previous: &str| {
-        TidegateProcess::start(&policy, |command| {
-            command.args(["--store", &cluster.url(), "--store-timeout", "30s"]);
-            command.env("TIDEGATE_SECRET", secret).env("TIDEGATE_PREVIOUS_SECRET", previous)
-        })
-    };
-    assert_eq!(credit(&start(&first, ""), "key-of-ada", 100, "A"), (true, 100.0));
-
-    // During a rollout, the two kinds of instance move the balance back and forth.
-    let rollout = [start(&first, &second), start(&second, &first)];
-    let allowed = in_parallel(120, 6, |call| {
-        let (instance, id) = (&rollout[call % 2], format!("B{}", call / 12));
-        if call % 3 == 0 {
-            eventually("the credit is confirmed", || post_credit(instance, "key-of-ada", 1, &id).status() == 200);
-        }
-        instance.check_limits_for_user("key-of-ada").status() == 200
-    });
-    assert_eq!(count_equal(&allowed, &true), 120);
-    assert_eq!(credit(&rollout[1], "key-of-ada", 100, "A"), (false, 80.0));
-
-    assert_eq!(start(&third, &second).count_allowed("key-of-ada", 1), 1);
-    let last = start(&third, "");
-    assert_eq!(credit(&last, "key-of-ada", 100, "A"), (false, 79.75));
-    assert!((0..10).all(|id| !credit(&last, "key-of-ada", 1, &format!("B{id}")).0));
-    assert!(credits_in_history(&last).contains(&json!("100 (+100)")));
-    assert!(cluster.nodes.iter().flat_map(RedisServer::keys).all(|key| !key.contains("key-of-ada")));
-}
-
-#[test]
-fn a_transfer_that_a_dead_instance_left_is_finished_and_the_retry_counts_one_attempt() {
-    let redis = RedisServer::start();
-    let policy = per_user_policy("{ balance: 0, cost: 1 }, { sliding: 1000/hour, count: attempts }")
-        .replace("header: x-user-id", "type: secret");
-    let instance = TidegateProcess::start(&policy, |command| {
-        command.args(["--store", &redis.url(), "--store-timeout", "30s"]);
-        command.env("TIDEGATE_PREVIOUS_SECRET", format!("{TEST_TIDEGATE_SECRET} 2"))
-    });
-    assert_eq!(credit(&instance, "key-of-ada", 2, "A"), (true, 2.0));
-    let key = redis.keys().into_iter().find(|key| key.contains(":balance:") && !key.contains("#credit")).unwrap();
-    let take = "redis.call('HSET', KEYS[2], 'number', 1, 'value', redis.call('GETDEL', KEYS[1]))";
-    redis.query::<()>(&["EVAL", take, "2", &key, &format!("{key}#moved#out")]);
-
-    assert_eq!(instance.count_allowed("key-of-ada", 3), 2);
-    assert_eq!(instance.check_limits_for_user("key-of-ada").json()["limits"][1]["remaining"], 1000 - 4);
 }

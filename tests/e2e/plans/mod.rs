@@ -6,5 +6,6 @@ mod history;
 mod overrides;
 mod read_token;
 mod responses;
+mod secret_change;
 mod starter;
 mod usage;

@@ -5,7 +5,7 @@ use std::{num::NonZeroU64, sync::Arc, time::Duration};
 use smallvec::SmallVec;
 
 use super::Key;
-use crate::limit::{Algorithm, BanDurations, PlanId, Time, TimeWindow, WaitTime};
+use crate::limit::{Algorithm, BanDurations, Kind, PlanId, Time, TimeWindow, WaitTime};
 
 /// Holds all the charges of one request. No two charges have the same key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -186,6 +186,11 @@ impl Charge {
 
     pub fn is_budget(&self) -> bool {
         self.is_eviction_exempt && self.algorithm.is_fixed_window()
+    }
+
+    /// Returns whether this charges a balance that instances may move between the keys of two secrets.
+    pub fn is_movable_balance(&self) -> bool {
+        self.algorithm.kind() == Kind::Balance && self.key.under_previous_secret().is_some()
     }
 
     /// Returns whether the request is refused when the store cannot count this charge.

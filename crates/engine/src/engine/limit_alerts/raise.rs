@@ -44,6 +44,13 @@ impl Engine {
             let (charge, alert) = (&entry.triggering_charge, &mut entry.alert);
             match self.read_again(charge, entry.span).await {
                 Err(StoreDown) if entry.is_guess => return Some(entry),
+                // The request may have seen only a credit that was apart from the rest of its balance.
+                Ok(reading)
+                    if charge.is_movable_balance() && reading.is_none_or(|whole| whole.capacity != alert.ceiling) =>
+                {
+                    pending.seen_levels.remove(entry.level_hash);
+                    return None;
+                }
                 // A refused request whose counters cannot be charged atomically is charged and then refunded.
                 Ok(Some(reading)) if !alert.level.is_reached(&reading, alert.ceiling, charge.cost) => {
                     if entry.is_guess && is_behind {

@@ -2,72 +2,85 @@
 //!
 //! The two keys may be on different nodes, and during a rollout other instances charge the old one and move balances
 //! back to it. So the balance is first taken from the old key as a numbered transfer, in one step. The new key then
-//! receives each number once. Any instance can finish a transfer that another has left.
+//! receives each number once. Any instance can finish a transfer that another has left. A transfer names its receiving
+//! key, because only that key knows whether it has arrived, and the secret may have changed again since.
 
 mod retry;
 
 use std::{collections::HashMap, sync::LazyLock, time::Instant};
 
-use redis::{Cmd, Value};
+use redis::{Cmd, FromRedisValue, Value};
 
 pub use self::retry::retry_while_balances_move;
 use crate::{
     join_lua,
-    limit::{Counter, Kind, MalformedCounterState},
+    limit::{Counter, MalformedCounterState},
     store::{Charge, Key, LuaScript, RedisStore, StoreError, backend::redis::value_encoding},
 };
 
 static START_TRANSFER_SCRIPT: LazyLock<LuaScript> = join_lua!(allow_oom: start_transfer);
 static RECEIVE_TRANSFER_SCRIPT: LazyLock<LuaScript> = join_lua!(allow_oom: receive_transfer);
 
+/// Holds a balance that has left its key. `to` is the id of the receiving key.
+struct Transfer {
+    number: u64,
+    to: String,
+    balance: Vec<u8>,
+}
+
 /// Moves whatever `old_key` holds to the key of `charge`.
 pub async fn transfer(redis: &RedisStore, old_key: &Key, charge: &Charge, deadline: Instant) -> Result<(), StoreError> {
     let (old_keys, mut finished) = ([old_key.clone(), outgoing_key(old_key)], 0_u64);
+    let new_id = charge.key.operator_facing_id();
     loop {
-        let arguments = |command: &mut Cmd| _ = command.arg(finished);
-        let next: Option<(u64, Vec<u8>)> =
-            redis.run_script(&START_TRANSFER_SCRIPT, &old_keys, arguments, deadline).await?;
-        let Some((number, moved)) = next else { return Ok(()) };
-        if receive(redis, charge, (old_key, &charge.key), (number, &moved), deadline).await? {
-            finished = number;
-        }
+        let arguments = |command: &mut Cmd| _ = command.arg(finished).arg(&new_id);
+        let next: Option<_> = redis.run_script(&START_TRANSFER_SCRIPT, &old_keys, arguments, deadline).await?;
+        let Some((number, to, balance)) = next else { return Ok(()) };
+        deliver(redis, charge, old_key, &Transfer { number, to, balance }, deadline).await?;
+        finished = number;
     }
 }
 
-fn is_movable_balance(charge: &Charge) -> bool {
-    charge.algorithm.kind() == Kind::Balance && charge.key.under_previous_secret().is_some()
-}
-
-/// Delivers any balance that is on its way from the key of `charge` to the other secret's, because the instance that
-/// took it may have died. Returns how many transfers have left the key.
+/// Delivers any balance that is on its way from the key of `charge`, because the instance that took it may have died.
+/// Returns how many transfers have left the key.
 async fn finish_outgoing_transfer(redis: &RedisStore, charge: &Charge, deadline: Instant) -> Result<u64, StoreError> {
-    let Some(other_key) = charge.key.under_previous_secret().filter(|_| is_movable_balance(charge)) else {
+    if !charge.is_movable_balance() {
         return Ok(0);
-    };
+    }
     let mut outgoing: HashMap<String, Value> =
         redis.query_key("HGETALL", &outgoing_key(&charge.key), &[], deadline).await?;
-    let number = outgoing.remove("number").and_then(|number| redis::from_redis_value(number).ok()).unwrap_or(0);
-    if let Some(Value::BulkString(moved)) = outgoing.remove("value") {
-        while !receive(redis, charge, (&charge.key, other_key), (number, &moved), deadline).await? {}
+    let number = take_field(&mut outgoing, "number").unwrap_or(0);
+    if let Some((to, balance)) = take_field(&mut outgoing, "to").zip(take_field(&mut outgoing, "value")) {
+        deliver(redis, charge, &charge.key, &Transfer { number, to, balance }, deadline).await?;
     }
     Ok(number)
 }
 
-/// Adds a numbered transfer to the balance at `to`. Returns false if that balance has changed meanwhile.
-async fn receive(
+fn take_field<T: FromRedisValue>(hash: &mut HashMap<String, Value>, field: &str) -> Option<T> {
+    redis::from_redis_value(hash.remove(field)?).ok()
+}
+
+/// Adds a transfer to the balance at its receiving key, unless it has arrived before.
+async fn deliver(
     redis: &RedisStore,
     charge: &Charge,
-    (from, to): (&Key, &Key),
-    (number, moved): (u64, &[u8]),
+    from: &Key,
+    Transfer { number, to, balance }: &Transfer,
     deadline: Instant,
-) -> Result<bool, StoreError> {
-    let current = redis.get(to, deadline).await?;
-    let sum = add_balances(redis, charge, current.as_deref(), moved)
-        .map_err(|MalformedCounterState| StoreError::Malformed(to.name().into()))?;
-    let arguments = |command: &mut Cmd| {
-        command.arg(from.operator_facing_id()).arg(number).arg(current.as_deref().unwrap_or_default()).arg(&sum);
-    };
-    redis.run_script(&RECEIVE_TRANSFER_SCRIPT, &[to.clone(), senders_key(to)], arguments, deadline).await
+) -> Result<(), StoreError> {
+    let to = Key::from_operator_facing_id(to).ok_or_else(|| StoreError::Malformed(from.name().into()))?;
+    let keys = [to.clone(), senders_key(&to)];
+    loop {
+        let current = redis.get(&to, deadline).await?;
+        let sum = add_balances(redis, charge, current.as_deref(), balance)
+            .map_err(|MalformedCounterState| StoreError::Malformed(to.name().into()))?;
+        let arguments = |command: &mut Cmd| {
+            command.arg(from.operator_facing_id()).arg(number).arg(current.as_deref().unwrap_or_default()).arg(&sum);
+        };
+        if redis.run_script(&RECEIVE_TRANSFER_SCRIPT, &keys, arguments, deadline).await? {
+            return Ok(());
+        }
+    }
 }
 
 /// Returns `key`, and then every key that its balance has had or has under another secret.

@@ -4,14 +4,14 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{finish_outgoing_transfer, is_movable_balance};
+use super::finish_outgoing_transfer;
 use crate::store::{
     Charge, ChargeEffect, ChargePlan, ChargePlanMode, CounterReading, CounterReadings, RedisStore, StoreError,
     StoreFuture,
 };
 
-/// A stored balance that refuses may be only a credit or refund that arrived while the rest was away. A retry usually
-/// joins them. Without a cap, customers who have no credit would retry until their deadline.
+/// A stored balance may be only a credit or refund that arrived while the rest was away. A retry usually joins them.
+/// Without a cap, a busy customer's calls would retry until their deadline.
 const RETRIES_FOR_STORED_BALANCE: usize = 8;
 
 /// Calls `move_and_apply` until the balances are found, or none has left its key since the previous call. The deadline
@@ -25,7 +25,7 @@ pub async fn retry_while_balances_move<'a>(
     let (mut readings, mut transfers_seen) = (move_and_apply(charge_plan.clone()).await?, 0);
     let mut retries = 0;
     while may_have_missed_balance(charge_plan, &readings, retries) {
-        let mut balances = charge_plan.charges.iter().zip(&readings).filter(|(charge, _)| is_movable_balance(charge));
+        let mut balances = charge_plan.charges.iter().zip(&readings).filter(|(charge, _)| charge.is_movable_balance());
         retries += usize::from(balances.all(|(_, reading)| reading.is_some_and(|it| it.recorded_plan.is_some())));
         let mut transfers = 0;
         for charge in &charge_plan.charges {
@@ -44,13 +44,12 @@ pub async fn retry_while_balances_move<'a>(
     Ok(readings)
 }
 
-/// Returns whether a dry run has found a balance missing, or nothing but missing balances has refused a request.
+/// Returns whether a dry run may have read less than a whole balance, or only such balances have refused a request.
 fn may_have_missed_balance(charge_plan: &ChargePlan, readings: &[Option<CounterReading>], retries: usize) -> bool {
     let mut charges =
         charge_plan.charges.iter().zip(readings).filter_map(|(charge, &reading)| Some((charge, reading?)));
     let is_missing = |(charge, reading): (&Charge, CounterReading)| {
-        let may_be_partial = !reading.cost_fits && retries < RETRIES_FOR_STORED_BALANCE;
-        is_movable_balance(charge) && (reading.recorded_plan.is_none() || may_be_partial)
+        charge.is_movable_balance() && (reading.recorded_plan.is_none() || retries < RETRIES_FOR_STORED_BALANCE)
     };
     match charge_plan.mode {
         ChargePlanMode::Refused => false,
