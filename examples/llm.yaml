@@ -14,6 +14,7 @@ attributes:
 llm:
   path: /* # Many servers answer both with and without /v1.
   default_max_tokens: 4096 # Reserved for a request that names no maximum.
+  hidden_input_tokens: 8192 # Reserved for a stored conversation, a document's id or the provider's own tools.
 
 # Put your own models here, with their prices for a million tokens. Any other model is refused.
 x-prices: &prices

@@ -31,6 +31,22 @@ fn parallel_streams_over_three_instances_stay_within_the_limit() {
 }
 
 #[test]
+fn streams_that_continue_a_stored_conversation_reserve_input_for_it() {
+    let gateway = Gateway::with_policy(&POLICY.replace("4096", "4096, hidden_input_tokens: 4k"));
+    let mut body = prompt(RESPONSES_PATH, 500, true);
+    body["previous_response_id"] = "resp_1".into();
+    let reply = ReplyOptions::new().input_tokens(3000).output_tokens(50).pause_after(1);
+    let mut streams = [(); 6].map(|()| ResponseStream::open(gateway.post("a", RESPONSES_PATH, &body, &reply)));
+    let mut statuses = streams.each_mut().map(ResponseStream::status);
+    statuses.sort_unstable();
+    assert_eq!(statuses, [200, 200, 429, 429, 429, 429]);
+
+    gateway.model.release();
+    assert!(streams.iter_mut().all(|stream| stream.read_to_end() == BodyEnd::Complete));
+    gateway.await_tokens("a", 2 * 3050);
+}
+
+#[test]
 fn a_stream_that_is_cut_off_or_has_no_usage_pays_for_what_was_streamed() {
     let gateway = Gateway::start();
     drop(gateway.open_paused_stream("hung-up", 40, ReplyOptions::new()));

@@ -13,12 +13,18 @@ use crate::{
 pub const RESERVATION_ATTRIBUTES: [(&str, TokenKind); 2] =
     [("llm.input_tokens", TokenKind::Input), ("llm.max_output_tokens", TokenKind::Output)];
 
+/// Gateways put a provider's name and a slash before a model's.
+const DEFAULT_REASONING_MODELS: [&str; 9] =
+    ["o1*", "o3*", "o4*", "*/o1*", "*/o3*", "*/o4*", "*gpt-5*", "*gpt-6*", "*codex*"];
+
 /// Holds a policy's `llm` section.
 #[derive(Debug)]
 pub struct LlmConfig {
     /// Every path belongs to the API if this is `None`.
     pub paths: Option<TextPatterns>,
     pub default_max_tokens: u64,
+    /// This much is reserved for input that the provider adds, such as a stored conversation.
+    pub hidden_input_tokens: u64,
     /// These models reason out of sight, even if a request does not ask them to.
     pub reasoning_models: TextPatterns,
 }
@@ -31,6 +37,16 @@ pub enum ModelCallError {
     PromptTooLarge,
     UncountableEndpoint,
     UnreadableReservation,
+}
+
+impl Default for LlmConfig {
+    fn default() -> Self {
+        let mut reasoning_models = TextPatterns::default();
+        for pattern in DEFAULT_REASONING_MODELS {
+            reasoning_models.wildcards.insert(pattern.as_bytes());
+        }
+        Self { paths: None, default_max_tokens: 4096, hidden_input_tokens: 8192, reasoning_models }
+    }
 }
 
 impl LlmConfig {
@@ -59,8 +75,7 @@ impl LlmConfig {
             }
             Body::Complete(_) | Body::Truncated => return Err(ModelCallError::PromptTooLarge),
         };
-        let mut call = prompt.to_call(api, self.default_max_tokens);
-        call.has_hidden_tokens |= self.reasoning_models.matches(&prompt.model);
+        let mut call = prompt.to_call(api, self);
         for (name, kind) in RESERVATION_ATTRIBUTES {
             let supplied = request.supplied_attributes.iter().filter(|field| field.name == name.as_bytes());
             match supplied.filter(|field| !field.value.is_empty()).map(|field| Cost::parse(field.value).amount).max() {

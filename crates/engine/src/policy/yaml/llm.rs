@@ -9,20 +9,12 @@ use crate::{
     limit::MAX_LIMIT_COUNT,
     llm::{Api, Endpoint, PerTokenKind, TokenKind},
     policy::{AmountUnit, CountedTokens, Diagnostic, TokenCost},
-    request::{
-        AttributeId, AttributeKind, AttributeSchema, AttributeSource, LlmConfig, RESERVATION_ATTRIBUTES, TextPatterns,
-    },
+    request::{AttributeId, AttributeKind, AttributeSchema, AttributeSource, LlmConfig, RESERVATION_ATTRIBUTES},
 };
-
-const DEFAULT_MAX_TOKENS: u64 = 4096;
-/// Gateways put a provider's name and a slash before a model's.
-const DEFAULT_REASONING_MODELS: [&str; 9] =
-    ["o1*", "o3*", "o4*", "*/o1*", "*/o3*", "*/o4*", "*gpt-5*", "*gpt-6*", "*codex*"];
 
 /// Adds the `llm` section to the schema. A broken section still counts as present, so that it causes no further errors.
 pub fn read_llm_section(node: &YamlNode, schema: &mut AttributeSchema, diagnostics: &mut Diagnostics) {
-    let mut config =
-        LlmConfig { paths: None, default_max_tokens: DEFAULT_MAX_TOKENS, reasoning_models: TextPatterns::default() };
+    let mut config = LlmConfig::default();
     let result = read_config(node, &mut config, diagnostics);
     diagnostics.record(result);
     schema.llm = Some(config);
@@ -32,20 +24,20 @@ pub fn read_llm_section(node: &YamlNode, schema: &mut AttributeSchema, diagnosti
 }
 
 fn read_config(node: &YamlNode, config: &mut LlmConfig, diagnostics: &mut Diagnostics) -> Result<(), Diagnostic> {
-    let fields = node.fields("`llm`", &["path", "default_max_tokens", "reasoning_models"])?;
+    let fields = node.fields("`llm`", &["path", "default_max_tokens", "hidden_input_tokens", "reasoning_models"])?;
     if let Some(paths) = fields.read("path", conditions::pattern_nodes)? {
         conditions::check_pattern_syntax(paths, AttributeKind::Path, diagnostics);
         paths.iter().filter_map(warn_about_bare_prefix).for_each(|warning| diagnostics.add(warning));
         config.paths = Some(conditions::read_text_patterns(paths, AttributeKind::Path)?);
     }
-    config.default_max_tokens = fields.read("default_max_tokens", read_token_count)?.unwrap_or(DEFAULT_MAX_TOKENS);
-    match fields.get("reasoning_models") {
-        Some(models) => config.reasoning_models = conditions::read_text_patterns(models.items(), AttributeKind::Text)?,
-        None => {
-            for pattern in DEFAULT_REASONING_MODELS {
-                config.reasoning_models.wildcards.insert(pattern.as_bytes());
-            }
-        }
+    if let Some(tokens) = fields.read("default_max_tokens", read_token_count)? {
+        config.default_max_tokens = tokens;
+    }
+    if let Some(tokens) = fields.get("hidden_input_tokens") {
+        config.hidden_input_tokens = quantities::read_count_within(tokens, 0..=MAX_LIMIT_COUNT)?;
+    }
+    if let Some(models) = fields.get("reasoning_models") {
+        config.reasoning_models = conditions::read_text_patterns(models.items(), AttributeKind::Text)?;
     }
     Ok(())
 }

@@ -1,10 +1,14 @@
 //! Reads what a request to a language model says about its size. None of its text is kept.
 
 mod content;
+mod hidden_input;
+
+use std::borrow::Cow;
 
 use serde_json::value::RawValue;
 
-use super::{Decimal, field_name::field_names_match_loosely, scalar_text};
+use self::content::InputEstimate;
+use super::{Decimal, LlmConfig, field_name::field_names_match_loosely, scalar_text};
 use crate::{
     limit::MAX_LIMIT_COUNT,
     llm::{
@@ -25,7 +29,7 @@ const SETTINGS: [&str; 8] =
 #[expect(clippy::struct_excessive_bools, reason = "they are independent of each other")]
 pub struct Prompt {
     pub(super) model: Vec<u8>,
-    estimated_tokens: u64,
+    input: InputEstimate,
     max_tokens: Option<u64>,
     max_completion_tokens: Option<u64>,
     max_output_tokens: Option<u64>,
@@ -35,8 +39,10 @@ pub struct Prompt {
     is_stream: bool,
     includes_usage: bool,
     asks_for_reasoning: bool,
-    /// The call uses a stored conversation or template, or runs on in the background after its client has gone.
+    /// The call uses a stored conversation or template, which may also ask for reasoning.
     uses_stored_state: bool,
+    /// The call runs on after its client has gone.
+    runs_in_background: bool,
 }
 
 impl Prompt {
@@ -56,7 +62,7 @@ impl Prompt {
         (!is_ambiguous).then_some(prompt)
     }
 
-    pub(super) fn to_call(&self, api: Api, default_max_tokens: u64) -> ModelCall {
+    pub(super) fn to_call(&self, api: Api, config: &LlmConfig) -> ModelCall {
         let own_maximum = match api {
             Api::ChatCompletions => self.max_tokens.max(self.max_completion_tokens),
             Api::Completions | Api::Messages => self.max_tokens,
@@ -65,16 +71,21 @@ impl Prompt {
             Api::Embeddings => Some(0),
         };
         // A server may ignore another API's field or obey it, so that field can only raise the reservation.
-        let per_choice = own_maximum.unwrap_or(default_max_tokens).max(self.largest_maximum().unwrap_or(0));
+        let per_choice = own_maximum.unwrap_or(config.default_max_tokens).max(self.largest_maximum().unwrap_or(0));
         let choices = self.choices.unwrap_or(1).saturating_mul(self.listed_prompts.max(1));
         let output = if api == Api::Embeddings { 0 } else { per_choice.saturating_mul(choices).min(MAX_LIMIT_COUNT) };
+        let hidden_input =
+            if self.input.has_hidden_input || self.uses_stored_state { config.hidden_input_tokens } else { 0 };
         ModelCall {
             api,
-            reserved: PerTokenKind::uncached(self.estimated_tokens, output),
+            reserved: PerTokenKind::uncached((self.input.visible_tokens + hidden_input).min(MAX_LIMIT_COUNT), output),
             names_maximum: own_maximum.is_some(),
             is_stream: self.is_stream,
             omits_usage: self.is_stream && !self.includes_usage && api.streams_usage_on_request(),
-            has_hidden_tokens: self.asks_for_reasoning || self.uses_stored_state,
+            has_hidden_tokens: self.asks_for_reasoning
+                || self.uses_stored_state
+                || self.runs_in_background
+                || config.reasoning_models.matches(&self.model),
         }
     }
 
@@ -102,7 +113,8 @@ impl Prompt {
             b"reasoning_effort" | b"reasoning" | b"thinking" => {
                 self.asks_for_reasoning |= is_set(value) && is_on("effort") && is_on("type");
             }
-            b"previous_response_id" | b"conversation" | b"background" => self.uses_stored_state |= is_set(value),
+            b"background" => self.runs_in_background |= is_set(value),
+            b"previous_response_id" | b"conversation" => self.uses_stored_state |= is_set(value),
             b"prompt" if value.get().starts_with('{') => self.uses_stored_state = true,
             b"prompt" => {
                 let is_prompt = |item: &RawValue| item.get().starts_with(['"', '[']);
@@ -110,8 +122,13 @@ impl Prompt {
             }
             _ => {}
         }
-        self.estimated_tokens += content::estimate_field(key, value);
+        self.input.add_field(key, value);
     }
+}
+
+/// Returns the text of an object's member, unless it is null or empty.
+fn text_member<'j>(object: &'j RawValue, name: &str) -> Option<Cow<'j, [u8]>> {
+    member(object.get(), name).and_then(scalar_text).filter(|text| !text.is_empty())
 }
 
 /// Many servers take a number in a string. Some take zero or a negative number for "no maximum".

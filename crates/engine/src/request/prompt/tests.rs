@@ -3,12 +3,15 @@
 use serde_json::{Value, json};
 
 use super::Prompt;
-use crate::llm::{Api, ModelCall, TokenKind, estimate_tokens};
+use crate::{
+    llm::{Api, ModelCall, TokenKind, estimate_tokens},
+    request::LlmConfig,
+};
 
 const DEFAULT_MAX_TOKENS: u64 = 4096;
 
 fn read_call(api: Api, body: &str) -> ModelCall {
-    Prompt::read(body.as_bytes()).unwrap().to_call(api, DEFAULT_MAX_TOKENS)
+    Prompt::read(body.as_bytes()).unwrap().to_call(api, &LlmConfig::default())
 }
 
 fn estimate(body: &Value) -> u64 {
@@ -77,6 +80,36 @@ fn a_stream_without_usage_and_hidden_tokens_are_recognised() {
     ] {
         let call = read_call(Api::ChatCompletions, body);
         assert_eq!((call.omits_usage, call.has_hidden_tokens), (omits_usage, has_hidden_tokens), "{body}");
+    }
+}
+
+#[test]
+fn input_that_the_provider_adds_is_reserved() {
+    let part = |part| json!({ "messages": [{ "role": "user", "content": [part] }] });
+    let tool = |kind| json!({ "tools": [{ "name": "own" }, { "type": kind }] });
+    for (body, has_hidden_input) in [
+        (json!({ "previous_response_id": "resp_1" }), true),
+        (json!({ "conversation": { "id": "conv_1" } }), true),
+        (json!({ "prompt": { "id": "pmpt_1" } }), true),
+        (json!({ "previous_response_id": null, "background": true, "web_search_options": null }), false),
+        (json!({ "input": [{ "type": "item_reference", "id": "msg_1" }] }), true),
+        (json!({ "input": [{ "id": "msg_1", "type": null }] }), true),
+        (json!({ "input": [{ "id": "msg_1", "role": "user" }, { "id": "fc_1", "type": "function_call" }] }), false),
+        (part(json!({ "type": "input_file", "file_url": "https://example.com/a.pdf" })), true),
+        (part(json!({ "type": "file", "file": { "file_id": "file_1" } })), true),
+        (part(json!({ "type": "document", "source": { "type": "file", "file_id": "file_1" } })), true),
+        (part(json!({ "type": "file", "file": { "file_data": "QUJD", "file_id": null } })), false),
+        (part(json!({ "type": "input_image", "file_id": "file_1" })), false),
+        (part(json!({ "type": "image", "source": { "type": "url", "url": "https://example.com/a.png" } })), false),
+        (part(json!({ "type": "tool_use", "id": "toolu_1", "input": { "id": 1, "file_id": "own" } })), false),
+        (json!({ "web_search_options": {} }), true),
+        (json!({ "mcp_servers": [{ "type": "url" }] }), true),
+        (tool("web_search_20250305"), true),
+        (tool("a_later_tool"), true),
+        (tool("function"), false),
+        (tool("bash_20250124"), false),
+    ] {
+        assert_eq!(estimate(&body) >= 8192, has_hidden_input, "{body}");
     }
 }
 
