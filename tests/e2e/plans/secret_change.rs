@@ -24,13 +24,6 @@ fn start(policy: &str, url: &str, secrets: &[u8]) -> TidegateProcess {
     })
 }
 
-/// Returns the amount of Ada's balance, and so moves it to the instance's secret. Her credit `A` must have been 2.
-fn balance_at(instance: &TidegateProcess) -> f64 {
-    let (is_applied, balance) = credit(instance, ADA, 2, "A");
-    assert!(!is_applied);
-    balance
-}
-
 fn only_balance_key(redis: &RedisServer) -> String {
     let is_balance = |key: &String| key.contains(":balance:") && !key.replace("=#", "").contains('#');
     let [key] = redis.keys().into_iter().filter(is_balance).collect::<Vec<_>>().try_into().unwrap();
@@ -41,7 +34,10 @@ fn only_balance_key(redis: &RedisServer) -> String {
 fn credit_and_move_back(policy: &str, redis: &RedisServer) -> String {
     let instance = start(policy, &redis.url(), &[1, 2]);
     assert_eq!(credit(&instance, ADA, 2, "A"), (true, 2.0));
-    assert_eq!([balance_at(&start(policy, &redis.url(), &[2, 1])), balance_at(&instance)], [2.0; 2]);
+    // A repeated credit only reads the balance, which moves it to the instance's secret.
+    for instance in [&start(policy, &redis.url(), &[2, 1]), &instance] {
+        assert_eq!(credit(instance, ADA, 2, "A"), (false, 2.0));
+    }
     only_balance_key(redis)
 }
 

@@ -35,6 +35,8 @@ pub trait LimitReader {
     /// Returns whether the limit's action lets it delay requests. If not, the kind must leave its delay parameters
     /// unread, so that the policy reports them as having no effect.
     fn may_delay(&self) -> bool;
+    /// Returns whether the limit's cost is a language model's tokens, or their price.
+    fn counts_tokens(&self) -> bool;
     fn time_zone(&self) -> TimeZone;
     /// Returns whether `starts` names an attribute that holds each key's day.
     fn starts_on_a_given_day(&self) -> bool;

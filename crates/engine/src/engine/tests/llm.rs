@@ -63,6 +63,12 @@ on_every_store! {
         assert_eq!(engine.reserve("model=big-1").await, "reject r 60");
     }
 
+    async fn a_rate_with_no_burst_holds_one_period_of_tokens(engine) {
+        engine.load_llm_limits("{ rate: 6k/minute, cost: { tokens: total } }");
+        assert_eq!(engine.count_allowed("user=a llm.max_output_tokens=3000", 5).await, 2);
+        assert_eq!(engine.reserve("").await, "reject r 30");
+    }
+
     async fn a_refund_does_not_erase_the_overrun_of_another_call(engine) {
         engine.load_tokens_and_budget();
         let (overrun, short) = (engine.reserve("model=flat").await, engine.reserve("model=flat").await);
@@ -206,7 +212,7 @@ fn mistakes_in_token_costs_are_named() {
         ("llm: {}", "budget: 9/day, cost: { by: model, per: 1M, prices: { a: { input: 1, ouput: 1 } } }", "`ouput`"),
         ("llm: {}", "fixed: 9k/day, cost: tokens", "which tokens count"),
         ("llm: { path: /v1 }", "fixed: 9k/day, cost: { tokens: total }", "no path below it"),
-        ("llm: {}", "rate: 100k/minute, cost: { tokens: total }", "can never pass"),
+        ("llm: {}", "rate: 100k/minute, burst: 10, cost: { tokens: total }", "can never pass"),
         ("llm: { max_tokens: 1 }", "fixed: 9/day, cost: { tokens: total }", "`max_tokens`"),
     ] {
         let policy =

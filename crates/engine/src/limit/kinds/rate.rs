@@ -45,7 +45,9 @@ impl LimitKind for RateLimit {
     fn read<R: LimitReader>(reader: &mut R) -> Result<Self, R::Error> {
         let (amount, period) = reader.value_as_quota()?;
         let period = period.duration();
-        let burst = reader.amount_parameter(LimitParameter::BURST.name)?.unwrap_or(0);
+        // A model call costs thousands of tokens at once, so a bucket of one would admit none.
+        let default_burst = if reader.counts_tokens() && amount != UNLIMITED { amount.saturating_sub(1) } else { 0 };
+        let burst = reader.amount_parameter(LimitParameter::BURST.name)?.unwrap_or(default_burst);
         let drain_micros = (u128::from(burst + 1) * period.as_micros()).checked_div(amount.into());
         if drain_micros > Some(MAX_DRAIN_TIME.as_micros()) {
             let message = "this burst would take over 100 years to drain";

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     limit::{Kind, LimitReader, Period, PlanId},
-    policy::{AmountUnit, Diagnostic, LimitNumbers, OverLimitAction, PlanTable},
+    policy::{AmountUnit, CostSource, Diagnostic, LimitNumbers, OverLimitAction, PlanTable},
     request::AttributeId,
 };
 
@@ -31,7 +31,7 @@ pub struct ParsedAlgorithm {
 pub fn read_limit_algorithm<'n>(
     (policy_key, value): (&str, &'n YamlNode),
     kind: Kind,
-    unit: AmountUnit,
+    (cost, unit): (&CostSource, AmountUnit),
     action: &OverLimitAction,
     options: &LimitOptions<'_, '_, 'n>,
     context: &PolicyParseContext<'_>,
@@ -45,6 +45,7 @@ pub fn read_limit_algorithm<'n>(
         let mut reader = YamlLimitReader {
             quota_node: value,
             plan,
+            cost,
             unit,
             action,
             options,
@@ -73,6 +74,7 @@ fn read_start(node: &YamlNode, context: &PolicyParseContext<'_>) -> Result<Optio
 struct YamlLimitReader<'r, 'o, 'f, 'n> {
     quota_node: &'n YamlNode,
     plan: PlanSelector<'r, 'n>,
+    cost: &'r CostSource,
     unit: AmountUnit,
     action: &'r OverLimitAction,
     options: &'r LimitOptions<'o, 'f, 'n>,
@@ -141,6 +143,10 @@ impl LimitReader for YamlLimitReader<'_, '_, '_, '_> {
     /// A limit may delay requests only if its action is `reject`, because no other action simply stops the excess.
     fn may_delay(&self) -> bool {
         matches!(self.action, OverLimitAction::Reject)
+    }
+
+    fn counts_tokens(&self) -> bool {
+        matches!(self.cost, CostSource::Tokens(_))
     }
 
     fn time_zone(&self) -> TimeZone {

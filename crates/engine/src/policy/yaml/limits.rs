@@ -122,7 +122,7 @@ fn read_limit<'n>(
 
     let (cost, unit) = read_cost(node, kind, counts_money, options, context)?;
     let ParsedAlgorithm { numbers, plans, period, renewal_day_attribute } =
-        algorithms::read_limit_algorithm((policy_key, value), kind, unit, &action, options, context)?;
+        algorithms::read_limit_algorithm((policy_key, value), kind, (&cost, unit), &action, options, context)?;
     let (status, message) = actions::read_status_and_message(options, &action)?;
     let is_rejecting_balance = kind == Kind::Balance && matches!(action, OverLimitAction::Reject);
     let (alert_percentages, alert_amounts_left) = alert_levels::read_alert_at(entry_kind, options)?;
