@@ -64,6 +64,7 @@ pub fn install_metrics() -> Result<PrometheusHandle, MetricsError> {
     describe_gauge!("tidegate_rule_key_missing", "Whether requests match a rule and none has had its key.");
     describe_counter!("tidegate_captchas_total", "Captcha tokens by result.");
     describe_counter!("tidegate_outcomes_total", "Reported outcomes by door and result.");
+    describe_counter!("tidegate_outcomes_recovered_total", "Outcomes that were counted as lost, and settled later.");
     describe_gauge!("tidegate_outcomes_missing", "Whether tickets are issued and no instance hears of outcomes.");
     describe_counter!("tidegate_missed_usage_total", "Successful outcomes that lacked a usage which a limit reads.");
     describe_counter!("tidegate_llm_tokens_total", "Tokens that settled model calls have used, by model and kind.");

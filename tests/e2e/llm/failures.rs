@@ -1,13 +1,16 @@
 //! Tests what clients see, and what they pay, when Tidegate or Redis fails.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
+use serde_json::json;
 use tidegate_testkit::{
     e2e::{
+        http,
         mock_model::{CHAT_PATH, MockModel, ReplyOptions},
         response_stream::{BodyEnd, ResponseStream},
         tidegate::TidegateProcess,
     },
+    process::eventually,
     redis::RedisServer,
 };
 
@@ -83,4 +86,24 @@ fn a_filter_that_would_hide_tokens_is_refused_and_logged() {
     assert_eq!(ResponseStream::open(call).status(), 503);
     assert_eq!(tidegate.log_lines_containing("ext_proc needs `request_body_mode: BUFFERED`").len(), 1);
     assert!(model.received().is_empty());
+}
+
+#[test]
+fn an_outcome_is_retried_until_its_ticket_can_be_redeemed() {
+    let redis = RedisServer::start();
+    let tidegate = TidegateProcess::on_redis(POLICY, &redis);
+    let reserved = tidegate.post_check(&json!({ "domain": "llm", "attributes": { "key": "a", "model": "big-1" } }));
+
+    // Heartbeats still pass, as they do when only the connection or the node that has the ticket is down.
+    redis.query::<()>(&["ACL", "SETUSER", "default", "-getdel"]);
+    let report = json!({ "ticket": reserved.json()["ticket"], "status": 200, "usage": { "input": 5, "output": 7 } });
+    assert_eq!(http::post(tidegate.http_port, "/v1/report", report.to_string()).status(), 503);
+    eventually("three attempts have failed", || {
+        let log: Vec<HashMap<String, redis::Value>> = redis.query(&["ACL", "LOG"]);
+        log.iter().any(|entry| matches!(entry["count"], redis::Value::Int(3..)))
+    });
+
+    redis.query::<()>(&["ACL", "SETUSER", "default", "+getdel"]);
+    await_tokens(&tidegate, "a", 12);
+    tidegate.await_metric("tidegate_outcomes_recovered_total", 1);
 }

@@ -1,6 +1,8 @@
 //! Relays outcomes that this instance cannot settle, because Redis is down or another instance has the ticket.
 
-use futures_util::future::join_all;
+use std::{future::ready, iter, time::Duration};
+
+use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
 use super::{Engine, ReportedUsage, StoreDown};
@@ -12,6 +14,7 @@ use crate::{
 /// An outcome is not relayed if its usage names and values total more than this many bytes.
 const MAX_RELAYED_USAGE_BYTES: usize = 512;
 const MAX_CONCURRENT_SETTLEMENTS: usize = 512;
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Engine {
     /// Settles a ticket like [`Self::settle`]. If the ticket is not found or the store fails, the outcome is relayed so
@@ -34,21 +37,34 @@ impl Engine {
         settled
     }
 
-    /// Settles relayed outcomes until the channel closes. An outcome that fails to settle here is dropped.
+    /// Settles relayed outcomes until the channel closes and none is left. An outcome is retried for as long as the store fails, because
+    /// the connection or node that has its ticket may come back later than the one that relayed it.
     pub async fn settle_relayed(&self, outcomes: &mut mpsc::Receiver<RelayedOutcome>) {
-        let mut batch = Vec::new();
-        while outcomes.recv_many(&mut batch, MAX_CONCURRENT_SETTLEMENTS).await > 0 {
-            let settle = async |outcome: RelayedOutcome| {
-                let mut usage = ReportedUsage::default();
-                for (name, number) in outcome.usage {
-                    usage.add(name, number);
-                }
-                let named_outcome = outcome
-                    .name
-                    .and_then(|name| Outcome::parse(name.as_bytes()).or(Outcome::parse_for_code(name.as_bytes())));
-                self.settle(outcome.ticket.as_bytes(), named_outcome.unwrap_or(outcome.status.into()), &usage).await
-            };
-            join_all(batch.drain(..).map(settle)).await;
+        let (mut waiting, capacity) = (Vec::new(), outcomes.max_capacity());
+        while !waiting.is_empty() || outcomes.recv_many(&mut waiting, capacity).await > 0 {
+            let attempts = stream::iter(waiting).map(|outcome| self.try_to_settle_relayed(outcome));
+            waiting = attempts.buffer_unordered(MAX_CONCURRENT_SETTLEMENTS).filter_map(ready).collect().await;
+            if !waiting.is_empty() {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                let room = capacity - waiting.len();
+                waiting.extend(iter::from_fn(|| outcomes.try_recv().ok()).take(room));
+            }
         }
+    }
+
+    /// Returns the outcome if the store has failed.
+    async fn try_to_settle_relayed(&self, relayed: RelayedOutcome) -> Option<RelayedOutcome> {
+        let mut usage = ReportedUsage::default();
+        for (name, number) in &relayed.usage {
+            usage.add(name, number.as_str());
+        }
+        let name = relayed.name.as_deref().map(str::as_bytes);
+        let outcome = name.and_then(|name| Outcome::parse(name).or(Outcome::parse_for_code(name)));
+        match self.settle(relayed.ticket.as_bytes(), outcome.unwrap_or(relayed.status.into()), &usage).await {
+            Ok(true) if relayed.has_failed => metrics::counter!("tidegate_outcomes_recovered_total").increment(1),
+            Ok(_) => {}
+            Err(StoreDown) => return Some(relayed),
+        }
+        None
     }
 }
