@@ -66,6 +66,10 @@ impl Credit<'_> {
             return Err(CreditError::OutOfRange);
         }
         let (before, after, is_applied) = match change.apply().await {
+            // Another instance may have taken the rest of the balance away since it was read whole.
+            Ok(OnceOutcome::Applied(_)) if balance.charge.is_movable_balance() => {
+                (held_when_read, held_when_read + self.amount, true)
+            }
             Ok(OnceOutcome::Applied(reading)) => (held(reading) - self.amount, held(reading), true),
             Ok(OnceOutcome::Repeated(earlier)) if earlier == fingerprint_of(self.amount) => {
                 (held_when_read, held_when_read, false)

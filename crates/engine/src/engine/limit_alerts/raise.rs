@@ -43,7 +43,7 @@ impl Engine {
         let raise = async |mut entry: PendingAlert| {
             let (charge, alert) = (&entry.triggering_charge, &mut entry.alert);
             match self.read_again(charge, entry.span).await {
-                Err(StoreDown) if entry.is_guess => return Some(entry),
+                Err(StoreDown) if entry.is_guess || charge.is_movable_balance() => return Some(entry),
                 // The request may have seen only a credit that was apart from the rest of its balance.
                 Ok(reading)
                     if charge.is_movable_balance() && reading.is_none_or(|whole| whole.capacity != alert.ceiling) =>
