@@ -213,6 +213,7 @@ fn mistakes_in_token_costs_are_named() {
         ("llm: {}", "fixed: 9k/day, cost: tokens", "which tokens count"),
         ("llm: { path: /v1 }", "fixed: 9k/day, cost: { tokens: total }", "no path below it"),
         ("llm: {}", "rate: 100k/minute, burst: 10, cost: { tokens: total }", "can never pass"),
+        ("llm: { hidden_input_tokens: 1M }", "fixed: 9k/day, cost: { tokens: input }", "`hidden_input_tokens`"),
         ("llm: { max_tokens: 1 }", "fixed: 9/day, cost: { tokens: total }", "`max_tokens`"),
     ] {
         let policy =

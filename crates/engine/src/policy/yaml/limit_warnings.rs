@@ -21,6 +21,7 @@ pub fn likely_mistake(
     let names_operation = tests.into_iter().any(|(name, _)| {
         name.trimmed_text("").is_ok_and(|name| name.eq_ignore_ascii_case(OtpConfig::OPERATION_ATTRIBUTE))
     });
+    let [default_input, default_output] = default_reservation(limit, context);
     match limit.action {
         _ if otp_settlement.is_some() && limit.conversion_recipient().is_none() && !names_operation => {
             Some(("this limit counts every guess as well as every send", "add `when: { operation: send }`"))
@@ -36,9 +37,13 @@ pub fn likely_mistake(
                 "lower the cost, or raise the limit",
             ))
         }
-        _ if capacity > 0 && !limit.is_balance() && default_reservation(limit, context) > capacity => Some((
+        _ if (1..default_output).contains(&capacity) => Some((
             "a call that names no maximum can never pass, since `default_max_tokens` is more than fits at once",
             "raise the limit, or for a `rate` its `burst`",
+        )),
+        _ if (1..default_input).contains(&capacity) => Some((
+            "a call that uses stored input can never pass, since `hidden_input_tokens` is more than fits at once",
+            "lower `hidden_input_tokens`, or raise the limit",
         )),
         OverLimitAction::Challenge(_) if context.challenge.is_none() && !limit.is_shadow_mode => {
             Some(("nobody can pass this challenge", "add a `challenge` section with a `provider`"))
@@ -54,14 +59,13 @@ pub fn likely_mistake(
     }
 }
 
-/// Returns the tokens that a call with no maximum reserves under a limit that counts its output, and otherwise 0.
-fn default_reservation(limit: &Limit, context: &PolicyParseContext<'_>) -> u64 {
+/// Returns the hidden input and the default output that a call may reserve under a limit. Each is 0 if it is not counted.
+fn default_reservation(limit: &Limit, context: &PolicyParseContext<'_>) -> [u64; 2] {
     match (&limit.cost, &context.schema.llm) {
-        (CostSource::Tokens(cost), Some(llm))
-            if matches!(**cost, TokenCost::Count(CountedTokens::Total | CountedTokens::Output)) =>
-        {
-            llm.default_max_tokens
-        }
-        _ => 0,
+        (CostSource::Tokens(cost), Some(llm)) if let TokenCost::Count(counted) = **cost => [
+            if counted == CountedTokens::Output { 0 } else { llm.hidden_input_tokens },
+            if counted == CountedTokens::Input { 0 } else { llm.default_max_tokens },
+        ],
+        _ => [0; 2],
     }
 }

@@ -65,7 +65,7 @@ pub fn read_count(node: &YamlNode) -> Result<u64, Diagnostic> {
 
 pub fn read_count_within(node: &YamlNode, range: RangeInclusive<u64>) -> Result<u64, Diagnostic> {
     let help = || format!("choose one from {} to {}", range.start(), range.end());
-    Some(read_count(node)?)
+    Some(read_count(node).map_err(|error| Diagnostic { help: help(), ..error })?)
         .filter(|count| range.contains(count))
         .ok_or_else(|| node.error("this is out of range", help()))
 }

@@ -3,7 +3,7 @@
 use serde_json::value::RawValue;
 
 use super::text_member;
-use crate::llm::json_values::for_each_item;
+use crate::llm::json_values::{for_each_item, member};
 
 /// The client runs a tool whose type starts like one of these, and sends its results in a later request. Any other tool
 /// is taken to be the provider's, so that a new one is reserved for.
@@ -15,12 +15,22 @@ pub fn enables_provider_tool(key: &[u8], value: &RawValue) -> bool {
     match key {
         b"web_search_options" => value.get() != "null",
         b"tools" | b"mcp_servers" => {
-            let is_clients = |kind: &[u8]| CLIENT_TOOL_TYPES.iter().any(|start| kind.starts_with(start.as_bytes()));
             let mut is_found = false;
-            for_each_item(value.get(), |tool| is_found |= text_member(tool, "type").is_some_and(|it| !is_clients(&it)));
+            for_each_item(value.get(), |tool| is_found |= !is_client_tool(tool));
             is_found
         }
         _ => false,
+    }
+}
+
+fn is_client_tool(tool: &RawValue) -> bool {
+    match text_member(tool, "type").as_deref() {
+        None => true,
+        Some(b"shell") => {
+            let environment = member(tool.get(), "environment").and_then(|it| text_member(it, "type"));
+            environment.is_none_or(|kind| *kind == *b"local")
+        }
+        Some(kind) => CLIENT_TOOL_TYPES.iter().any(|start| kind.starts_with(start.as_bytes())),
     }
 }
 

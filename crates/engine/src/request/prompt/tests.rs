@@ -106,6 +106,8 @@ fn input_that_the_provider_adds_is_reserved() {
         (json!({ "mcp_servers": [{ "type": "url" }] }), true),
         (tool("web_search_20250305"), true),
         (tool("a_later_tool"), true),
+        (json!({ "tools": [{ "type": "shell", "environment": { "type": "container_auto" } }] }), true),
+        (json!({ "tools": [{ "type": "shell", "environment": { "type": "local" } }] }), false),
         (tool("function"), false),
         (tool("bash_20250124"), false),
     ] {
