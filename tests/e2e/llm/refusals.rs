@@ -5,6 +5,7 @@ use tidegate_testkit::{
     e2e::{
         mock_model::{CHAT_PATH, ReplyOptions},
         response_stream::ResponseStream,
+        tidegate::TidegateProcess,
     },
     process::{eventually, repository_root, tool_command},
 };
@@ -91,4 +92,16 @@ fn a_model_with_no_price_is_invalid() {
     assert_eq!((refused.status(), refused.json()), (400, json!({ "error": error })));
     assert_eq!(refused.header("content-type"), Some("application/json"));
     assert!(gateway.model.received().is_empty() && !gateway.tidegate.metrics().contains("unlisted"));
+}
+
+#[test]
+fn an_override_gives_a_rate_of_tokens_one_period_of_its_own_amount() {
+    for rate in ["0/hour", "100/hour", "unlimited/hour"] {
+        let tidegate = TidegateProcess::on_memory(&POLICY.replace("sliding: 10k/hour", &format!("rate: {rate}")));
+        tidegate.run_admin_as_json("override llm tokens key=a --to 20k");
+        let verdict = |tokens| {
+            tidegate.verdict_in("llm", &json!({ "key": "a", "model": "big-1", "llm.max_output_tokens": tokens }))
+        };
+        assert_eq!([20_001, 20_000].map(verdict), ["reject", "allow"], "{rate}");
+    }
 }

@@ -27,12 +27,18 @@ pub struct RateLimit {
     pub period: Duration,
     pub burst: u64,
     pub delay_beyond: Option<u64>,
+    /// If this is true, `burst` follows `amount`, so that one period's units are admitted at once.
+    pub holds_one_period: bool,
 }
 
 impl RateLimit {
     fn max_undelayed_debt(&self) -> u64 {
         if self.amount == UNLIMITED { UNLIMITED } else { self.delay_beyond.unwrap_or(self.burst) + 1 }
     }
+}
+
+fn burst_of_one_period(amount: u64) -> u64 {
+    if amount == UNLIMITED { 0 } else { amount.saturating_sub(1) }
 }
 
 impl LimitKind for RateLimit {
@@ -45,9 +51,10 @@ impl LimitKind for RateLimit {
     fn read<R: LimitReader>(reader: &mut R) -> Result<Self, R::Error> {
         let (amount, period) = reader.value_as_quota()?;
         let period = period.duration();
+        let written_burst = reader.amount_parameter(LimitParameter::BURST.name)?;
         // A model call costs thousands of tokens at once, so a bucket of one would admit none.
-        let default_burst = if reader.counts_tokens() && amount != UNLIMITED { amount.saturating_sub(1) } else { 0 };
-        let burst = reader.amount_parameter(LimitParameter::BURST.name)?.unwrap_or(default_burst);
+        let holds_one_period = written_burst.is_none() && reader.counts_tokens();
+        let burst = if holds_one_period { burst_of_one_period(amount) } else { written_burst.unwrap_or(0) };
         let drain_micros = (u128::from(burst + 1) * period.as_micros()).checked_div(amount.into());
         if drain_micros > Some(MAX_DRAIN_TIME.as_micros()) {
             let message = "this burst would take over 100 years to drain";
@@ -55,7 +62,7 @@ impl LimitKind for RateLimit {
         }
         let delay_beyond =
             if reader.may_delay() { reader.amount_parameter(DELAY_BEYOND_PARAMETER.name)? } else { None };
-        Ok(Self { amount, period, burst, delay_beyond })
+        Ok(Self { amount, period, burst, delay_beyond, holds_one_period })
     }
 
     fn amount(&self) -> u64 {
@@ -65,7 +72,8 @@ impl LimitKind for RateLimit {
     /// The burst is cut to what the new rate drains within [`MAX_DRAIN_TIME`].
     fn set_amount(&mut self, amount: u64) {
         let max_capacity = u128::from(amount) * MAX_DRAIN_TIME.as_micros() / self.period.as_micros();
-        (self.amount, self.burst) = (amount, self.burst.min(saturating_u64(max_capacity).saturating_sub(1)));
+        let burst = if self.holds_one_period { burst_of_one_period(amount) } else { self.burst };
+        (self.amount, self.burst) = (amount, burst.min(saturating_u64(max_capacity).saturating_sub(1)));
     }
 
     /// Whatever the burst, a rate of zero admits nothing, and an unlimited rate admits everything.
@@ -118,7 +126,13 @@ impl LimitKind for RateLimit {
     fn from_random(numbers: crate::limit::RandomLimitNumbers) -> Self {
         let crate::limit::RandomLimitNumbers { amount, period, burst, extra_parameter_seed: extra } = numbers;
         let max_capacity = saturating_u64(u128::from(amount) * u128::from(MAX_DRAIN_TIME.as_secs() / period.as_secs()));
-        Self { amount, period, burst: burst.min(max_capacity.saturating_sub(1)), delay_beyond: extra }
+        Self {
+            amount,
+            period,
+            burst: burst.min(max_capacity.saturating_sub(1)),
+            delay_beyond: extra,
+            holds_one_period: false,
+        }
     }
 
     fn units_drained_per_period(&self) -> Option<u64> {
