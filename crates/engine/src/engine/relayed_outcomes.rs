@@ -37,8 +37,8 @@ impl Engine {
         settled
     }
 
-    /// Settles relayed outcomes until the channel closes and none is left. An outcome is retried for as long as the store fails, because
-    /// the connection or node that has its ticket may come back later than the one that relayed it.
+    /// Settles relayed outcomes until the channel closes and none is left. An outcome is retried for as long as the
+    /// store fails, because the connection or node that has its ticket may come back later than the one that relayed it.
     pub async fn settle_relayed(&self, outcomes: &mut mpsc::Receiver<RelayedOutcome>) {
         let (mut waiting, capacity) = (Vec::new(), outcomes.max_capacity());
         while !waiting.is_empty() || outcomes.recv_many(&mut waiting, capacity).await > 0 {
