@@ -23,11 +23,10 @@ impl CaseOutcome {
         }
         let node = fields.require("outcome", "usage is reported with an outcome, such as `outcome: 200`")?;
         let text = node.trimmed_text("an outcome")?;
-        let outcome =
-            Outcome::parse(text.as_bytes()).or(Outcome::parse_for_code(text.as_bytes())).ok_or_else(|| {
-                let help = "use a status such as `401`, or `success`, `failure`, `verified` or `undelivered`";
-                node.error(format!("unknown outcome `{text}`"), help)
-            })?;
+        let outcome = Outcome::parse_any(text.as_bytes()).ok_or_else(|| {
+            let help = "use a status such as `401`, or `success`, `failure`, `verified` or `undelivered`";
+            node.error(format!("unknown outcome `{text}`"), help)
+        })?;
         let counts_conversion = limits(policy).any(|limit| limit.conversion_recipient().is_some());
         if outcome == Outcome::CODE_VERIFIED && !is_code_call && !counts_conversion {
             return Err(

@@ -84,7 +84,7 @@ impl OutcomeReport {
             _ if !usage.is_valid() => Err(OutcomeReportError::BadUsage),
             (.., b"") => Ok(Self::Ended { outcome: status.and_then(outcome_from_status), usage }),
             _ => {
-                let outcome = Outcome::parse(stated_outcome).or(Outcome::parse_for_code(stated_outcome));
+                let outcome = Outcome::parse_any(stated_outcome);
                 Ok(Self::Ended { outcome: Some(outcome.ok_or(OutcomeReportError::BadOutcome)?), usage })
             }
         }

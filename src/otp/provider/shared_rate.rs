@@ -21,13 +21,7 @@ impl SharedRate {
     /// `name` tells a provider's rates apart in the store.
     pub fn new(domain: &str, provider: &str, name: &str, amount: u64, period: Duration) -> Self {
         let key = format!("{}:#provider:{name}.{}", escape_name_for_key(domain), escape_name_for_key(provider));
-        let limit = RateLimit {
-            amount,
-            period,
-            burst: PROVIDER_RATE_LIMIT_BURST,
-            delay_beyond: Some(0),
-            holds_one_period: false,
-        };
+        let limit = RateLimit { delay_beyond: Some(0), ..RateLimit::new(amount, period, PROVIDER_RATE_LIMIT_BURST) };
         Self { charge: Charge::new(KeyBuilder::new(&key).finish(), Algorithm::Rate(limit), 1) }
     }
 

@@ -22,13 +22,7 @@ const MAX_CAPTCHA_TOKEN_BYTES: usize = 16 << 10;
 const SINGLE_USE_TOKEN_LIMIT: Algorithm =
     Algorithm::Sliding(SlidingWindowLimit { amount: 1, period: Duration::from_mins(10) });
 /// Limits one client's failed verifications, so that the client cannot exhaust the domain's `max_failures`.
-const CAPTCHA_FAILURES_PER_CLIENT: Algorithm = Algorithm::Rate(RateLimit {
-    amount: 10,
-    period: Duration::from_mins(1),
-    burst: 19,
-    delay_beyond: None,
-    holds_one_period: false,
-});
+const CAPTCHA_FAILURES_PER_CLIENT: Algorithm = Algorithm::Rate(RateLimit::new(10, Duration::from_mins(1), 19));
 /// Caps the burst of the domain's failure limit. A verification in progress counts as a failure until it succeeds, so
 /// the burst must leave room for concurrent verifications.
 const MAX_CAPTCHA_FAILURE_BURST: u64 = 99;
@@ -96,13 +90,7 @@ impl CaptchaToken {
             charge(namer.key("#captcha:token:used", &[(challenge.token_attribute, token)]), SINGLE_USE_TOKEN_LIMIT),
             charge(
                 domain_failures_key.clone(),
-                Algorithm::Rate(RateLimit {
-                    amount: limit,
-                    period,
-                    burst: MAX_CAPTCHA_FAILURE_BURST.min(limit.saturating_mul(5)),
-                    delay_beyond: None,
-                    holds_one_period: false,
-                }),
+                Algorithm::Rate(RateLimit::new(limit, period, MAX_CAPTCHA_FAILURE_BURST.min(limit.saturating_mul(5)))),
             ),
         ];
         verification_charges.extend(

@@ -171,13 +171,7 @@ impl Engine {
     async fn charge_long_ticket_quota(&self, domain: &Domain) {
         let units = domain.outcome_monitor.uncharged_ticket_hours.load(Relaxed).min(TICKET_QUOTA_UNITS_PER_SECOND);
         let (limit, period) = (TICKET_QUOTA_UNITS_PER_SECOND, Duration::from_secs(1));
-        let quota = Algorithm::Rate(RateLimit {
-            amount: limit,
-            period,
-            burst: MAX_UNCHARGED_TICKET_HOURS,
-            delay_beyond: None,
-            holds_one_period: false,
-        });
+        let quota = Algorithm::Rate(RateLimit::new(limit, period, MAX_UNCHARGED_TICKET_HOURS));
         if units > 0
             && let Some(reading) = self
                 .apply_single_charge(outcome_monitor_charge(domain, "tickets", quota, units), ChargePlanMode::Decide)

@@ -58,8 +58,7 @@ impl Engine {
         for (name, number) in &relayed.usage {
             usage.add(name, number.as_str());
         }
-        let name = relayed.name.as_deref().map(str::as_bytes);
-        let outcome = name.and_then(|name| Outcome::parse(name).or(Outcome::parse_for_code(name)));
+        let outcome = relayed.name.as_deref().and_then(|name| Outcome::parse_any(name.as_bytes()));
         match self.settle(relayed.ticket.as_bytes(), outcome.unwrap_or(relayed.status.into()), &usage).await {
             Ok(true) if relayed.has_failed => metrics::counter!("tidegate_outcomes_recovered_total").increment(1),
             Ok(_) => {}

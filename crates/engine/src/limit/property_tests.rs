@@ -57,7 +57,7 @@ proptest! {
 
     #[test]
     fn rate_is_the_exact_leaky_bucket(limit in 1..50_u64, burst in 0..20_u64, undelayed in 0..20_u64, arrivals in any_request_arrivals()) {
-        let algorithm = Algorithm::Rate(RateLimit { amount: limit, period: LIMIT_PERIOD, burst, delay_beyond: Some(undelayed), holds_one_period: false });
+        let algorithm = Algorithm::Rate(RateLimit { delay_beyond: Some(undelayed), ..RateLimit::new(limit, LIMIT_PERIOD, burst) });
         // The model's level is in millionths of a request, so `limit` of them drain in each microsecond.
         let (mut state, mut now, mut level) = (RawCounterState::new(), SECOND_MICROS, 0_u64);
         for (gap, cost) in arrivals {

@@ -40,6 +40,11 @@ impl Outcome {
         [Self::CODE_VERIFIED, Self::CODE_UNDELIVERED].into_iter().find(|outcome| outcome.has_name(text.trim_ascii()))
     }
 
+    /// Parses any outcome that an application may state, of a request or of a one-time code.
+    pub fn parse_any(text: &[u8]) -> Option<Self> {
+        Self::parse(text).or(Self::parse_for_code(text))
+    }
+
     fn has_name(self, text: &[u8]) -> bool {
         self.name.is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(text))
     }

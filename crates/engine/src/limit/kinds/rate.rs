@@ -32,6 +32,11 @@ pub struct RateLimit {
 }
 
 impl RateLimit {
+    /// Returns a rate that delays nothing.
+    pub const fn new(amount: u64, period: Duration, burst: u64) -> Self {
+        Self { amount, period, burst, delay_beyond: None, holds_one_period: false }
+    }
+
     fn max_undelayed_debt(&self) -> u64 {
         if self.amount == UNLIMITED { UNLIMITED } else { self.delay_beyond.unwrap_or(self.burst) + 1 }
     }
@@ -126,13 +131,7 @@ impl LimitKind for RateLimit {
     fn from_random(numbers: crate::limit::RandomLimitNumbers) -> Self {
         let crate::limit::RandomLimitNumbers { amount, period, burst, extra_parameter_seed: extra } = numbers;
         let max_capacity = saturating_u64(u128::from(amount) * u128::from(MAX_DRAIN_TIME.as_secs() / period.as_secs()));
-        Self {
-            amount,
-            period,
-            burst: burst.min(max_capacity.saturating_sub(1)),
-            delay_beyond: extra,
-            holds_one_period: false,
-        }
+        Self { delay_beyond: extra, ..Self::new(amount, period, burst.min(max_capacity.saturating_sub(1))) }
     }
 
     fn units_drained_per_period(&self) -> Option<u64> {

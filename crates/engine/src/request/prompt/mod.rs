@@ -26,7 +26,6 @@ const SETTINGS: [&str; 8] =
     ["model", "max_tokens", "max_completion_tokens", "max_output_tokens", "n", "best_of", "stream", "stream_options"];
 
 #[derive(Debug, Default)]
-#[expect(clippy::struct_excessive_bools, reason = "they are independent of each other")]
 pub struct Prompt {
     pub(super) model: Vec<u8>,
     input: InputEstimate,
@@ -38,11 +37,8 @@ pub struct Prompt {
     listed_prompts: u64,
     is_stream: bool,
     includes_usage: bool,
-    asks_for_reasoning: bool,
-    /// The call uses a stored conversation or template, which may also ask for reasoning.
-    uses_stored_state: bool,
-    /// The call runs on after its client has gone.
-    runs_in_background: bool,
+    /// The call may reason, or runs on in the background after its client has gone.
+    has_hidden_tokens: bool,
 }
 
 impl Prompt {
@@ -74,18 +70,14 @@ impl Prompt {
         let per_choice = own_maximum.unwrap_or(config.default_max_tokens).max(self.largest_maximum().unwrap_or(0));
         let choices = self.choices.unwrap_or(1).saturating_mul(self.listed_prompts.max(1));
         let output = if api == Api::Embeddings { 0 } else { per_choice.saturating_mul(choices).min(MAX_LIMIT_COUNT) };
-        let hidden_input =
-            if self.input.has_hidden_input || self.uses_stored_state { config.hidden_input_tokens } else { 0 };
+        let hidden_input = if self.input.has_hidden_input { config.hidden_input_tokens } else { 0 };
         ModelCall {
             api,
             reserved: PerTokenKind::uncached((self.input.visible_tokens + hidden_input).min(MAX_LIMIT_COUNT), output),
             names_maximum: own_maximum.is_some(),
             is_stream: self.is_stream,
             omits_usage: self.is_stream && !self.includes_usage && api.streams_usage_on_request(),
-            has_hidden_tokens: self.asks_for_reasoning
-                || self.uses_stored_state
-                || self.runs_in_background
-                || config.reasoning_models.matches(&self.model),
+            has_hidden_tokens: self.has_hidden_tokens || config.reasoning_models.matches(&self.model),
         }
     }
 
@@ -111,11 +103,11 @@ impl Prompt {
         let is_on = |name| member(value.get(), name).is_none_or(is_set);
         match key {
             b"reasoning_effort" | b"reasoning" | b"thinking" => {
-                self.asks_for_reasoning |= is_set(value) && is_on("effort") && is_on("type");
+                self.has_hidden_tokens |= is_set(value) && is_on("effort") && is_on("type");
             }
-            b"background" => self.runs_in_background |= is_set(value),
-            b"previous_response_id" | b"conversation" => self.uses_stored_state |= is_set(value),
-            b"prompt" if value.get().starts_with('{') => self.uses_stored_state = true,
+            b"background" => self.has_hidden_tokens |= is_set(value),
+            b"previous_response_id" | b"conversation" if is_set(value) => self.note_stored_state(),
+            b"prompt" if value.get().starts_with('{') => self.note_stored_state(),
             b"prompt" => {
                 let is_prompt = |item: &RawValue| item.get().starts_with(['"', '[']);
                 for_each_item(value.get(), |item| self.listed_prompts += u64::from(is_prompt(item)));
@@ -123,6 +115,11 @@ impl Prompt {
             _ => {}
         }
         self.input.add_field(key, value);
+    }
+
+    /// A stored conversation or template adds input, and may also ask for reasoning.
+    fn note_stored_state(&mut self) {
+        (self.input.has_hidden_input, self.has_hidden_tokens) = (true, true);
     }
 }
 

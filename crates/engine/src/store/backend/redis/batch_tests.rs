@@ -239,7 +239,7 @@ async fn a_value_that_only_resembles_a_counter_is_reported_and_left_alone() {
         &[b"\x93\x01\xa1x", time],
         &[b"\xdc\xff\xff", time, b"\x01"],
     ];
-    let rate = RateLimit { amount: 10, period: PERIOD, burst: 10, delay_beyond: None, holds_one_period: false };
+    let rate = RateLimit::new(10, PERIOD, 10);
     let distinct = DistinctLimit { amount: 5, period: PERIOD };
     let conversion = ConversionLimit { percent: 30, after: 5, period: PERIOD };
     for algorithm in [sliding(10), sliding(1000), rate.into(), distinct.into(), conversion.into()] {

@@ -48,15 +48,15 @@ pub async fn retry_while_balances_move<'a>(
 fn may_have_missed_balance(charge_plan: &ChargePlan, readings: &[Option<CounterReading>], retries: usize) -> bool {
     let mut charges =
         charge_plan.charges.iter().zip(readings).filter_map(|(charge, &reading)| Some((charge, reading?)));
-    let is_missing = |(charge, reading): (&Charge, CounterReading)| {
+    let may_be_incomplete = |(charge, reading): (&Charge, CounterReading)| {
         charge.is_movable_balance() && (reading.recorded_plan.is_none() || retries < RETRIES_FOR_STORED_BALANCE)
     };
     match charge_plan.mode {
         ChargePlanMode::Refused => false,
-        ChargePlanMode::DryRun => charges.any(is_missing),
+        ChargePlanMode::DryRun => charges.any(may_be_incomplete),
         ChargePlanMode::Decide => {
             !charge_plan.allows_request_given(readings)
-                && charges.filter(|(charge, reading)| charge.enforced && !reading.cost_fits).all(is_missing)
+                && charges.filter(|(charge, reading)| charge.enforced && !reading.cost_fits).all(may_be_incomplete)
         }
     }
 }
